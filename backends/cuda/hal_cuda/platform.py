@@ -1,0 +1,67 @@
+"""What this machine offers the CUDA backend: its GPUs and its compilers."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+import hal
+
+
+class Gpu(NamedTuple):
+    arch: int  # 90 for sm90
+    multiprocessors: int
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def interpreting() -> bool:
+    """Whether Triton runs its kernels in Python, so that the backend takes CPU tensors."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def needs_packages(extra: str, *modules: str) -> Iterator[str]:
+    """A reason if any of `modules` is not installed. Imports none of them."""
+    absent = [module for module in modules if importlib.util.find_spec(module) is None]
+    if absent:
+        yield f"needs {', '.join(absent)}: install hal's `{extra}` extra"
+
+
+def needs_gpu(device: torch.device, least: int) -> Iterator[str]:
+    """A reason if `device` is older than the architecture `least`."""
+    if device.type != "cuda":
+        yield f"needs a GPU, got {device}"
+    elif gpu(device).arch < least:
+        yield f"needs sm{least} or later, got sm{gpu(device).arch}"
+
+
+def describe() -> hal.Platform:
+    if interpreting():
+        return hal.Platform(
+            name="cuda",
+            device_type="cpu",
+            preference=hal.Preference.BY_NAME,
+            missing=lambda: needs_packages("cuda", "triton"),
+            execution="interpreted",
+        )
+    return hal.Platform(
+        name="cuda",
+        device_type="cuda",
+        missing=_missing,
+        device_name=torch.cuda.get_device_name,
+        is_capturing=torch.cuda.is_current_stream_capturing,
+    )
+
+
+def _missing() -> Iterator[str]:
+    if not torch.backends.cuda.is_built():
+        yield f"torch {torch.__version__} is built without CUDA: install a CUDA build of torch"
+    elif torch.cuda.device_count() == 0:  # unlike `is_available`, this leaves a later fork able to start CUDA
+        yield "no GPU is visible: check the NVIDIA driver and CUDA_VISIBLE_DEVICES"

@@ -1,0 +1,85 @@
+"""The object that an engine calls. Each method validates, allocates and dispatches, the same way for all backends."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from hal import tracing
+from hal.choice import Explanation
+from hal.declarations import Kernel, Platform
+from hal.dispatch import Dispatcher
+from hal.errors import InvalidInput
+from hal.ops import Call, Signature, topk
+from hal.settings import Settings
+
+OPERATIONS: dict[str, Callable[..., tuple[Call, Signature]]] = {"topk": topk.prepare}
+
+
+class Backend:
+    """The operations on one kind of hardware. Get one from `hal.get_backend`.
+
+    Every operation takes `out=`, and `kernel=`: the name of a kernel that then runs or raises `hal.Unsupported`.
+    """
+
+    def __init__(
+        self,
+        platform: Platform,
+        device: torch.device,
+        kernels: Sequence[Kernel],
+        reference: Sequence[Kernel],
+        settings: Settings,
+    ) -> None:
+        self.name = platform.name
+        self.platform = platform
+        self.device = device  # where to allocate for it; a call runs wherever its tensors are
+        self.kernels = kernels
+        self.strict = settings.strict
+        self.workspace_bytes = settings.workspace_bytes
+        self._dispatcher = Dispatcher(platform, kernels, reference, settings)
+        self._handle = tracing.enrol(self)
+
+    def __repr__(self) -> str:
+        return f"<hal.Backend {self.name} on {self.device}>"
+
+    def topk(
+        self,
+        scores: torch.Tensor,
+        k: int,
+        *,
+        ends: torch.Tensor | None = None,
+        starts: torch.Tensor | None = None,
+        next_n: int = 1,
+        stable: bool = True,
+        order: topk.Order = "any",
+        max_len: int | None = None,
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The positions of the k largest scores in each row's window, then -1: `[R, C]` to int32 `[R, k]`.
+
+        Args:
+            ends: Where the windows end: R values in any shape, or R / `next_n` sequence lengths.
+            starts: Where the windows start. Results are relative to it.
+            next_n: The rows per sequence: one, plus its draft tokens. Each sees one column more than the one before.
+            stable: Ties go to the lower position and NaN ranks as -inf, so the set is the same on every run.
+            order: "index" sorts each row ascending, so that the bytes are the same too.
+            max_len: An upper bound on the windows' lengths. It only guides the choice of kernel.
+        """
+        if is_compiling():
+            return tracing.topk(self._handle, scores, k, ends, starts, next_n, stable, order, max_len, kernel, out)
+        call, key = topk.prepare(scores, k, ends, starts, next_n, stable, order, max_len, out, self.workspace_bytes)
+        self._dispatcher.run(call, key, kernel)
+        return call.out
+
+    def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Which kernel `op` would run with these arguments, and why each other would not. Runs nothing."""
+        if op not in OPERATIONS:
+            raise InvalidInput(f"op must be one of {list(OPERATIONS)}, got {op!r}")
+        bound = inspect.signature(getattr(self, op)).bind(*args, **kwargs)
+        bound.apply_defaults()
+        name = bound.arguments.pop("kernel")
+        call, _ = OPERATIONS[op](**bound.arguments, workspace_bytes=self.workspace_bytes)
+        return self._dispatcher.explain(call, name)

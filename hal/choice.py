@@ -1,0 +1,58 @@
+"""Which kernel takes a call. Dispatch, `explain` and the errors all come from `choose`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from hal.declarations import Kernel, Preference
+from hal.errors import InvalidInput
+from hal.ops import Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """The kernel that would run a call, and why each other one would not."""
+
+    op: str
+    backend: str
+    chosen: Kernel | None
+    """None if the call would raise `hal.Unsupported`."""
+    reasons: Mapping[str, Sequence[str]]
+    """By name, for each of the backend's kernels but the chosen one."""
+
+    @property
+    def kernel(self) -> str | None:
+        return self.chosen.name if self.chosen else None
+
+    @property
+    def fell_back(self) -> bool:
+        return self.chosen is not None and self.chosen.backend != self.backend
+
+    def __str__(self) -> str:
+        verdict = "falls back to the reference" if self.fell_back else f"runs {self.kernel or 'no kernel'}"
+        lines = [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.reasons.items()]
+        return "\n".join([f"{self.op} on {self.backend} {verdict}", *lines])
+
+
+def choose(
+    call: Call, backend: str, kernels: Sequence[Kernel], *, name: str | None, fallback: Kernel | None, capturing: bool
+) -> Explanation:
+    """Take the kernel called `name`, or else the most preferred one that accepts `call`, or else `fallback`."""
+    names = [kernel.name for kernel in kernels]
+    if name is not None and name not in names:
+        raise InvalidInput(f"kernel must be one of {names} for {call.op} on {backend}, got {name!r}")
+
+    chosen = None
+    reasons = {}
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.preference_for(call)):
+        against = kernel.refusals(call, capturing=capturing)
+        if name is None and kernel.preference_for(call) <= Preference.BY_NAME:
+            against.append("runs only when asked for by name")
+        elif not against and name not in (None, kernel.name):
+            against.append(f"{name} was asked for")
+        elif not against and chosen:
+            against.append(f"{chosen.name} is preferred for this call")
+        if against:
+            reasons[kernel.name] = against
+        else:
+            chosen = kernel
+    return Explanation(call.op, backend, chosen or (fallback if name is None else None), reasons)

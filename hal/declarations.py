@@ -1,0 +1,138 @@
+"""How a plugin declares its backend and its kernels."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import pluggy
+import torch
+
+from hal.errors import summarize
+from hal.ops import Call
+
+CONTRACT_VERSION = 1
+"""The version of the plugin API. A plugin states the one it needs in its attribute `HAL_CONTRACT`."""
+
+hookimpl = pluggy.HookimplMarker("hal")
+
+Function = TypeVar("Function", bound=Callable[..., None])
+
+
+class Preference(enum.IntEnum):
+    """Among those that can run, the highest is chosen. Any int will do; these are the landmarks."""
+
+    BY_NAME = 0  # never chosen automatically
+    REFERENCE = 10
+    PORTABLE = 20
+    TUNED = 30
+    BEST = 40
+
+
+def _nothing(*_: object) -> tuple[str, ...]:
+    return ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Platform:
+    """A kind of hardware, as the `hal_backend` hook describes it."""
+
+    name: str
+    device_type: str | None
+    """The `torch.device.type` of its tensors, or None for any."""
+    preference: int = Preference.TUNED
+    missing: Callable[[], Iterable[str]] = _nothing
+    """What this machine lacks, and how to get it. Must not start a device context."""
+    device_name: Callable[[torch.device], str] = str
+    is_capturing: Callable[[], bool] = lambda: False
+    """Whether the current stream is being captured into a graph."""
+    execution: Literal["native", "interpreted", "simulated"] = "native"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One implementation of an operation. `hal.kernel` makes these, and documents the fields."""
+
+    op: str
+    backend: str
+    name: str
+    function: Callable[[Any], None]
+    preference: int | Callable[[Any], int]
+    options: frozenset[str]
+    requires: Callable[[torch.device], Iterable[str]]
+    declines: Callable[[Any], Iterable[str]]
+    slow_start: Callable[[], Iterable[str]]
+    graph_safe: bool
+    batch_invariant: bool
+
+    def unavailable(self, device: torch.device) -> list[str]:
+        """Why no call at all can run on `device`."""
+        return ask(self.requires, device)
+
+    def refusals(self, call: Call, *, capturing: bool = False) -> list[str]:
+        """Every reason why this kernel cannot take `call`."""
+        reasons = self.unavailable(call.device)
+        reasons += [f"does not honour {text}" for name, text in call.options().items() if name not in self.options]
+        reasons += ask(self.declines, call)
+        if capturing and not self.graph_safe:
+            reasons.append("cannot be captured in a graph")
+        return reasons
+
+    def preference_for(self, call: Call) -> int:
+        return self.preference(call) if callable(self.preference) else self.preference
+
+
+def ask(question: Callable[..., Iterable[str]], *args: object) -> list[str]:
+    """A plugin's reasons for saying no. A crash counts as one, so that it takes no other plugin down."""
+    try:
+        reasons = question(*args)
+        return [reasons] if isinstance(reasons, str) else list(reasons)
+    except Exception as error:
+        return [f"its check raised {summarize(error)}"]
+
+
+def kernel(
+    op: str,
+    *,
+    backend: str,
+    name: str,
+    preference: int | Callable[[Any], int] = Preference.PORTABLE,
+    options: Iterable[str] = (),
+    requires: Callable[[torch.device], Iterable[str]] = _nothing,
+    declines: Callable[[Any], Iterable[str]] = _nothing,
+    slow_start: Callable[[], Iterable[str]] = _nothing,
+    graph_safe: bool = False,
+    batch_invariant: bool = False,
+) -> Callable[[Function], Function]:
+    """Declare a function of one argument, `call`, as an implementation of the hook `op`.
+
+    The answers of `preference` and `declines` are cached. They may depend on the call's options and on its tensors'
+    shapes, strides, dtypes, device and alignment up to 128 bytes, and on nothing else.
+
+    Args:
+        preference: A `Preference`, or a function from the call to one.
+        options: The options it honours. `hal` declines on its behalf when a call sets any other.
+        requires: Yields what a device, or the installation, lacks for it to run at all.
+        declines: Yields its reasons against a call, each with the actual and the accepted value.
+        slow_start: Yields why its first call would take minutes. The suite and the benchmark then run it only by name.
+        graph_safe: Claims that it can be captured in a graph and replayed with new lengths.
+        batch_invariant: Claims that a row's result does not depend on the rest of the batch.
+    """
+
+    def declare(function: Function) -> Function:
+        vars(function)["hal_kernel"] = Kernel(
+            op=op,
+            backend=backend,
+            name=name,
+            function=function,
+            preference=preference,
+            options=frozenset(options),
+            requires=requires,
+            declines=declines,
+            slow_start=slow_start,
+            graph_safe=graph_safe,
+            batch_invariant=batch_invariant,
+        )
+        return hookimpl(specname=op)(function)
+
+    return declare

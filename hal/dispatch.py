@@ -1,0 +1,88 @@
+"""The way from a validated call to a kernel's function."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hal import checking
+from hal.choice import Explanation, choose
+from hal.declarations import Kernel, Platform
+from hal.errors import InvalidInput, Unsupported
+from hal.ops import Call, Signature
+from hal.settings import Settings
+
+logger = logging.getLogger("hal")
+
+# Prefill brings new shapes for as long as a server runs, so the cache of choices must have an end.
+MAX_CHOICES = 4096
+
+
+class Dispatcher:
+    """Chooses among one backend's kernels, and remembers each choice."""
+
+    def __init__(
+        self, platform: Platform, kernels: Sequence[Kernel], reference: Sequence[Kernel], settings: Settings
+    ) -> None:
+        self._platform = platform
+        self._kernels = kernels
+        self._fallbacks = {} if settings.strict else {kernel.op: kernel for kernel in reference}
+        self._forced = {k.op: k.name for k in kernels if (k.op, k.name) in settings.forced}
+        self._always_check = settings.always_check
+        self._choices: dict[tuple[Signature, str | None], Callable[[Any], None]] = {}
+        self._warned: set[str] = set()
+
+    def run(self, call: Call, signature: Signature, name: str | None) -> None:
+        key = signature, name
+        try:
+            function = self._choices[key]
+        except (KeyError, TypeError):  # the second is an unhashable name, which `_resolve` reports
+            function = None
+        if function is None:
+            function = self._resolve(call, name)
+            if len(self._choices) >= MAX_CHOICES:
+                self._choices.clear()
+            self._choices[key] = function
+        if (self._always_check or checking.active.get()) and not self._platform.is_capturing():
+            call.check_values()
+        function(call)
+
+    def explain(self, call: Call, name: str | None) -> Explanation:
+        return self._choose(call, name, self._platform.is_capturing())
+
+    def _choose(self, call: Call, name: str | None, capturing: bool) -> Explanation:
+        backend, device_type = self._platform.name, self._platform.device_type
+        if device_type not in (None, call.device.type):
+            raise InvalidInput(f"tensors must be on a {device_type} device for backend {backend}, got {call.device}")
+        return choose(
+            call,
+            backend,
+            [kernel for kernel in self._kernels if kernel.op == call.op],
+            name=self._forced.get(call.op) if name is None else name,
+            fallback=self._fallbacks.get(call.op),
+            capturing=capturing,
+        )
+
+    def _resolve(self, call: Call, name: str | None) -> Callable[[Any], None]:
+        """The function for every call of this signature, whether or not a graph captures it."""
+        kernel = self._insist(call, name, capturing=False)
+        if call.is_empty():
+            return type(call).fill_empty
+        if kernel.graph_safe:
+            return kernel.function
+
+        def guarded(call: Call) -> None:
+            (self._insist(call, name, capturing=True) if self._platform.is_capturing() else kernel).function(call)
+
+        return guarded
+
+    def _insist(self, call: Call, name: str | None, capturing: bool) -> Kernel:
+        choice = self._choose(call, name, capturing)
+        if choice.chosen is None:
+            asked = name or self._forced.get(call.op)
+            if asked is None:
+                raise Unsupported(f"strict=True forbids the fallback, and {choice}")
+            raise Unsupported(f"{call.op} kernel {asked} on {choice.backend}: {'; '.join(choice.reasons[asked])}")
+        if choice.fell_back and call.op not in self._warned:
+            self._warned.add(call.op)
+            logger.warning("%s", choice)
+        return choice.chosen

@@ -1,0 +1,92 @@
+"""Finding plugins, and loading them so that a broken one harms no other."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.metadata
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+
+import pluggy
+
+from hal import hookspecs
+from hal.declarations import CONTRACT_VERSION, Kernel, Platform
+from hal.errors import summarize
+
+# Listed here and not as entry points, so that a bare copy of the tree works.
+BUILT_IN = ("hal_reference", "hal_cuda")
+
+Source = tuple[str, Callable[[], object]]
+"""A plugin's name, and the function that imports it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PluginFailure:
+    plugin: str
+    reason: str
+
+
+def installed() -> Iterator[Source]:
+    """The built-in plugins, then those of the entry-point group `hal` in order of name."""
+    for name in BUILT_IN:
+        yield name, functools.partial(importlib.import_module, name)
+    for entry in sorted(importlib.metadata.entry_points(group="hal"), key=lambda entry: entry.name):
+        yield entry.name, entry.load
+
+
+class Plugins:
+    """What the plugins declare. Each one is taken whole or not at all."""
+
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self.platforms: dict[str, Platform] = {}
+        self.kernels: dict[tuple[str, str, str], Kernel] = {}  # by backend, operation and name
+        self.failures: list[PluginFailure] = []
+        owners: dict[str, list[Kernel]] = {}
+        for name, load in sources:
+            try:
+                owners[name] = self._add(name, load())
+            except (Exception, SystemExit) as error:
+                self.failures.append(PluginFailure(name, summarize(error)))
+        for name, kernels in owners.items():
+            for backend in sorted({kernel.backend for kernel in kernels} - self.platforms.keys()):
+                self.failures.append(PluginFailure(name, f"has kernels for backend {backend!r}, which no plugin adds"))
+
+    def _add(self, name: str, plugin: object) -> list[Kernel]:
+        needed = getattr(plugin, "HAL_CONTRACT", 1)
+        if needed > CONTRACT_VERSION:
+            raise ValueError(
+                f"needs contract version {needed}, but this hal has {CONTRACT_VERSION}: upgrade kernel-hal"
+            )
+        manager = pluggy.PluginManager("hal")
+        manager.add_hookspecs(hookspecs)
+        manager.register(plugin, name)
+        manager.check_pending()
+
+        platforms = dict(self.platforms)
+        for platform in manager.hook.hal_backend():
+            if not isinstance(platform, Platform):
+                raise TypeError(f"hal_backend must return a hal.Platform, got {type(platform).__name__}")
+            if platforms.setdefault(platform.name, platform) is not platform:
+                raise ValueError(f"there already is a backend named {platform.name!r}")
+        kernels, own = dict(self.kernels), list(_kernels(manager, plugin))
+        for kernel in own:
+            if kernels.setdefault((kernel.backend, kernel.op, kernel.name), kernel) is not kernel:
+                raise ValueError(f"backend {kernel.backend} already has a {kernel.op} kernel named {kernel.name!r}")
+        self.platforms, self.kernels = platforms, kernels
+        return own
+
+
+def _kernels(manager: pluggy.PluginManager, plugin: object) -> Iterator[Kernel]:
+    for hook in dict.fromkeys(manager.get_hookcallers(plugin) or ()):
+        if hook.name == "hal_backend":
+            continue
+        for implementation in hook.get_hookimpls():
+            function = implementation.function
+            if not hasattr(function, "hal_kernel"):
+                raise TypeError(f"{function.__name__} implements {hook.name}, so it must be declared with @hal.kernel")
+            if list(inspect.signature(function).parameters) != ["call"]:
+                raise TypeError(
+                    f"{function.__name__} must take one argument, `call`, got {inspect.signature(function)}"
+                )
+            # pluggy's copy of the function is bound, if the plugin is an object.
+            yield dataclasses.replace(function.hal_kernel, function=function)

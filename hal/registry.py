@@ -1,0 +1,130 @@
+"""From a name or a device to a `Backend`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import torch
+
+from hal.backend import Backend
+from hal.declarations import Kernel, Platform, Preference, ask
+from hal.errors import BackendUnavailable, InvalidInput
+from hal.plugins import PluginFailure, Plugins, Source, installed
+from hal.settings import Settings, read_settings
+
+WORKSPACE_BYTES = 512 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    available: bool
+    reason: str | None
+    """What is missing, if it is not available."""
+    kernels: tuple[Kernel, ...]
+
+
+class Registry:
+    """The backends of the installed plugins, and of `extra`: plugins by name, which need not be installed."""
+
+    def __init__(self, extra: Mapping[str, object] | None = None) -> None:
+        given: list[Source] = [(name, functools.partial(extra.get, name)) for name in extra] if extra else []
+        self._plugins = Plugins([*installed(), *given])
+        self._backends: dict[tuple[object, Settings], Backend] = {}
+
+    @property
+    def failures(self) -> tuple[PluginFailure, ...]:
+        """The plugins that did not load, and why."""
+        return tuple(self._plugins.failures)
+
+    def list_backends(self) -> list[BackendInfo]:
+        """As `hal.list_backends`."""
+        return [self._describe(platform) for platform in self._by_preference()]
+
+    def get_backend(
+        self, which: str | torch.device | None = None, *, strict: bool = False, workspace_bytes: int = WORKSPACE_BYTES
+    ) -> Backend:
+        """As `hal.get_backend`."""
+        if not isinstance(which, str | torch.device | None):
+            raise InvalidInput(f"which must be a backend's name, a torch.device or None, got {which!r}")
+        settings = read_settings(strict, workspace_bytes)
+        if (which, settings) not in self._backends:
+            self._check_forced(settings)
+            platform, device = self._find(which)
+            reference = [kernel for kernel in self._kernels("reference") if kernel.name == "torch"]
+            self._backends[which, settings] = Backend(
+                platform, device, self._kernels(platform.name), reference, settings
+            )
+        return self._backends[which, settings]
+
+    def _find(self, which: str | torch.device | None) -> tuple[Platform, torch.device]:
+        device, platforms = None, self._by_preference()
+        if which is None:
+            candidates = [platform for platform in platforms if platform.preference > Preference.BY_NAME]
+        elif isinstance(which, str) and which in self._plugins.platforms:
+            candidates = [self._plugins.platforms[which]]
+        else:
+            device = self._device(which)
+            automatic = [platform for platform in platforms if platform.preference > Preference.BY_NAME]
+            candidates = [platform for platform in automatic if platform.device_type == device.type]
+            if device.type == "cpu" or not candidates:
+                candidates += [platform for platform in automatic if platform.device_type is None]
+
+        reasons = []
+        for platform in candidates:
+            info = self._describe(platform)
+            if info.available:
+                return platform, device or torch.device(platform.device_type or "cpu")
+            reasons.append(f"backend {info.name} is not available: {info.reason}")
+        raise BackendUnavailable("\n".join([*reasons, *self._load_errors()]))
+
+    def _device(self, which: str | torch.device) -> torch.device:
+        try:
+            return torch.device(which)
+        except RuntimeError:
+            message = (
+                f"there is no backend {which!r}: install its plugin, or take one of {list(self._plugins.platforms)}"
+            )
+            raise BackendUnavailable("\n".join([message, *self._load_errors()])) from None
+
+    def _load_errors(self) -> list[str]:
+        return [f"plugin {failure.plugin} did not load: {failure.reason}" for failure in self.failures]
+
+    def _check_forced(self, settings: Settings) -> None:
+        known = sorted({f"{op}={name}" for _, op, name in self._plugins.kernels})
+        for op, name in settings.forced:
+            if f"{op}={name}" not in known:
+                raise InvalidInput(f"HAL_KERNELS must list some of {known}, got '{op}={name}'")
+
+    def _by_preference(self) -> list[Platform]:
+        return sorted(self._plugins.platforms.values(), key=lambda platform: -platform.preference)
+
+    def _kernels(self, backend: str) -> tuple[Kernel, ...]:
+        return tuple(kernel for kernel in self._plugins.kernels.values() if kernel.backend == backend)
+
+    def _describe(self, platform: Platform) -> BackendInfo:
+        missing = ask(platform.missing)
+        return BackendInfo(platform.name, not missing, "; ".join(missing) or None, self._kernels(platform.name))
+
+
+@functools.cache
+def default_registry() -> Registry:
+    """The registry behind `get_backend` and `list_backends`. Plugins load on its first use."""
+    return Registry()
+
+
+def get_backend(
+    which: str | torch.device | None = None, *, strict: bool = False, workspace_bytes: int = WORKSPACE_BYTES
+) -> Backend:
+    """The backend of that name, or for that device, or else the best one present.
+
+    Args:
+        strict: A call that none of its kernels takes raises `hal.Unsupported`, instead of running the reference.
+        workspace_bytes: The bound on a call's temporary memory.
+    """
+    return default_registry().get_backend(which, strict=strict, workspace_bytes=workspace_bytes)
+
+
+def list_backends() -> list[BackendInfo]:
+    """Every backend, the most preferred first. Starts no device context and imports no compiler."""
+    return default_registry().list_backends()

@@ -1,0 +1,28 @@
+"""What steers a backend: the arguments of `get_backend`, and the environment at that moment."""
+
+import os
+from typing import NamedTuple
+
+from hal.errors import InvalidInput
+
+
+class Settings(NamedTuple):
+    strict: bool
+    workspace_bytes: int
+    always_check: bool  # HAL_CHECK
+    forced: tuple[tuple[str, str], ...]  # HAL_KERNELS, as pairs of operation and kernel
+
+
+def read_settings(strict: bool, workspace_bytes: int) -> Settings:
+    if type(workspace_bytes) is not int or workspace_bytes < 1:
+        raise InvalidInput(f"workspace_bytes must be a positive int, got {workspace_bytes!r}")
+    always_check = os.environ.get("HAL_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+    entries = [entry for entry in os.environ.get("HAL_KERNELS", "").split(",") if entry.strip()]
+    return Settings(bool(strict), workspace_bytes, always_check, tuple(map(_forced_kernel, entries)))
+
+
+def _forced_kernel(entry: str) -> tuple[str, str]:
+    op, _, name = (part.strip() for part in entry.partition("="))
+    if not op or not name:
+        raise InvalidInput(f"HAL_KERNELS must look like 'topk=per_row,...', got the entry {entry!r}")
+    return op, name
