@@ -1,0 +1,1 @@
+"""Top-k: its oracle, its cases and its deliberately wrong kernels."""

@@ -1,0 +1,49 @@
+"""What top-k means: one row at a time, in float64, on the CPU. It shares no code with any backend."""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Values: TypeAlias = NDArray[np.float64]
+Positions: TypeAlias = NDArray[np.int64]
+
+
+class Row(NamedTuple):
+    ranks: Values  # the window's scores, with NaN as -inf
+    has_nan: bool
+    best: Positions  # the stable choice, ascending
+
+
+def oracle(
+    scores: torch.Tensor,
+    k: int,
+    *,
+    ends: torch.Tensor | None = None,
+    starts: torch.Tensor | None = None,
+    next_n: int = 1,
+) -> list[Row]:
+    """The right answer for each row. The tensors may be on any device."""
+    count, columns = scores.shape
+    firsts = [0] * count if starts is None else starts.flatten().tolist()
+    lasts = [columns] * count if ends is None else ends.flatten().tolist()
+    if len(lasts) != count:
+        lasts = [length - next_n + 1 + draft for length in lasts for draft in range(next_n)]
+
+    rows = []
+    for row, first, last in zip(scores.detach().cpu(), firsts, lasts, strict=True):
+        window = row[max(first, 0) : max(last, 0)].double().numpy()
+        nan = np.isnan(window)
+        ranks = np.where(nan, -np.inf, window)
+        rows.append(Row(ranks, bool(nan.any()), _best(ranks, k)))
+    return rows
+
+
+def _best(ranks: Values, k: int) -> Positions:
+    """Everything above the k-th largest value, and the first of its equals."""
+    if len(ranks) <= k:
+        return np.arange(len(ranks))
+    cut = np.sort(ranks)[-k]
+    above, equal = np.flatnonzero(ranks > cut), np.flatnonzero(ranks == cut)
+    return np.sort(np.concatenate([above, equal[: k - len(above)]]))
