@@ -1,0 +1,51 @@
+"""Timing kernels, for `hal bench` and the comparisons in benchmarks/. Not a public API.
+
+An operation joins with a subclass of `Workload`, listed in `hal.bench.runner.WORKLOADS`.
+"""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+
+import hal
+
+
+class Workload(abc.ABC):
+    """One shape of an operation, with enough copies of its inputs that calls on them in turn find a cold cache."""
+
+    nbytes: int
+    """What one call must read and write."""
+    example: ClassVar[str]
+    """A shape, as `--shape` takes it."""
+
+    @classmethod
+    @abc.abstractmethod
+    def grid(cls, device: torch.device) -> Sequence[Any]:
+        """The shapes to time when none is given, as named tuples."""
+
+    @classmethod
+    @abc.abstractmethod
+    def parse(cls, fields: Mapping[str, str]) -> Any:
+        """A shape from the command line. Raises `ValueError` or `TypeError` for a wrong one."""
+
+    @classmethod
+    @abc.abstractmethod
+    def random(cls, shape: Any, device: torch.device) -> Self:
+        """The workload of that shape, on seeded random inputs."""
+
+    @abc.abstractmethod
+    def concessions(self, kernel: hal.Kernel) -> dict[str, Any]:
+        """The options to pass so that a kernel which does not honour the usual ones can be timed at all."""
+
+    @abc.abstractmethod
+    def explain(self, backend: hal.Backend, **options: Any) -> hal.Explanation: ...
+
+    @abc.abstractmethod
+    def calls(self, backend: hal.Backend, **options: Any) -> Sequence[Callable[[], object]]:
+        """One call per copy. Spoils the output, so that `check` cannot pass on an earlier kernel's answer."""
+
+    @abc.abstractmethod
+    def check(self, **options: Any) -> None:
+        """Raise a `hal_conformance.violation.Violation` unless the output is the answer to the last of `calls`."""

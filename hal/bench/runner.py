@@ -1,0 +1,34 @@
+"""Timing one kernel on one workload, and checking its answer."""
+
+from typing import Any, Literal, NamedTuple
+
+import hal
+from hal.bench import Workload, timing
+from hal.bench.topk import Topk
+from hal.errors import summarize
+
+WORKLOADS: dict[str, type[Workload]] = {"topk": Topk}
+
+
+class Measurement(NamedTuple):
+    outcome: Literal["timed", "declined", "failed"]
+    kernel: str | None = None
+    us: float | None = None
+    """None unless the answer was right."""
+    method: Literal["graph", "eager"] | None = None
+    reason: str | None = None
+
+
+def measure(backend: hal.Backend, workload: Workload, **options: Any) -> Measurement:
+    """Time the call that `options` describe, `kernel=` among them or not."""
+    choice = workload.explain(backend, **options)
+    if choice.chosen is None:
+        asked = options.get("kernel")
+        return Measurement("declined", asked, reason="; ".join(choice.reasons[asked]) if asked else str(choice))
+    graph = timing.replays(backend.device, choice.chosen.graph_safe)
+    try:
+        us = timing.time_us(workload.calls(backend, **options), backend.device, graph_safe=graph)
+        workload.check(**options)
+    except Exception as error:
+        return Measurement("failed", choice.kernel, reason=summarize(error))
+    return Measurement("timed", choice.kernel, us, "graph" if graph else "eager")

@@ -1,0 +1,87 @@
+"""How long a call takes, and the least that it could take."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+Calls: TypeAlias = Sequence[Callable[[], object]]
+
+ROTATION_BYTES = 256 << 20  # several times any cache
+MAX_COPIES = 32
+WARM_REPLAYS, TIMED_REPLAYS = 2, 11
+EAGER_SECONDS = 0.1
+
+
+def copies(nbytes: int) -> int:
+    """How many copies of its inputs a call needs so as not to find them in the cache. Small inputs stay there."""
+    return max(2, min(MAX_COPIES, ROTATION_BYTES // max(nbytes, 1)))
+
+
+def replays(device: torch.device, graph_safe: bool = True) -> bool:
+    """Whether `time_us` times replays of a graph, which leaves the host's work out."""
+    return graph_safe and device.type == "cuda"
+
+
+def time_us(calls: Calls, device: torch.device, *, graph_safe: bool = True) -> float:
+    """The median microseconds of one of `calls`, which take turns. The last to run is `calls[-1]`."""
+    calls[0]()  # whatever compiles does so here
+    synchronize(device)
+    samples = _replayed(calls, device) if replays(device, graph_safe) else _eager(calls, device)
+    return statistics.median(samples)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _replayed(calls: Calls, device: torch.device) -> list[float]:
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            for call in calls:
+                call()
+        samples = []
+        for _ in range(WARM_REPLAYS + TIMED_REPLAYS):
+            start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            graph.replay()
+            stop.record()
+            stop.synchronize()
+            samples.append(start.elapsed_time(stop) * 1e3 / len(calls))
+    return samples[WARM_REPLAYS:]
+
+
+def _eager(calls: Calls, device: torch.device) -> list[float]:
+    deadline = time.perf_counter() + EAGER_SECONDS
+    turns = itertools.takewhile(lambda _: time.perf_counter() < deadline, itertools.cycle(calls))
+    samples = []
+    for call in itertools.chain(turns, calls[-1:]):
+        start = time.perf_counter()
+        call()
+        synchronize(device)
+        samples.append((time.perf_counter() - start) * 1e6)
+    return samples
+
+
+class Limit(NamedTuple):
+    """What a device can do at best. It leaves latency out, so small shapes cannot come near it."""
+
+    launch_us: float
+    bytes_per_second: float
+
+    def us(self, nbytes: int) -> float:
+        return self.launch_us + nbytes / self.bytes_per_second * 1e6
+
+
+def measure_limit(device: torch.device) -> Limit:
+    """Time a kernel that does next to nothing, and one that only streams through memory."""
+    size = min(1 << 30, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else ROTATION_BYTES // 2
+    source = torch.ones(size // 4, device=device)
+    target, cell = torch.zeros_like(source), torch.zeros(1, dtype=torch.int32, device=device)
+    stream_us = time_us([lambda: torch.neg(source, out=target)] * 2, device)
+    return Limit(time_us([cell.zero_] * MAX_COPIES, device), 2 * source.nbytes / stream_us * 1e6)

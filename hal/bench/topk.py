@@ -1,0 +1,78 @@
+"""Top-k as a decode step calls it: with a length per row, into an output that already exists."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+
+import hal
+from hal.bench import Workload, timing
+from hal.ops.arguments import FLOATS, integer
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+CHECKED_ROWS = 4  # the oracle sorts each on the CPU
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    k: int = 2048
+    dtype: str = "float32"
+
+
+GRID = [Shape(rows, columns) for rows in (1, 16, 64, 256) for columns in (8192, 32768, 131072)]
+GRID += [Shape(1, 1 << 20), Shape(16, 1 << 20), Shape(64, 131072, 512), Shape(4096, 32768)]
+CPU_GRID = [Shape(rows, columns) for rows in (1, 16) for columns in (8192, 32768)]
+
+
+class Topk(Workload):
+    example = "rows=16,columns=32768,k=2048,dtype=float32"
+
+    def __init__(self, shape: Shape, make: Callable[[], torch.Tensor]) -> None:
+        """`make` returns a new tensor of scores. It may be wider than `shape.columns`, where every window ends."""
+        rows, columns, self.k, dtype = shape
+        self.nbytes = rows * (columns * DTYPES[dtype].itemsize + self.k * 4)
+        self.inputs = [make().to(DTYPES[dtype]) for _ in range(timing.copies(self.nbytes))]
+        self.device = self.inputs[0].device
+        self.ends = torch.full((rows,), columns, dtype=torch.int32, device=self.device)
+        self.out = torch.empty(rows, self.k, dtype=torch.int32, device=self.device)
+
+    @classmethod
+    def grid(cls, device: torch.device) -> Sequence[Shape]:
+        return CPU_GRID if device.type == "cpu" else GRID
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, str]) -> Shape:
+        if fields.get("dtype", "float32") not in DTYPES:
+            raise ValueError(f"dtype must be one of {list(DTYPES)}")
+        values: dict[str, Any] = {
+            name: text if name == "dtype" else integer(name, int(text), 1) for name, text in fields.items()
+        }
+        return Shape(**values)
+
+    @classmethod
+    def random(cls, shape: Shape, device: torch.device) -> Self:
+        generator = torch.Generator(device).manual_seed(0)
+        return cls(shape, lambda: torch.randn(shape.rows, shape.columns, device=device, generator=generator))
+
+    def concessions(self, kernel: hal.Kernel) -> dict[str, Any]:
+        return {name: off for name, off in {"ends": None, "stable": False}.items() if name not in kernel.options}
+
+    def explain(self, backend: hal.Backend, **options: Any) -> hal.Explanation:
+        return backend.explain("topk", self.inputs[0], self.k, **self._keywords(options))
+
+    def calls(self, backend: hal.Backend, **options: Any) -> Sequence[Callable[[], object]]:
+        self.out.fill_(-2)
+        return [functools.partial(backend.topk, scores, self.k, **self._keywords(options)) for scores in self.inputs]
+
+    def check(self, **options: Any) -> None:
+        from hal_conformance.topk.verify import verify
+
+        last = len(self.out) - 1
+        rows = sorted({last * step // (CHECKED_ROWS - 1) for step in range(CHECKED_ROWS)})
+        promises = {name: options[name] for name in ("stable", "order") if name in options}
+        verify(self.out[rows], self.inputs[-1][rows], self.k, ends=self.ends[rows], **promises)
+
+    def _keywords(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"ends": self.ends, "out": self.out, **options}

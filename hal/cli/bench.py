@@ -1,0 +1,157 @@
+"""Time each kernel, check its answer, and show its share of the device's limit.
+
+The limit is the measured time of an empty launch, plus the call's bytes over the measured bandwidth. Calls take turns
+on copies of their inputs, so that large ones are not found in the cache. On a GPU the time is a call's share of a graph
+replay; elsewhere, and for a kernel that cannot be captured, it is the wall time of an eager call.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.progress import track
+
+import hal
+from hal.bench import timing
+from hal.bench.runner import WORKLOADS, measure
+from hal.cli import output
+from hal.cli.output import plain
+from hal.declarations import ask
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    examples = " or ".join(workload.example for workload in WORKLOADS.values())
+    parser.add_argument("--backend", help="a backend's name, or a device (default: the best one present)")
+    parser.add_argument("--op", choices=WORKLOADS, help="only this operation")
+    parser.add_argument("--kernel", help="only this kernel, even if its first call takes minutes")
+    parser.add_argument("--shape", action="append", help=f"such as {examples}; may be repeated (default: a grid)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def run(args: argparse.Namespace) -> int:
+    backend = hal.get_backend(args.backend)
+    kernels, skipped = _select(backend, args.op, args.kernel)
+    ops = dict.fromkeys(kernel.op for kernel in kernels)
+    jobs = [(op, shape) for op in ops for shape in _shapes(backend, op, args.shape)]
+    limit = timing.measure_limit(backend.device)
+    progress = output.console(stderr=True)
+    results = [
+        result
+        for op, shape in track(jobs, "Timing", console=progress, transient=True, disable=not progress.is_terminal)
+        for result in _results(backend, op, shape, kernels, limit)
+    ]
+    report = {
+        "format_version": FORMAT_VERSION,
+        "versions": output.versions(),
+        "backend": backend.name,
+        "device": backend.platform.device_name(backend.device),
+        "execution": backend.platform.execution,
+        "limit": limit._asdict(),
+        "results": results,
+        "skipped": skipped,
+    }
+    (output.print_json if args.json else _show)(report)
+    outcomes = {result["outcome"] for result in results}
+    return int("failed" in outcomes or "timed" not in outcomes)
+
+
+def _select(backend: hal.Backend, op: str | None, name: str | None) -> tuple[list[hal.Kernel], list[dict[str, str]]]:
+    """The kernels to time, and why each other one is left out."""
+    offered = [kernel for kernel in backend.kernels if kernel.op in WORKLOADS and op in (None, kernel.op)]
+    names = list(dict.fromkeys(kernel.name for kernel in offered))
+    if name not in (None, *names):
+        raise hal.InvalidInput(f"--kernel must be one of {names} on {backend.name}, got {name!r}")
+    kernels, skipped = [], []
+    for kernel in offered:
+        if name in (None, kernel.name):
+            reasons = kernel.unavailable(backend.device)
+            if not reasons and name is None and (slow := ask(kernel.slow_start)):
+                reasons = [*slow, f"ask for it with --kernel {kernel.name}"]
+            if reasons:
+                skipped.append({"op": kernel.op, "kernel": kernel.name, "reason": "; ".join(reasons)})
+            else:
+                kernels.append(kernel)
+    if not kernels:
+        raise hal.Unsupported("\n".join([f"no kernel to time on {backend.name}", *map(_skipped, skipped)]))
+    return kernels, skipped
+
+
+def _shapes(backend: hal.Backend, op: str, texts: Sequence[str] | None) -> Sequence[Any]:
+    workload = WORKLOADS[op]
+    shapes = []
+    for text in texts or ():
+        fields = (field.partition("=") for field in text.replace(",", " ").split())
+        try:
+            shapes.append(workload.parse({name: value for name, _, value in fields}))
+        except (TypeError, ValueError) as error:
+            raise hal.InvalidInput(f"--shape must look like {workload.example}, got {text!r}: {error}") from None
+    return shapes or workload.grid(backend.device)
+
+
+def _results(
+    backend: hal.Backend, op: str, shape: Any, kernels: Sequence[hal.Kernel], limit: timing.Limit
+) -> Iterator[dict[str, Any]]:
+    try:
+        workload = WORKLOADS[op].random(shape, backend.device)
+    except RuntimeError as error:
+        raise hal.InvalidInput(f"the inputs of {shape} do not fit on {backend.device}: {error}") from None
+    automatic = workload.explain(backend).chosen
+    for kernel in kernels:
+        if kernel.op == op:
+            concessions = workload.concessions(kernel)
+            measured = measure(backend, workload, kernel=kernel.name, **concessions)
+            yield {
+                "op": op,
+                "shape": shape._asdict(),
+                **measured._asdict(),
+                "options": concessions,
+                "automatic": kernel is automatic,
+                "bytes": workload.nbytes,
+                "bytes_per_second": measured.us and workload.nbytes / measured.us * 1e6,
+                "share_of_limit": measured.us and limit.us(workload.nbytes) / measured.us,
+            }
+
+
+def _show(report: dict[str, Any]) -> None:
+    console, limit = output.console(), report["limit"]
+    how = "" if report["execution"] == "native" else f", {report['execution']}"
+    console.print(plain(f"{report['backend']} on {report['device']}{how}", "bold"))
+    console.print(f"limit: {limit['launch_us']:.1f} µs a launch, {limit['bytes_per_second'] / 1e9:.0f} GB/s")
+    figures = ("µs", "GB/s", "of limit")
+    table = output.table("call", "kernel", *figures, "notes", numbers=figures)
+    previous = None
+    for result in report["results"]:
+        call = f"{result['op']} {_pairs(result['shape'])}"
+        table.add_row(
+            plain("" if call == previous else call),
+            plain(result["kernel"] + (" *" if result["automatic"] else "")),
+            *_figures(result),
+            plain(_notes(result), "red" if result["outcome"] == "failed" else ""),
+        )
+        previous = call
+    console.print(table)
+    console.print("* the automatic choice")
+    for entry in report["skipped"]:
+        console.print(plain(_skipped(entry), "yellow"))
+
+
+def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
+    if result["us"] is None:
+        return "", "", ""
+    return f"{result['us']:.1f}", f"{result['bytes_per_second'] / 1e9:.2f}", f"{result['share_of_limit']:.1%}"
+
+
+def _notes(result: dict[str, Any]) -> str:
+    if result["us"] is None:
+        return f"{result['outcome']}: {result['reason']}"
+    return " ".join(filter(None, ["eager" if result["method"] == "eager" else "", _pairs(result["options"])]))
+
+
+def _pairs(fields: dict[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in fields.items())
+
+
+def _skipped(entry: dict[str, str]) -> str:
+    return f"skipped {entry['op']} {entry['kernel']}: {entry['reason']}"

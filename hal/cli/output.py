@@ -1,0 +1,52 @@
+"""What the subcommands print with."""
+
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Iterable, Mapping
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import hal
+
+PACKAGES = ("triton", "nvidia-cutlass-dsl", "quack-kernels", "flashinfer-python")
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = max(made.width, 120)
+    return made
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that may come from a plugin: neither markup nor a control character in it has any effect."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text), style=style)
+
+
+def table(*headers: str, numbers: Iterable[str] = ()) -> Table:
+    """An empty table, with the columns in `numbers` aligned right."""
+    made = Table(box=box.SIMPLE_HEAD)
+    for header in headers:
+        made.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
+    return made
+
+
+def versions() -> dict[str, str]:
+    """Those of hal, and of what its kernels may be built with. Imports nothing."""
+    found = {"hal": hal.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+    for package in PACKAGES:
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def print_json(report: Mapping[str, object]) -> None:
+    print(json.dumps(report, indent=2))
