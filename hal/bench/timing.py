@@ -1,5 +1,6 @@
 """How long a call takes, and the least that it could take."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -26,8 +27,16 @@ def replays(device: torch.device, graph_safe: bool = True) -> bool:
     return graph_safe and device.type == "cuda"
 
 
-def time_us(calls: Calls, device: torch.device, *, graph_safe: bool = True) -> float:
-    """The median microseconds of one of `calls`, which take turns. The last to run is `calls[-1]`."""
+def time_us(calls: Calls, device: torch.device, *, graph_safe: bool = True, apart: bool = False) -> float:
+    """The median microseconds of one of `calls`, which take turns. The last to run is `calls[-1]`.
+
+    Kernels with programmatic dependent launch overlap when they run back to back. `apart` prevents that with a tiny
+    ordinary kernel before each call, whose own time is then taken off.
+    """
+    if apart:
+        tiny = torch.ones(1, device=device).neg_
+        both = time_us([functools.partial(_in_order, tiny, call) for call in calls], device, graph_safe=graph_safe)
+        return both - time_us([tiny] * MAX_COPIES, device, graph_safe=graph_safe)
     calls[0]()  # whatever compiles does so here
     synchronize(device)
     samples = _replayed(calls, device) if replays(device, graph_safe) else _eager(calls, device)
@@ -39,8 +48,19 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def _in_order(*calls: Callable[[], object]) -> None:
+    for call in calls:
+        call()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Ours to enter and leave, because a capture that fails does not restore the stream."""
+    return torch.cuda.Stream(device)
+
+
 def _replayed(calls: Calls, device: torch.device) -> list[float]:
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             for call in calls:

@@ -31,6 +31,7 @@ class Topk(Workload):
 
     def __init__(self, shape: Shape, make: Callable[[], torch.Tensor]) -> None:
         """`make` returns a new tensor of scores. It may be wider than `shape.columns`, where every window ends."""
+        self.shape = shape
         rows, columns, self.k, dtype = shape
         self.nbytes = rows * (columns * DTYPES[dtype].itemsize + self.k * 4)
         self.inputs = [make().to(DTYPES[dtype]) for _ in range(timing.copies(self.nbytes))]
@@ -52,9 +53,10 @@ class Topk(Workload):
         return Shape(**values)
 
     @classmethod
-    def random(cls, shape: Shape, device: torch.device) -> Self:
+    def random(cls, shape: Shape, device: torch.device, *, width: int | None = None) -> Self:
         generator = torch.Generator(device).manual_seed(0)
-        return cls(shape, lambda: torch.randn(shape.rows, shape.columns, device=device, generator=generator))
+        size = shape.rows, width or shape.columns
+        return cls(shape, lambda: torch.randn(size, device=device, generator=generator))
 
     def concessions(self, kernel: hal.Kernel) -> dict[str, Any]:
         return {name: off for name, off in {"ends": None, "stable": False}.items() if name not in kernel.options}

@@ -59,4 +59,4 @@ def integer(name: str, value: Any, least: int) -> int:
         value = operator.index(value)
     if not least <= value <= INT32_MAX:
         raise InvalidInput(f"{name} must be at least {least} and below 2^31, got {value}")
-    return value
+    return value  # type: ignore[no-any-return]

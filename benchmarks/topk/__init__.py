@@ -1,0 +1,7 @@
+"""Top-k beside vLLM's, FlashInfer's and torch's, on hard inputs, in wide buffers, and on the host.
+
+    python -m benchmarks.topk [SECTION ...] [--vllm LIB_DIR] [--real FILE] [--json FILE]
+
+Prints Markdown. Device times are taken as `hal bench` takes them: a call's share of a graph replay that rotates over
+copies of the input. Every answer of hal's that is timed is checked, and a wrong one makes the exit status 1.
+"""

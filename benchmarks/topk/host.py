@@ -1,0 +1,70 @@
+"""The host's time for an eager call. hal's own share is what a call takes beyond the bare compiled launch."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+
+from benchmarks.report import Row, Table, at_most, column
+from benchmarks.topk.run import Run, label
+from hal.bench import timing
+from hal.bench.topk import Shape, Topk
+from hal.ops.topk import prepare
+
+SHAPES = (Shape(1, 8192), Shape(16, 131072), Shape(256, 8192))
+CPU_SHAPES = (Shape(1, 64, 8),)
+ROUNDS = 21
+BURST = 100  # far fewer launches than the driver queues before it makes the host wait
+
+
+def tables(run: Run) -> Iterator[Table]:
+    rows = [_row(run, shape) for shape in (CPU_SHAPES if run.device.type == "cpu" else SHAPES)]
+    floors = [
+        at_most("µs a call, with out=", column(rows, "with out= µs"), 15),
+        at_most("µs a call, allocating", column(rows, "allocating µs"), 15),
+        at_most("µs in hal, with out=", column(rows, "hal's share with out= µs"), 5),
+        at_most("µs in hal, allocating", column(rows, "hal's share allocating µs"), 5),
+    ]
+    yield Table("Host time of an eager call", rows, floors)
+
+
+def _row(run: Run, shape: Shape) -> Row:
+    workload = Topk.random(shape, run.device)
+    backend, scores, k, ends, out = run.backend, workload.inputs[-1], shape.k, workload.ends, workload.out
+    kernel = workload.explain(backend).kernel
+    ways: dict[str, Callable[[], object]] = {
+        "with out=": lambda: backend.topk(scores, k, ends=ends, out=out),
+        "allocating": lambda: backend.topk(scores, k, ends=ends),
+    }
+    if kernel in ("cooperative", "persistent"):
+        from hal_cuda.topk.cute.launch import bind
+
+        call, _ = prepare(scores, k, ends, None, 1, True, "any", None, out, backend.workspace_bytes)
+        function, arguments = bind(call, kernel == "cooperative")
+        ways["bare launch"] = lambda: function(*arguments)
+    for name, way in ways.items():
+        out.fill_(-2)
+        result = way()
+        if name == "allocating" and isinstance(result, torch.Tensor):
+            out.copy_(result)
+        workload.check()
+
+    times = _host_us(ways, run.device)
+    row = label(shape) | {"kernel": kernel} | {f"{name} µs": us for name, us in times.items()}
+    if bare := times.pop("bare launch", None):
+        row |= {f"hal's share {name} µs": us - bare for name, us in times.items()}
+    return row
+
+
+def _host_us(ways: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    """The ways take turns, so that a drift in the CPU's speed does not show up as a difference between them."""
+    samples: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(ROUNDS):
+        for name, way in ways.items():
+            timing.synchronize(device)
+            start = time.perf_counter()
+            for _ in range(BURST):
+                way()
+            samples[name].append((time.perf_counter() - start) * 1e6 / BURST)
+    return {name: statistics.median(values) for name, values in samples.items()}

@@ -1,0 +1,86 @@
+"""Other libraries' top-k kernels."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+import hal
+from hal.bench import timing
+from hal.bench.topk import Topk
+from hal.declarations import ask
+from hal.errors import summarize
+
+Peer: TypeAlias = Callable[[torch.Tensor], object]
+
+VLLM_LIBRARY = "_C_stable_libtorch.abi3.so"  # built on torch's stable ABI, so it loads without the rest of vLLM
+VLLM_WORKSPACE_BYTES = 1 << 20
+VLLM_COOPERATIVE_ROWS = 64
+
+
+class Peers:
+    """Those that can run here. One that cannot, or that fails, leaves a note and harms no other."""
+
+    def __init__(self, backend: hal.Backend, vllm_folder: Path | None) -> None:
+        self.notes: list[str] = []
+        self._backend = backend
+        self.has_vllm = self._load_vllm(vllm_folder)
+
+    def time(self, workload: Topk) -> dict[str, float]:
+        times = {name: self._time(workload, name, peer) for name, peer in self._offer(workload)}
+        return {name: us for name, us in times.items() if us is not None}
+
+    def time_apart(self, workload: Topk, name: str) -> float | None:
+        return self._time(workload, name, dict(self._offer(workload))[name], apart=True)
+
+    def _time(self, workload: Topk, name: str, peer: Peer, *, apart: bool = False) -> float | None:
+        try:
+            return timing.time_us([functools.partial(peer, x) for x in workload.inputs], workload.device, apart=apart)
+        except Exception as error:
+            self.notes.append(f"{name} failed on {workload.shape}: {summarize(error)[:160]!r}")
+            return None
+
+    def _offer(self, workload: Topk) -> Iterator[tuple[str, Peer]]:
+        rows, columns, k, _ = workload.shape
+        ends, out = workload.ends, torch.empty_like(workload.out)
+        if self.has_vllm:
+            ops, scratch = torch.ops._C, torch.zeros(VLLM_WORKSPACE_BYTES, dtype=torch.uint8, device=workload.device)
+            yield "vLLM per_row", lambda x: ops.top_k_per_row_decode(x, 1, ends, out, rows, columns, 1, k)
+            yield "vLLM persistent", lambda x: ops.persistent_topk(x, ends, out, scratch, k, columns)
+            if rows <= VLLM_COOPERATIVE_ROWS:
+                yield "vLLM cooperative", lambda x: ops.cooperative_topk(x, ends, out, scratch, k, columns)
+        if flashinfer := self._flashinfer:
+            ragged, zeros = flashinfer.top_k_ragged_transform, torch.zeros_like(ends)
+            yield "FlashInfer", lambda x: ragged(x, zeros, ends, k)
+            yield "FlashInfer varlen", lambda x: flashinfer.top_k_varlen(x, ends, k, out_indices=out)
+            yield "FlashInfer stable", lambda x: ragged(x, zeros, ends, k, deterministic=True, tie_break=1)
+        yield "torch.topk", lambda x: torch.topk(x, k, sorted=False)
+
+    def _load_vllm(self, folder: Path | None) -> bool:
+        if folder is None:
+            self.notes.append("vLLM was not timed: --vllm was not given")
+            return False
+        try:
+            torch.ops.load_library(str(folder / VLLM_LIBRARY))
+        except OSError as error:
+            self.notes.append(f"vLLM was not timed: {summarize(error.__cause__ or error)}")
+            return False
+        return True
+
+    @functools.cached_property
+    def _flashinfer(self) -> Any:
+        """The module, but only if its top-k is already built: compiling that takes a quarter of an hour."""
+        reasons = [f"backend {self._backend.name} has no such kernel"]
+        for kernel in self._backend.kernels:
+            if (kernel.op, kernel.name) == ("topk", "flashinfer"):
+                reasons = kernel.unavailable(self._backend.device) or ask(kernel.slow_start)
+        if not reasons:
+            try:
+                return importlib.import_module("flashinfer")
+            except Exception as error:
+                reasons = [summarize(error)]
+        self.notes.append(f"FlashInfer was not timed: {'; '.join(reasons)}")
+        return None

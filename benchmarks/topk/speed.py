@@ -1,0 +1,48 @@
+"""The grid of shapes on Gaussian scores: hal's kernels, the peers and the limit."""
+
+from collections.abc import Iterator
+
+from benchmarks.report import Floor, Row, Table, at_least, column, mean_at_least, ratio
+from benchmarks.topk.run import Run, label
+from hal.bench.topk import Topk
+
+OUR_KERNELS = ("cooperative", "persistent", "per_row")
+
+
+def tables(run: Run) -> Iterator[Table]:
+    names = [kernel.name for kernel in run.backend.kernels if kernel.op == "topk" and kernel.name in OUR_KERNELS]
+    summary: list[Row] = []
+    ours: list[Row] = []
+    theirs: list[Row] = []
+    apart: list[Row] = []
+    for shape in Topk.grid(run.device):
+        workload = Topk.random(shape, run.device)
+        us, peers = run.time(workload), run.peers.time(workload)
+        fastest = min(peers, key=peers.__getitem__)
+        summary.append(
+            _versus(label(shape), us, fastest, peers[fastest])
+            | {"kernel": workload.explain(run.backend).kernel, "limit µs": run.limit.us(workload.nbytes)}
+        )
+        ours.append(
+            label(shape)
+            | {f"{name} µs": run.time(workload, kernel=name) for name in names}
+            | {'order="index" µs': run.time(workload, order="index")}
+        )
+        theirs.append(label(shape) | {f"{name} µs": time for name, time in peers.items()})
+        apart.append(
+            _versus(label(shape), run.time(workload, apart=True), fastest, run.peers.time_apart(workload, fastest))
+        )
+    yield Table("The automatic choice, stable, against the fastest peer", summary, _floors(run, summary))
+    yield Table("The same, with a tiny kernel between calls so that none overlap", apart, _floors(run, apart))
+    yield Table("Our kernels by name, and the automatic choice in index order", ours)
+    yield Table("The peers", theirs)
+
+
+def _versus(row: Row, us: float | None, peer: str, peer_us: float | None) -> Row:
+    return row | {"hal µs": us, "peer µs": peer_us, "speed-up": ratio(peer_us, us), "fastest peer": peer}
+
+
+def _floors(run: Run, rows: list[Row]) -> list[Floor]:
+    # vLLM's are the kernels to beat: a speed-up over the others alone says nothing about the floors.
+    speedups = column(rows, "speed-up") if run.peers.has_vllm else []
+    return [mean_at_least("Speed-up", speedups, 1.35), at_least("Speed-up", speedups, 0.85)]
