@@ -2,11 +2,14 @@
 
 import hal
 from hal_cuda import platform
+from hal_cuda.topk.deep_select import deep_select
+from hal_cuda.topk.flashinfer import flashinfer
+from hal_cuda.topk.per_row import per_row
 from hal_cuda.topk.torch_sort import torch_sort
 
 HAL_CONTRACT = 1
 
-__all__ = ["hal_backend", "torch_sort"]
+__all__ = ["deep_select", "flashinfer", "hal_backend", "per_row", "torch_sort"]
 
 
 @hal.hookimpl

@@ -1,0 +1,233 @@
+"""Radix select in Triton, one program per row.
+
+Scores are numbered in ascending order by their keys, and the cut is the key of the k-th largest. Each pass over the
+window counts the scores that reach each of a few evenly spaced keys, which gives one more digit of the cut. A sample
+places the first pass's keys, so that sign and exponent cost no passes; a bad sample costs time and nothing else. The
+last pass writes, in order of position, the scores above the cut and the first of those equal to it.
+
+Passes compare floats instead of calling `tl.histogram`, which compiles to 30 instructions a score for 32 bins and to 70
+for 256. A comparison takes two, and holds -0.0 equal to 0.0.
+
+Loops are `while`, because the interpreter cannot take `range` of a run-time value under numpy 2.4.
+"""
+
+import triton
+import triton.language as tl
+
+SAMPLES = tl.constexpr(2048)
+RUN = tl.constexpr(16)  # a thread's share of a tile: two masks of a run fill an int32
+
+
+@triton.constexpr_function
+def _zero_key(dtype: tl.dtype) -> int:
+    """The key of 0.0, which is the bit pattern of inf: -inf has key 0, and inf twice this."""
+    return int((1 << dtype.primitive_bitwidth - 1) - (1 << dtype.fp_mantissa_width))
+
+
+@triton.jit
+def _widen(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.bfloat16:  # by hand, as the interpreter's conversion gets subnormals wrong
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        return x.to(tl.float32)
+
+
+@triton.jit
+def _score(key: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The score that has this key, as fp32."""
+    signed = key.to(tl.int32) - _zero_key(dtype)
+    bits = tl.abs(signed).to(tl.int32 if dtype == tl.float32 else tl.int16)
+    magnitude = _widen(bits.to(dtype, bitcast=True))
+    return tl.where(signed < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _bound(values: tl.tensor, index: tl.tensor, itemsize: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """An entry of `starts` or `ends`, as int64. Their type is a run-time matter, or it would multiply the compiles."""
+    value = default.to(tl.int64)
+    if itemsize == 8:
+        value = tl.load(values.to(tl.pointer_type(tl.int64)) + index)
+    elif itemsize == 4:
+        value = tl.load(values + index).to(tl.int64)
+    return tl.maximum(value, 0)
+
+
+@triton.jit
+def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    scores = _widen(tl.load(pointers, mask=mask))
+    return tl.where(scores > -float("inf"), scores, -float("inf"))  # NaN ranks as -inf
+
+
+@triton.jit
+def _tile(window: tl.tuple, first: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The scores at the columns `first + lanes`. Outside the window they are NaN, which no comparison counts."""
+    row, stride, start, end = window
+    pointers = row + first.to(tl.int64) * stride + lanes.to(tl.int64) * stride
+    if (first >= start) & (end - first >= lanes.numel):  # only a load without a mask is vectorised
+        scores = _read(pointers, None)
+    else:
+        inside = (lanes >= start - first) & (lanes < end - first)
+        scores = tl.where(inside, _read(pointers, inside), float("nan"))
+    return scores
+
+
+@triton.jit
+def _guess(window: tl.tuple, k: tl.tensor, PIVOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the step of keys that very likely enclose the cut, from the top 16 bits of two ranks in a sample."""
+    row, stride, start, end = window
+    dtype: tl.constexpr = row.dtype.element_ty
+    columns = start + tl.arange(0, SAMPLES).to(tl.int64) * (end - start) // SAMPLES
+    sample = _read(row + columns * stride, None)
+    expected = k.to(tl.float32) * SAMPLES / (end - start).to(tl.float32)
+    margin = 4 * tl.sqrt(expected) + 1  # four standard deviations
+    low_rank, high_rank = (expected + margin).to(tl.int32), tl.maximum((expected - margin).to(tl.int32), 1)
+
+    top = tl.full((), 2 * _zero_key(dtype), tl.uint32)
+    low, high = tl.full((), 0, tl.uint32), tl.full((), 0, tl.uint32)
+    bit = tl.full((), 1 << dtype.primitive_bitwidth - 1, tl.uint32)
+    for _ in range(16):
+        next_low, next_high = tl.minimum(low + bit, top), tl.minimum(high + bit, top)
+        counts = tl.sum(_pack(sample >= _score(next_low, dtype), sample >= _score(next_high, dtype)))
+        low = tl.where(counts & 0xFFFF >= low_rank, next_low, low)
+        high = tl.where(counts >> 16 >= high_rank, next_high, high)
+        bit >>= 1
+    return low, (high - low + 2 * bit) // (PIVOTS - 1) + 1
+
+
+@triton.jit
+def _pack(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Two masks as the halves of one int32, so that one sum counts both."""
+    return tl.where(low, 1, 0) + tl.where(high, 1 << 16, 0)
+
+
+@triton.jit
+def _count(window: tl.tuple, pivots: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """How many scores reach each pivot. Each thread keeps its own counts, so the loop has no barrier."""
+    lanes = tl.arange(0, THREADS * RUN)
+    counts = tl.zeros((pivots.numel, THREADS), tl.float32)  # exact, as a thread sees at most 2^24 scores
+    tile = 0
+    while tile <= (window[3] - 1) // lanes.numel:
+        scores = _tile(window, tile * lanes.numel, lanes).reshape(1, RUN // VECTOR, THREADS, VECTOR)
+        counts += tl.sum(tl.sum(tl.where(scores >= pivots[:, None, None, None], 1.0, 0.0), 3), 1)
+        tile += 1
+    return tl.sum(counts.to(tl.int32), 1)
+
+
+@triton.jit
+def _find_cut(
+    window: tl.tuple, k: tl.tensor, PIVOTS: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A score, and how many of its equals at most belong in the result beside everything above it."""
+    dtype: tl.constexpr = window[0].dtype.element_ty
+    low, high = tl.full((), 0, tl.uint32), tl.full((), 2 * _zero_key(dtype), tl.uint32)  # the cut is in [low, high]
+    reach, above = window[3] - window[2], 0  # how many scores reach `low`, and how many lie above `high`
+    first, step = _guess(window, k, PIVOTS)
+    while (low < high) & (reach > k):
+        keys = tl.minimum(first + step * tl.arange(0, PIVOTS).to(tl.uint32), high)
+        counts = _count(window, _score(keys, dtype), THREADS, VECTOR)
+        enough = counts >= k
+        low, reach = tl.max(tl.where(enough, keys, low)), tl.min(tl.where(enough, counts, reach))
+        high, above = tl.min(tl.where(enough, high, keys - 1)), tl.max(tl.where(enough, above, counts))
+        step = (high - low) // (PIVOTS + 1) + 1
+        first = low + step
+    return _score(low, dtype), k - above
+
+
+@triton.jit
+def _popcounts(halves: tl.tensor) -> tl.tensor:
+    """The number of set bits in each half of an int32."""
+    halves -= halves >> 1 & 0x55555555
+    halves = (halves & 0x33333333) + (halves >> 2 & 0x33333333)
+    halves = halves + (halves >> 4) & 0x0F0F0F0F
+    return halves + (halves >> 8) & 0x001F001F
+
+
+@triton.jit
+def _collect(
+    window: tl.tuple,
+    cut: tl.tensor,
+    ties: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Write the positions of the scores above `cut` and of the first `ties` equal to it.
+
+    A thread takes a run of adjacent columns, so that the prefix sum is over threads and not over scores.
+    """
+    index = tl.arange(0, THREADS * RUN)  # Triton deals these to the threads in turn, VECTOR at a time
+    within_run = index // (THREADS * VECTOR) * VECTOR + index % VECTOR
+    lanes, bits = index // VECTOR % THREADS * RUN + within_run, 1 << within_run
+    tile = 0
+    while tile <= (window[3] - 1) // lanes.numel:
+        scores = _tile(window, tile * lanes.numel, lanes)
+        marks = tl.where(scores > cut, bits, tl.where(scores == cut, bits << 16, 0))
+        marks = tl.sum(tl.sum(marks.reshape(RUN // VECTOR, THREADS, VECTOR), 2), 0)
+        counts = _popcounts(marks)
+        before = tl.cumsum(counts) - counts
+        slot = out + ((before & 0xFFFF) + tl.minimum(before >> 16, ties)).to(tl.int64) * out_stride
+        ties_left = ties - (before >> 16)
+        position = tile * lanes.numel + tl.arange(0, THREADS) * RUN - window[2]
+        for column in tl.static_range(RUN):
+            equal = marks >> 16 + column & 1
+            take = (marks >> column & 1 != 0) | (tl.minimum(equal, ties_left) > 0)
+            tl.store(slot, position + column, mask=take)
+            slot += tl.where(take, out_stride, 0)
+            ties_left -= equal
+        totals = tl.sum(counts)
+        tied = tl.minimum(totals >> 16, ties)
+        out += ((totals & 0xFFFF) + tied).to(tl.int64) * out_stride
+        ties -= tied
+        tile += 1
+
+
+@triton.jit
+def _take_all(length: tl.tensor, k: tl.tensor, out: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr) -> None:
+    tile = 0
+    while tile <= (k - 1) // TILE:
+        slots = tile * TILE + tl.arange(0, TILE)
+        tl.store(out + slots.to(tl.int64) * out_stride, tl.where(slots < length, slots, -1), mask=slots < k)
+        tile += 1
+
+
+@triton.jit
+def radix_select(
+    scores: tl.tensor,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
+    columns: tl.int32,
+    starts: tl.tensor,
+    starts_stride: tl.int64,
+    starts_itemsize: tl.int32,
+    ends: tl.tensor,
+    ends_stride: tl.int64,
+    ends_itemsize: tl.int32,
+    next_n: tl.int32,
+    out: tl.tensor,
+    out_row_stride: tl.int64,
+    out_stride: tl.int64,
+    k: tl.int32,
+    VECTOR: tl.constexpr,
+    PIVOTS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """An itemsize of 0 marks `starts` or `ends` as absent. A VECTOR above 1 needs packed rows, aligned to that many."""
+    tl.static_assert(THREADS * RUN < 1 << 15 and THREADS >= 128, "a count would overflow")
+    index = tl.program_id(0)
+    row = index.to(tl.int64)
+    start = tl.minimum(_bound(starts, row * starts_stride, starts_itemsize, tl.zeros_like(columns)), columns)
+    end = _bound(ends, (index // next_n).to(tl.int64) * ends_stride, ends_itemsize, columns)
+    end = tl.minimum(end - (next_n - 1 - index % next_n), columns)
+    length = tl.maximum(end - start, 0).to(tl.int32)
+    out += row * out_row_stride
+    if length <= k:
+        _take_all(length, k, out, out_stride, THREADS)
+    else:
+        # Columns count from the last aligned one at or before the window.
+        lead = (start % VECTOR).to(tl.int32)
+        stride = 1 if VECTOR > 1 else column_stride
+        scores += row * (row_stride // VECTOR) * VECTOR + start // VECTOR * VECTOR * stride
+        window = scores, stride, lead, lead + length
+        cut, ties = _find_cut(window, k, PIVOTS, THREADS, VECTOR)
+        _collect(window, cut, ties, out, out_stride, THREADS, VECTOR)
