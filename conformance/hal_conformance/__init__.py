@@ -1,1 +1,6 @@
-"""The conformance suite."""
+"""The conformance suite: every case, on every kernel of every available backend.
+
+An operation brings an oracle and a table of `Case`s, each of which builds `Problem`s. The rest knows no operation:
+`plan` pairs cases with kernels, a `Stage` runs a problem in poisoned and guarded memory, and `clauses` has what the
+contract asks of every operation. `runner` and `report` are the two halves of `hal conformance`.
+"""

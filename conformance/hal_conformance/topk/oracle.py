@@ -25,19 +25,27 @@ def oracle(
     next_n: int = 1,
 ) -> list[Row]:
     """The right answer for each row. The tensors may be on any device."""
-    count, columns = scores.shape
-    firsts = [0] * count if starts is None else starts.flatten().tolist()
-    lasts = [columns] * count if ends is None else ends.flatten().tolist()
-    if len(lasts) != count:
-        lasts = [length - next_n + 1 + draft for length in lasts for draft in range(next_n)]
-
+    count, width = scores.shape
     rows = []
-    for row, first, last in zip(scores.detach().cpu(), firsts, lasts, strict=True):
-        window = row[max(first, 0) : max(last, 0)].double().numpy()
+    for row, columns in zip(scores.detach().cpu(), windows(count, width, ends, starts, next_n), strict=True):
+        window = row[columns].double().numpy()
         nan = np.isnan(window)
         ranks = np.where(nan, -np.inf, window)
         rows.append(Row(ranks, bool(nan.any()), _best(ranks, k)))
     return rows
+
+
+def windows(
+    rows: int, columns: int, ends: torch.Tensor | None, starts: torch.Tensor | None, next_n: int
+) -> list[slice]:
+    firsts = [0] * rows if starts is None else starts.flatten().tolist()
+    lasts = [columns] * rows if ends is None else ends.flatten().tolist()
+    if len(lasts) != rows:
+        lasts = [length - next_n + 1 + draft for length in lasts for draft in range(next_n)]
+    return [
+        slice(min(max(first, 0), columns), min(max(last, 0), columns))
+        for first, last in zip(firsts, lasts, strict=True)
+    ]
 
 
 def _best(ranks: Values, k: int) -> Positions:

@@ -1,0 +1,60 @@
+"""Device memory in which a stray or missing write shows."""
+
+from typing import NamedTuple
+
+import torch
+
+from hal_conformance.outcome import NotRun
+from hal_conformance.problem import Spread, Tensors
+
+POISON = 0x7F  # in every byte, it makes an int that is no valid index, and a float that is huge or NaN
+GUARD_BYTES = 4096
+
+
+class Region(NamedTuple):
+    """The bytes behind an argument, and a copy of what they held before any call."""
+
+    live: torch.Tensor
+    before: torch.Tensor
+
+    def is_intact(self) -> bool:
+        return torch.equal(self.live, self.before)
+
+
+def place(source: torch.Tensor | Spread, device: torch.device, *, output: bool) -> tuple[torch.Tensor, Region]:
+    """`source` on `device`, laid out the same way. An output holds poison, and so does the memory around it."""
+    tensor, live = _spread(source, device) if isinstance(source, Spread) else _guarded(source, device)
+    if output:
+        poison(live)
+    return tensor, Region(live, live.clone())
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with one more axis, over each element's bytes."""
+    return tensor.unsqueeze(-1).view(torch.uint8)
+
+
+def same_bits(these: Tensors, those: Tensors) -> bool:
+    return all(torch.equal(bytes_of(these[name]), bytes_of(those[name])) for name in these)
+
+
+def poison(tensor: torch.Tensor) -> torch.Tensor:
+    bytes_of(tensor).fill_(POISON)
+    return tensor
+
+
+def _guarded(source: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Copies the whole storage, so that a view keeps its neighbours and its misalignment."""
+    storage = torch.empty(0, dtype=torch.uint8).set_(source.untyped_storage())
+    words = poison(torch.empty((len(storage) + 2 * GUARD_BYTES + 7) // 8, dtype=torch.int64, device=device))
+    words.view(torch.uint8)[GUARD_BYTES : GUARD_BYTES + len(storage)].copy_(storage)
+    offset = GUARD_BYTES // source.itemsize + int(source.storage_offset())
+    return words.view(source.dtype).as_strided(source.shape, source.stride(), offset), words
+
+
+def _spread(source: Spread, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    try:
+        tensor = torch.empty_strided(source.values.shape, source.strides, dtype=source.values.dtype, device=device)
+    except RuntimeError:
+        raise NotRun("not enough memory for offsets past 2^31") from None
+    return tensor.copy_(source.values), bytes_of(tensor)

@@ -1,0 +1,29 @@
+"""How a case can end."""
+
+import enum
+from typing import NamedTuple
+
+
+class Status(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    DECLINED = "declined"
+    FELL_BACK = "fell back"
+    NOT_RUN = "not run"
+
+
+class Outcome(NamedTuple):
+    status: Status
+    reason: str = ""
+
+
+class Declined(Exception):
+    """The kernel refuses the call before launch, or does not make the claim under test."""
+
+
+class NotRun(Exception):
+    """The case cannot be tried here, through no fault of the kernel."""
+
+
+class CannotRun(Exception):
+    """What the user asked for does not exist, or cannot run on this machine."""

@@ -1,0 +1,144 @@
+"""The scores of one window. Gaussian ones hide most faults, so each other pattern aims at a shortcut of some kernel."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from hal_conformance.topk.oracle import Values
+
+
+class Window(NamedTuple):
+    rng: np.random.Generator
+    n: int  # its length, at least 1
+    k: int
+    limits: torch.finfo
+
+
+Pattern: TypeAlias = Callable[[Window], Values]
+
+
+def gaussian(w: Window) -> Values:
+    return w.rng.standard_normal(w.n)
+
+
+def ascending(w: Window) -> Values:
+    """Every score beats a running threshold."""
+    return np.linspace(-100, 100, w.n)
+
+
+def descending(w: Window) -> Values:
+    return -ascending(w)
+
+
+def all_equal(w: Window) -> Values:
+    return np.full(w.n, w.rng.normal())
+
+
+def few_values(w: Window) -> Values:
+    """The cut falls among ties, with fewer than k scores above them."""
+    return _scatter(w, w.rng.integers(-3, 1, w.n).astype(float), w.k // 2, 1.0)
+
+
+def clustered(w: Window) -> Values:
+    """Only the lowest bits differ, so a coarse histogram has one full bin."""
+    return 1 + w.limits.eps * w.rng.integers(0, int(4 / w.limits.eps**0.5), w.n)
+
+
+def outliers(w: Window) -> Values:
+    """A cluster, and a few scores that stretch any scale drawn from the minimum and the maximum."""
+    return _scatter(w, clustered(w), 6, w.limits.max * np.array([1, -1, 0.5, -0.5, 1e-3, -1e-3])[: w.n])
+
+
+def few_finite(w: Window) -> Values:
+    """Masked scores must make up the number."""
+    return np.where(_scatter(w, np.zeros(w.n), w.k // 3, 1.0), gaussian(w), -np.inf)
+
+
+def mostly_masked(w: Window) -> Values:
+    """Just over k finite scores, which a sample all but misses."""
+    return np.where(_scatter(w, np.zeros(w.n), w.k + w.k // 4 + 1, 1.0), gaussian(w), -np.inf)
+
+
+def all_nan(w: Window) -> Values:
+    return np.full(w.n, np.nan)
+
+
+def periodic(w: Window) -> Values:
+    """An evenly spaced sample sees only the peaks, or only the troughs."""
+    period = 2 ** w.rng.integers(1, 11)
+    peaks = np.arange(w.n) % period < max(1, period // w.rng.choice([2, 16]))
+    return gaussian(w) + w.rng.choice([-8, 8]) * peaks
+
+
+def bursts(w: Window) -> Values:
+    """Short runs of high scores, of which a sample sees too many or too few."""
+    scores = gaussian(w)
+    for first in w.rng.integers(0, w.n, 12):
+        scores[first : first + w.k // 6 + 1] += w.rng.uniform(4, 12)
+    return scores
+
+
+def packed(w: Window) -> Values:
+    """All the winners lie in one run, and so in one block's share of the row."""
+    scores, run = gaussian(w), min(w.n, w.k + w.k // 8)
+    first = w.rng.choice([0, w.rng.integers(0, w.n - run + 1), w.n - run])
+    scores[first : first + run] += 20
+    return scores
+
+
+def negative(w: Window) -> Values:
+    """Everything loses to padding that is 0."""
+    return -1 - np.abs(gaussian(w))
+
+
+def zeros(w: Window) -> Values:
+    """The cut falls among -0.0 and 0.0."""
+    return _scatter(w, w.rng.choice([-0.0, 0.0, -1.0], w.n), w.k // 2, 1.0)
+
+
+def denormals(w: Window) -> Values:
+    return w.rng.integers(-100, 100, w.n) * (w.limits.tiny * w.limits.eps)
+
+
+def infinities(w: Window) -> Values:
+    """About k of +inf, above the largest finite score, so that some rows cut among each."""
+    scores = w.rng.choice([-np.inf, -w.limits.max, w.limits.max], w.n)
+    return _scatter(w, scores, int(w.rng.integers(w.k // 2, 2 * w.k)), np.inf)
+
+
+def huge(w: Window) -> Values:
+    """Differences overflow, and so does a cast to a narrower type."""
+    return w.rng.uniform(-1, 1, w.n) * w.limits.max
+
+
+def all_magnitudes(w: Window) -> Values:
+    exponents = w.rng.uniform(np.log2(w.limits.tiny), np.log2(w.limits.max), w.n)
+    return w.rng.choice([-1, 1], w.n) * np.exp2(exponents)
+
+
+def some_nan(w: Window) -> Values:
+    return np.where(w.rng.random(w.n) < 0.3, np.nan, gaussian(w))
+
+
+def nan_and_masked(w: Window) -> Values:
+    """The cut falls among NaN and -inf, which tie."""
+    return np.where(w.rng.random(w.n) < 0.5, np.nan, few_finite(w))
+
+
+def _scatter(w: Window, scores: Values, count: int, values: float | Values) -> Values:
+    scores[w.rng.choice(w.n, min(count, w.n), replace=False)] = values
+    return scores
+
+
+# What defeats an estimate of the threshold, or overfills a buffer of candidates.
+DISTRIBUTIONS: tuple[Pattern, ...] = (
+    *(gaussian, ascending, descending, all_equal, few_values, clustered, outliers),
+    *(few_finite, mostly_masked, all_nan, periodic, bursts, packed),
+)
+# What defeats a conversion of floats to sortable keys.
+SPECIAL_VALUES: tuple[Pattern, ...] = (
+    *(negative, zeros, denormals, infinities),
+    *(huge, all_magnitudes, some_nan, nan_and_masked),
+)

@@ -1,0 +1,74 @@
+"""A kernel under test, and its attempt at one case."""
+
+import dataclasses
+import functools
+
+import hal
+from hal_conformance.devices import Device, device_for
+from hal_conformance.outcome import Declined, NotRun
+from hal_conformance.problem import Problem
+from hal_conformance.stage import Stage
+
+AUTOMATIC = "automatic"
+
+# The most `Problem.work` that an interpreter is given. It runs each block's instructions one by one, in Python.
+INTERPRETED_WORK = 50_000
+TOO_SLOW = "too slow for an interpreter"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """A kernel asked for by name, or, with `kernel=None`, whichever one the backend chooses."""
+
+    registry: hal.Registry
+    backend: hal.Backend
+    op: str
+    kernel: hal.Kernel | None
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name if self.kernel else AUTOMATIC
+
+    @functools.cached_property
+    def unavailable(self) -> str:
+        return "; ".join(self.kernel.unavailable(self.backend.device)) if self.kernel else ""
+
+    @functools.cached_property
+    def slow_start(self) -> str:
+        return "; ".join(self.kernel.slow_start()) if self.kernel and not self.unavailable else ""
+
+    @functools.cached_property
+    def ran_on(self) -> str:
+        platform = self.backend.platform
+        return platform.device_name(self.backend.device) if platform.execution == "native" else platform.execution
+
+
+class Trial:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.backend = target.backend
+        self.device: Device = device_for(target.backend.device)
+        self.interpreted = target.backend.platform.execution == "interpreted"
+        self.fell_back = ""  # why, if any of its calls did
+        self._by_name = target.kernel.name if target.kernel else None
+
+    def limit_workspace(self, workspace_bytes: int) -> None:
+        self.backend = self.target.registry.get_backend(self.backend.name, workspace_bytes=workspace_bytes)
+
+    def stage(self, problem: Problem) -> Stage:
+        """Put `problem` on the device, ready to be run."""
+        if self.interpreted and problem.work > INTERPRETED_WORK:
+            raise NotRun(TOO_SLOW)
+        operation = functools.partial(getattr(self.backend, self.target.op), kernel=self._by_name)
+        stage = Stage(problem, operation, self.device.where)
+        self.admit(stage)
+        return stage
+
+    def admit(self, stage: Stage) -> None:
+        """Ask the backend what it would do with the call, and note a refusal or a fallback."""
+        choice = self.backend.explain(self.target.op, **stage.arguments, kernel=self._by_name)
+        if choice.chosen is None:
+            raise Declined("; ".join(choice.reasons[self.target.name]))
+        if choice.fell_back:
+            reasons = [f"{name} {reasons[0]}" for name, reasons in choice.reasons.items()]
+            self.fell_back = "; ".join(reasons) or "the backend has no kernel for it"
