@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from hal.declarations import Kernel, Preference
-from hal.errors import InvalidInput
+from hal.errors import InvalidInput, summarize
 from hal.ops import Call
 
 
@@ -43,10 +43,10 @@ def choose(
 
     chosen = None
     reasons = {}
-    for kernel in sorted(kernels, key=lambda kernel: -kernel.preference_for(call)):
+    for kernel, preference, too_low in sorted((_rank(kernel, call) for kernel in kernels), key=lambda rank: -rank[1]):
         against = kernel.refusals(call, capturing=capturing)
-        if name is None and kernel.preference_for(call) <= Preference.BY_NAME:
-            against.append("runs only when asked for by name")
+        if name is None and preference <= Preference.BY_NAME:
+            against.append(too_low)
         elif not against and name not in (None, kernel.name):
             against.append(f"{name} was asked for")
         elif not against and chosen:
@@ -56,3 +56,11 @@ def choose(
         else:
             chosen = kernel
     return Explanation(call.op, backend, chosen or (fallback if name is None else None), reasons)
+
+
+def _rank(kernel: Kernel, call: Call) -> tuple[Kernel, int, str]:
+    """The kernel, its preference, and the reason to give if that rules it out. A crash takes no other kernel down."""
+    try:
+        return kernel, kernel.preference_for(call), "runs only when asked for by name"
+    except Exception as error:
+        return kernel, Preference.BY_NAME, f"its preference raised {summarize(error)}"

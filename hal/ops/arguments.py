@@ -1,6 +1,6 @@
 """Checks of single arguments, shared by the operations. They are on the hot path, so success comes first."""
 
-import operator
+import numbers
 from typing import Any, TypeAlias
 
 import torch
@@ -54,9 +54,9 @@ def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def integer(name: str, value: Any, least: int) -> int:
     """`value` as a plain int that fits 32 bits. A tensor is refused, as reading it would sync."""
     if type(value) is not int:
-        if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise InvalidInput(f"{name} must be an int, got {type(value).__name__}")
-        value = operator.index(value)
+        value = int(value)
     if not least <= value <= INT32_MAX:
         raise InvalidInput(f"{name} must be at least {least} and below 2^31, got {value}")
     return value  # type: ignore[no-any-return]

@@ -75,7 +75,8 @@ class TopkCall(NamedTuple):
         return self.scores.numel() == 0
 
     def fill_empty(self) -> None:
-        self.out.fill_(-1)
+        with torch.inference_mode():  # `out` may have been made in it
+            self.out.fill_(-1)
 
 
 def _reject(name: str, values: torch.Tensor, wrong: torch.Tensor, allowed: str) -> None:
