@@ -1,0 +1,92 @@
+"""Plugins for the tests, made as a vendor would make them."""
+
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+import hal
+import hal_reference
+
+ALL_OPTIONS = ("ends", "starts", "next_n", "stable", "order")
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    monkeypatch.delenv("HAL_KERNELS", raising=False)
+    monkeypatch.delenv("HAL_CHECK", raising=False)
+
+
+@pytest.fixture
+def scores():
+    """Their two best are at [[1, 3], [0, 4]]."""
+    return torch.tensor([[1.0, 9.0, 3.0, 7.0, 5.0], [8.0, 2.0, 4.0, 0.0, 6.0]])
+
+
+class Vendor:
+    """Builds the plugin of a backend `acme`, for CPU tensors."""
+
+    def __init__(self):
+        self.plugin = types.ModuleType("hal_acme")
+        self.ran = []  # the kernels' names, in the order of their calls
+        self.platform()
+
+    def platform(self, **fields):
+        fields = {"name": "acme", "device_type": "cpu", **fields}
+        self.plugin.hal_backend = hal.hookimpl(lambda: hal.Platform(**fields))
+
+    def kernel(self, name, work=hal_reference.topk, **declaration):
+        @hal.kernel("topk", name=name, **{"backend": "acme", "options": ALL_OPTIONS, **declaration})
+        def function(call):
+            self.ran.append(name)
+            work(call)
+
+        setattr(self.plugin, f"kernel_{len(vars(self.plugin))}", function)
+
+    def registry(self):
+        return hal.Registry({"acme": self.plugin})
+
+    def backend(self, **settings):
+        return self.registry().get_backend("acme", **settings)
+
+
+@pytest.fixture
+def acme():
+    return Vendor()
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Install a plugin, a module or its source, under the entry-point group `hal`."""
+
+    def install(name, plugin):
+        module = f"hal_{name}"
+        metadata = tmp_path / f"{module}-1.0.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(f"[hal]\n{name} = {module}\n")
+        monkeypatch.setitem(sys.modules, module, plugin)  # also has whatever is imported removed afterwards
+        if isinstance(plugin, str):
+            del sys.modules[module]
+            (tmp_path / f"{module}.py").write_text(plugin)
+        monkeypatch.syspath_prepend(tmp_path)
+        hal.default_registry.cache_clear()
+
+    yield install
+    hal.default_registry.cache_clear()
+
+
+@pytest.fixture
+def fresh_python():
+    """Run a new interpreter with these arguments and environment variables, and return what it printed."""
+
+    def run(*arguments, **variables):
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

@@ -1,0 +1,97 @@
+"""Plugins, installed under the entry-point group `hal`."""
+
+import pytest
+
+import hal
+
+BACKEND = """
+import hal
+
+@hal.hookimpl
+def hal_backend():
+    return hal.Platform(name="{name}", device_type="cpu", preference=hal.Preference.BY_NAME)
+"""
+KERNEL = """
+import hal
+import hal_reference
+
+@hal.kernel("{op}", backend="{backend}", name="{name}", options=["stable"])
+def {name}({parameters}):
+    hal_reference.topk(call)
+"""
+
+
+def backend(name):
+    return BACKEND.format(name=name)
+
+
+def kernel(backend, name="mine", op="topk", parameters="call"):
+    return KERNEL.format(op=op, backend=backend, name=name, parameters=parameters)
+
+
+def test_a_plugin_adds_a_backend(install, scores):
+    install("acme", backend("acme") + kernel("acme"))
+    acme = hal.get_backend("acme", strict=True)
+    assert acme.explain("topk", scores, 1).kernel == "mine"
+    assert acme.topk(scores, 1).tolist() == [[1], [0]]
+    assert hal.default_registry().failures == ()
+
+
+def test_a_plugin_adds_a_kernel_to_a_built_in_backend(install, scores):
+    install("extra", kernel("reference"))
+    assert hal.get_backend("reference").explain("topk", scores, 1).kernel == "mine"
+
+
+def test_a_plugin_adds_a_kernel_to_a_backend_that_loads_after_it(install, scores):
+    install("early", kernel("late"))
+    install("late", backend("late"))
+    assert hal.get_backend("late").explain("topk", scores, 1).kernel == "mine"
+    assert hal.default_registry().failures == ()
+
+
+def test_a_plugin_may_be_an_object(scores):
+    class Plugin:
+        @hal.kernel("topk", backend="reference", name="method", options=["stable"])
+        def topk(self, call):
+            call.out.fill_(self.answer)
+
+    plugin = Plugin()
+    plugin.answer = 4
+    assert hal.Registry({"object": plugin}).get_backend("reference").topk(scores, 1).tolist() == [[4], [4]]
+
+
+BROKEN = {
+    "raises on import": ("raise OSError('libacme.so is missing')", "OSError: libacme.so is missing"),
+    "exits on import": ("raise SystemExit('no licence')", "SystemExit: no licence"),
+    "is not Python": ("def (", "SyntaxError"),
+    "needs a newer contract": (backend("bad") + "HAL_CONTRACT = 99", "needs contract version 99"),
+    "repeats a backend": (backend("reference"), "already is a backend named 'reference'"),
+    "repeats another plugin's backend": (backend("acme"), "already is a backend named 'acme'"),
+    "repeats a kernel": (backend("bad") + kernel("reference", "torch"), "already has a topk kernel named 'torch'"),
+    "has an unknown operation": (backend("bad") + kernel("bad", op="sort"), "unknown hook"),
+    "takes other arguments": (backend("bad") + kernel("bad", parameters="scores, k"), "scores"),
+    "takes a keyword": (backend("bad") + kernel("bad", parameters="call, *, fast=True"), "must take one argument"),
+    "skips the declaration": ("import hal\n@hal.hookimpl\ndef topk(call): ...", "must be declared with @hal.kernel"),
+    "returns no platform": ("import hal\n@hal.hookimpl\ndef hal_backend(): return 'bad'", "must return a hal.Platform"),
+    "raises in its hook": ("import hal\n@hal.hookimpl\ndef hal_backend(): 1 / 0", "ZeroDivisionError"),
+    "has kernels for no backend": (kernel("absent"), "backend 'absent', which no plugin adds"),
+}
+
+
+@pytest.mark.parametrize(("source", "reason"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_plugin_is_reported_and_harms_no_other(install, scores, source, reason):
+    install("acme", backend("acme") + kernel("acme"))
+    install("bad", source)
+    install("zeta", backend("zeta") + kernel("zeta"))
+    (failure,) = hal.default_registry().failures
+    assert failure.plugin == "bad"
+    assert reason in failure.reason
+    assert "bad" not in [info.name for info in hal.list_backends()]
+    for name in ("acme", "zeta", "reference"):
+        assert hal.get_backend(name, strict=True).topk(scores, 1).tolist() == [[1], [0]]
+
+
+def test_asking_for_a_broken_plugins_backend_shows_why_it_is_absent(install):
+    install("acme", "raise OSError('libacme.so is missing')")
+    with pytest.raises(hal.BackendUnavailable, match=r"plugin acme did not load: OSError: libacme\.so is missing"):
+        hal.get_backend("acme")
