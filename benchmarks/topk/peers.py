@@ -27,7 +27,9 @@ class Peers:
     def __init__(self, backend: hal.Backend, vllm_folder: Path | None) -> None:
         self.notes: list[str] = []
         self._backend = backend
-        self.has_vllm = self._load_vllm(vllm_folder)
+        self._has_vllm = self._load_vllm(vllm_folder)
+        self.complete = self._has_vllm
+        """Whether vLLM's kernels, which are the ones to beat, were timed on every shape."""
 
     def time(self, workload: Topk) -> dict[str, float]:
         times = {name: self._time(workload, name, peer) for name, peer in self._offer(workload)}
@@ -41,12 +43,13 @@ class Peers:
             return timing.time_us([functools.partial(peer, x) for x in workload.inputs], workload.device, apart=apart)
         except Exception as error:
             self.notes.append(f"{name} failed on {workload.shape}: {summarize(error)[:160]!r}")
+            self.complete &= not name.startswith("vLLM")
             return None
 
     def _offer(self, workload: Topk) -> Iterator[tuple[str, Peer]]:
         rows, columns, k, _ = workload.shape
         ends, out = workload.ends, torch.empty_like(workload.out)
-        if self.has_vllm:
+        if self._has_vllm:
             ops, scratch = torch.ops._C, torch.zeros(VLLM_WORKSPACE_BYTES, dtype=torch.uint8, device=workload.device)
             yield "vLLM per_row", lambda x: ops.top_k_per_row_decode(x, 1, ends, out, rows, columns, 1, k)
             yield "vLLM persistent", lambda x: ops.persistent_topk(x, ends, out, scratch, k, columns)

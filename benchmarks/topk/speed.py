@@ -43,6 +43,5 @@ def _versus(row: Row, us: float | None, peer: str, peer_us: float | None) -> Row
 
 
 def _floors(run: Run, rows: list[Row]) -> list[Floor]:
-    # vLLM's are the kernels to beat: a speed-up over the others alone says nothing about the floors.
-    speedups = column(rows, "speed-up") if run.peers.has_vllm else []
+    speedups = column(rows, "speed-up") if run.peers.complete else []
     return [mean_at_least("Speed-up", speedups, 1.35), at_least("Speed-up", speedups, 0.85)]
