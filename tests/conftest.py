@@ -86,7 +86,7 @@ def fresh_python():
     def run(*arguments, **variables):
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     return run

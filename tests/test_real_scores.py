@@ -66,6 +66,14 @@ def test_every_kernel_is_exact(saved, kernel, dtype, k):
     verify(out, scores, k, **options)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs it")
+@pytest.mark.usefixtures("model")
+def test_the_triton_kernel_is_exact_under_the_interpreter(fresh_python):
+    pytest.importorskip("triton")
+    selection = f"{__file__}::test_every_kernel_is_exact", "-k", "per_row and 2048"
+    assert "2 passed" in fresh_python("-m", "pytest", *selection, TRITON_INTERPRET="1")
+
+
 def test_a_shape_beyond_the_saved_tokens_is_refused(saved):
     with pytest.raises(ValueError, match=f"rows of {TOKENS}, got 1 rows of {TOKENS + 1}"):
         real_scores.scores(saved, 1, TOKENS + 1, "cpu")
