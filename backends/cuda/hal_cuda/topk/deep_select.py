@@ -18,7 +18,7 @@ VLLM_EXTENSION = "vllm._deepselect_C"
 ADVICE = f"install DeepSelect's `deep_select` package, or a vLLM that has {VLLM_EXTENSION}"
 MAX_K = 4096
 MAX_COLUMNS = 2**23 - 1
-ADDRESS_BYTES = 128  # not documented, and ample for its bulk loads
+ADDRESS_BYTES = 32  # it documents none, and this is the most that its bulk loads can need
 INPUT_STRIDE_BYTES = 1024
 OUTPUT_STRIDE_BYTES = 32
 NAN_MARK = 0x3F3F3F3F  # in the first slot of a row that holds NaN; it leaves the other slots unwritten
@@ -27,8 +27,7 @@ Select: TypeAlias = Callable[[torch.Tensor, int, torch.Tensor, bool], torch.Tens
 
 
 def _from_package(scores: torch.Tensor, k: int, ends: torch.Tensor, by_index: bool) -> torch.Tensor:
-    indices: torch.Tensor
-    _, indices = sys.modules["deep_select"].topk(
+    result: tuple[None, torch.Tensor] = sys.modules["deep_select"].topk(
         scores,
         k,
         end=ends,
@@ -38,7 +37,7 @@ def _from_package(scores: torch.Tensor, k: int, ends: torch.Tensor, by_index: bo
         return_value=False,
         abort_when_nan_found=False,
     )
-    return indices
+    return result[1]
 
 
 def _from_vllm(scores: torch.Tensor, k: int, ends: torch.Tensor, by_index: bool) -> torch.Tensor:

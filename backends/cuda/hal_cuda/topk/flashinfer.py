@@ -7,7 +7,8 @@ each row. Its other paths would break the contract: CUB's shares one workspace a
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -25,10 +26,8 @@ _lock = threading.Lock()
 
 
 @functools.cache
-def _transform() -> Callable[..., torch.Tensor]:
-    function: Callable[..., torch.Tensor]
-    function = wrapping.load("flashinfer", "top_k_ragged_transform", advice=ADVICE).top_k_ragged_transform
-    return function
+def _transform() -> Any:
+    return wrapping.load("flashinfer", "top_k_ragged_transform", advice=ADVICE).top_k_ragged_transform
 
 
 def _requires(device: torch.device) -> Iterator[str]:

@@ -73,7 +73,7 @@ def _tile(window: tl.tuple, first: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _guess(window: tl.tuple, k: tl.tensor, PIVOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first and the step of keys that very likely enclose the cut, from the top 16 bits of two ranks in a sample."""
+    """The first and the step of keys that very likely enclose the cut: two ranks in a sample, to 16 bits."""
     row, stride, start, end = window
     dtype: tl.constexpr = row.dtype.element_ty
     columns = start + tl.arange(0, SAMPLES).to(tl.int64) * (end - start) // SAMPLES

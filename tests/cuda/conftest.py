@@ -1,0 +1,51 @@
+"""Fixtures that run the wrappers of outside libraries on stand-ins, with CPU tensors."""
+
+import importlib.machinery
+import importlib.util
+import sys
+
+import pytest
+
+import hal
+from hal_conformance.outcome import Status
+from hal_conformance.plan import Selection, plan
+from hal_cuda import platform
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Makes a registry whose CUDA backend takes the CPU for a GPU of the given architecture."""
+
+    def pretend(arch):
+        monkeypatch.setattr(platform, "interpreting", lambda: True)
+        monkeypatch.setattr(platform, "needs_gpu", lambda device, least: ())
+        monkeypatch.setattr(platform, "gpu", lambda device: platform.Gpu(arch, 132))
+        return hal.Registry()
+
+    return pretend
+
+
+@pytest.fixture
+def provide(monkeypatch):
+    """Puts a module with the given attributes in the place of any real one."""
+
+    def provide(name, path=None, **attributes):
+        spec = importlib.machinery.ModuleSpec(name, None)
+        spec.submodule_search_locations = path and [str(path)]
+        module = importlib.util.module_from_spec(spec)
+        vars(module).update(attributes)
+        monkeypatch.setitem(sys.modules, name, module)
+
+    return provide
+
+
+@pytest.fixture
+def conform():
+    """Runs the suite on a CUDA kernel, fails on any failure, and returns the names of the cases that passed."""
+
+    def conform(registry, kernel):
+        outcomes = {job.case.name: job.judge() for job in plan(registry, Selection("cuda", "topk", kernel))}
+        assert not {name: outcome.reason for name, outcome in outcomes.items() if outcome.status is Status.FAILED}
+        return {name for name, outcome in outcomes.items() if outcome.status is Status.PASSED}
+
+    return conform
