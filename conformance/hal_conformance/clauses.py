@@ -174,7 +174,7 @@ def batch_invariance(trial: Trial, problems: Sequence[Problem]) -> None:
 
 
 def bounded_memory(trial: Trial, problems: Sequence[Problem]) -> None:
-    """The problem's inputs are several times the workspace, so no copy of them fits."""
+    """The problem's inputs are over twice the workspace, so no copy of them fits."""
     trial.limit_workspace(SMALL_WORKSPACE)
     stage = trial.stage(problems[0])
     stage.run()  # what a first call keeps for good is not temporary

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+import hal
+
 
 class Status(enum.StrEnum):
     PASSED = "passed"
@@ -25,5 +27,5 @@ class NotRun(Exception):
     """The case cannot be tried here, through no fault of the kernel."""
 
 
-class CannotRun(Exception):
+class CannotRun(hal.Error):
     """What the user asked for does not exist, or cannot run on this machine."""

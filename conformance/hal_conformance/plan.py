@@ -40,6 +40,8 @@ class Job:
         if self.target.slow_start and not self.asked_by_name:
             return Outcome(Status.NOT_RUN, f"{self.target.slow_start} (ask for it with --kernel)")
         trial = Trial(self.target)
+        if trial.interpreted and self.target.kernel is None and not self.asked_by_name:
+            return Outcome(Status.NOT_RUN, "would repeat a named kernel in the interpreter (ask for it with --kernel)")
         try:
             self.case.run(trial)
         except Declined as reason:

@@ -19,9 +19,9 @@ STYLES = {Status.PASSED: "green", Status.FAILED: "bold red"}
 
 
 class Report:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, console: Console) -> None:
         self._plan = plan
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = console
         self._reasons: dict[tuple[str, ...], dict[Status, list[str]]] = {
             entry[:4]: {status: [] for status in Status} for entry in plan.entries
         }
@@ -46,7 +46,7 @@ class Report:
             self._say(omission, "yellow")
         table = Table("backend", "op", "kernel", "device", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for status in Status:
-            table.add_column(status.replace(" ", "\n"), justify="right", style=STYLES.get(status))
+            table.add_column(status, justify="right", style=STYLES.get(status))
         for row, reasons in self._reasons.items():
             table.add_row(*row, *(str(len(reasons[status])) for status in Status))
             for status in (Status.DECLINED, Status.FELL_BACK, Status.NOT_RUN):
@@ -54,7 +54,7 @@ class Report:
                     self._say(f"{' '.join(row[:3])}, {status}:", "bold")
                     self._say("\n".join(_tally(reasons[status])))
         for column in table.columns:
-            column.overflow = "fold"
+            column.overflow = "fold"  # a narrow terminal must not cut a name short
         self._console.print(table)
 
     def _add(self, entry: Entry, outcome: Outcome) -> None:
@@ -66,7 +66,7 @@ class Report:
                 self._say(textwrap.indent(outcome.reason, "    "))
 
     def _say(self, text: str, style: str | None = None) -> None:
-        self._console.print(text, style=style, soft_wrap=True)
+        self._console.print(text, style=style, markup=False, soft_wrap=True)
 
 
 def _tally(reasons: list[str]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import hal
+from hal.declarations import ask
 from hal_conformance.devices import Device, device_for
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem
@@ -35,7 +36,7 @@ class Target:
 
     @functools.cached_property
     def slow_start(self) -> str:
-        return "; ".join(self.kernel.slow_start()) if self.kernel and not self.unavailable else ""
+        return "; ".join(ask(self.kernel.slow_start)) if self.kernel and not self.unavailable else ""
 
     @functools.cached_property
     def ran_on(self) -> str:

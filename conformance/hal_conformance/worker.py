@@ -62,6 +62,7 @@ def work(selection: Selection, pipe: "Connection[object, object]", scratch: str)
     for name in IGNORED_VARIABLES:
         os.environ.pop(name, None)
     os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", HYPOTHESIS_STORAGE_DIRECTORY=scratch)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory would announce itself
     registry = hal.default_registry()
     omitted = list(omissions(registry, selection))
     try:

@@ -1,7 +1,8 @@
 """Check every kernel of every available backend against the contract."""
 
 import argparse
-import sys
+
+from hal.cli import output
 
 DAY = 24 * 3600
 
@@ -23,22 +24,16 @@ def seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 if all went well, 1 if a case failed, and 2 if nothing could be checked."""
+    """0 if all went well and 1 if a case failed. Raises a `hal.Error` if nothing could be checked."""
     from hal_conformance import runner
     from hal_conformance.outcome import CannotRun, Status
     from hal_conformance.plan import Selection
     from hal_conformance.report import Report
 
-    try:
-        with runner.start(Selection(args.backend, args.op, args.kernel, args.case), args.timeout) as (plan, outcomes):
-            report = Report(plan)
-            report.follow(outcomes)
-        report.conclude()
-        if report.count(Status.FAILED):
-            return 1
-        if not report.count(Status.PASSED):
-            raise CannotRun("nothing was checked: every case was declined, fell back or was not run")
-    except CannotRun as error:
-        print(f"hal conformance: {error}", file=sys.stderr)
-        return 2
-    return 0
+    with runner.start(Selection(args.backend, args.op, args.kernel, args.case), args.timeout) as (plan, outcomes):
+        report = Report(plan, output.console())
+        report.follow(outcomes)
+    report.conclude()
+    if not report.count(Status.PASSED) and not report.count(Status.FAILED):
+        raise CannotRun("nothing passed: every case was declined, fell back or was not run")
+    return 1 if report.count(Status.FAILED) else 0

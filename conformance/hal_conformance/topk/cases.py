@@ -101,7 +101,7 @@ SAMPLES = {
     "medium": Recipe(4, 40_960, 2048, MIXED, ends="ragged", next_n=2, dtype=torch.bfloat16),
     "unstable": Recipe(4, 20_480, 512, ends="ragged", stable=False),
 }
-FAR_ABOVE_WORKSPACE = Recipe(8, 524_288, 512, ends="ragged")
+FAR_ABOVE_WORKSPACE = Recipe(3, 786_432, 512, ends="ragged")
 
 
 def _table(group: str, table: Mapping[str, Recipe], dtypes: str, modes: str) -> Iterator[Case]:

@@ -53,12 +53,12 @@ def outliers(w: Window) -> Values:
 
 def few_finite(w: Window) -> Values:
     """Masked scores must make up the number."""
-    return np.where(_scatter(w, np.zeros(w.n), w.k // 3, 1.0), gaussian(w), -np.inf)
+    return _masked(w, finite=w.k // 3)
 
 
 def mostly_masked(w: Window) -> Values:
     """Just over k finite scores, which a sample all but misses."""
-    return np.where(_scatter(w, np.zeros(w.n), w.k + w.k // 4 + 1, 1.0), gaussian(w), -np.inf)
+    return _masked(w, finite=w.k + w.k // 4 + 1)
 
 
 def all_nan(w: Window) -> Values:
@@ -67,9 +67,9 @@ def all_nan(w: Window) -> Values:
 
 def periodic(w: Window) -> Values:
     """An evenly spaced sample sees only the peaks, or only the troughs."""
-    period = 2 ** w.rng.integers(1, 11)
-    peaks = np.arange(w.n) % period < max(1, period // w.rng.choice([2, 16]))
-    return gaussian(w) + w.rng.choice([-8, 8]) * peaks
+    period = 1 << int(w.rng.integers(1, 11))
+    peaks = np.resize(np.arange(period) < max(1, period // w.rng.choice([2, 16])), w.n)
+    return gaussian(w) + float(w.rng.choice([-8, 8])) * peaks
 
 
 def bursts(w: Window) -> Values:
@@ -83,7 +83,7 @@ def bursts(w: Window) -> Values:
 def packed(w: Window) -> Values:
     """All the winners lie in one run, and so in one block's share of the row."""
     scores, run = gaussian(w), min(w.n, w.k + w.k // 8)
-    first = w.rng.choice([0, w.rng.integers(0, w.n - run + 1), w.n - run])
+    first = w.rng.choice([0, int(w.rng.integers(0, w.n - run + 1)), w.n - run])
     scores[first : first + run] += 20
     return scores
 
@@ -99,7 +99,7 @@ def zeros(w: Window) -> Values:
 
 
 def denormals(w: Window) -> Values:
-    return w.rng.integers(-100, 100, w.n) * (w.limits.tiny * w.limits.eps)
+    return w.rng.integers(-100, 100, w.n).astype(np.float64) * (w.limits.tiny * w.limits.eps)
 
 
 def infinities(w: Window) -> Values:
@@ -115,7 +115,7 @@ def huge(w: Window) -> Values:
 
 def all_magnitudes(w: Window) -> Values:
     exponents = w.rng.uniform(np.log2(w.limits.tiny), np.log2(w.limits.max), w.n)
-    return w.rng.choice([-1, 1], w.n) * np.exp2(exponents)
+    return np.where(w.rng.random(w.n) < 0.5, -1.0, 1.0) * np.exp2(exponents)
 
 
 def some_nan(w: Window) -> Values:
@@ -125,6 +125,10 @@ def some_nan(w: Window) -> Values:
 def nan_and_masked(w: Window) -> Values:
     """The cut falls among NaN and -inf, which tie."""
     return np.where(w.rng.random(w.n) < 0.5, np.nan, few_finite(w))
+
+
+def _masked(w: Window, finite: int) -> Values:
+    return _scatter(w, np.full(w.n, -np.inf), finite, w.rng.standard_normal(min(finite, w.n)))
 
 
 def _scatter(w: Window, scores: Values, count: int, values: float | Values) -> Values:

@@ -59,13 +59,16 @@ class Recipe:
         return [int(end) for end in rng.integers(least.astype(int), self.columns + 1)]
 
     def _scores(self, rng: np.random.Generator, spans: list[slice]) -> torch.Tensor:
-        scores = _tiled(torch.tensor(OUTSIDE, dtype=self.dtype), self.columns).repeat(self.rows, 1)
+        outside = _vary_nans(torch.tensor(OUTSIDE * 5, dtype=self.dtype))
+        scores = _tiled(outside, self.columns).repeat(self.rows, 1)
         patterns = itertools.cycle([self.scores] if callable(self.scores) else self.scores)
         for row, span, pattern in zip(scores, spans, patterns, strict=False):
             if span.stop > span.start:
-                window = Window(rng, span.stop - span.start, self.k, torch.finfo(self.dtype))
-                row[span] = torch.from_numpy(pattern(window))
-        return _vary_nans(scores)
+                values = pattern(Window(rng, span.stop - span.start, self.k, torch.finfo(self.dtype)))
+                row[span] = torch.from_numpy(values)
+                if np.isnan(values).any():
+                    row[span] = _vary_nans(row[span])
+        return scores
 
 
 def _tensor(values: Any, dtype: torch.dtype) -> torch.Tensor | None:
@@ -73,7 +76,7 @@ def _tensor(values: Any, dtype: torch.dtype) -> torch.Tensor | None:
 
 
 def _tiled(values: torch.Tensor, length: int) -> torch.Tensor:
-    return values.repeat(length // len(values) + 1)[:length]
+    return values.expand(length // len(values) + 1, -1).flatten()[:length]
 
 
 def _vary_nans(scores: torch.Tensor) -> torch.Tensor:
@@ -83,4 +86,4 @@ def _vary_nans(scores: torch.Tensor) -> torch.Tensor:
     limits = torch.iinfo(integers)
     quiet = infinity | infinity >> 1
     nans = torch.tensor([quiet, limits.max, infinity + 1, -1, limits.min + infinity + 1], dtype=integers)
-    return torch.where(scores.isnan(), _tiled(nans, scores.shape[1]), scores.view(integers)).view(scores.dtype)
+    return torch.where(scores.isnan(), _tiled(nans, len(scores)), scores.view(integers)).view(scores.dtype)

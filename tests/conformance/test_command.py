@@ -1,0 +1,95 @@
+"""`hal conformance`, with a vendor's plugin installed: its exit status and what it prints."""
+
+import re
+
+import pytest
+
+from hal.cli import main
+
+PLUGIN = """
+import os, signal, time
+import hal, hal_reference
+
+def declare(name, **more):
+    return hal.kernel("topk", backend="acme", name=name, **{"options": ["ends", "starts", "stable"], **more})
+
+@hal.hookimpl
+def hal_backend():
+    return hal.Platform(name="acme", device_type="cpu", preference=0, device_name=lambda device: "Rocket")
+"""
+MIXED = """
+@declare("loose", options=["ends", "starts"])
+def loose(call):
+    hal_reference.topk(call)
+
+@declare("lazy", preference=0)
+def lazy(call):
+    pass
+
+@declare("slow", preference=0, slow_start=lambda: ["compiles for ages"])
+def slow(call):
+    hal_reference.topk(call)
+"""
+
+
+@pytest.fixture
+def conformance(capfd):
+    """Returns the exit status, the table as {kernel: (device, passed, failed, ...)}, and all that was printed."""
+
+    def run(*arguments):
+        status = main(["conformance", *arguments])
+        printed = "".join(capfd.readouterr())
+        rows = re.findall(r"^ *\w+ +topk +(\w+) +(\w+)((?: +\d+){5}) *$", printed, re.MULTILINE)
+        return status, {kernel: (device, *map(int, counts.split())) for kernel, device, counts in rows}, printed
+
+    return run
+
+
+def test_it_ignores_the_users_set_up_and_leaves_nothing_behind(conformance, tmp_path, monkeypatch):
+    (tmp_path / "conftest.py").write_text("raise SystemExit('the conftest was read')")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag")
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"PYTEST_ADDOPTS": "-k nothing", "PYTEST_PLUGINS": "absent", "HAL_CHECK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    status, table, _ = conformance("--backend", "reference", "--op", "topk", "--case", "property/fp32")
+    assert (status, table) == (0, {"torch": ("cpu", 2, 0, 0, 0, 0)})
+    assert {path.name for path in tmp_path.iterdir()} == {"conftest.py", "pytest.ini"}
+
+
+def test_the_table_keeps_the_five_outcomes_apart(conformance, install):
+    install("acme", PLUGIN + MIXED)
+    install("broken", "raise OSError('no driver')")
+    status, table, printed = conformance("--backend", "acme", "--case", "known/masked")
+    assert status == 1
+    assert table == {
+        "loose": ("Rocket", 1, 0, 1, 0, 0),
+        "lazy": ("Rocket", 0, 2, 0, 0, 0),
+        "slow": ("Rocket", 0, 0, 0, 0, 2),
+        "automatic": ("Rocket", 1, 0, 0, 1, 0),
+    }
+    assert "FAILED acme topk lazy known/masked\n    output written: out[0, 0]" in printed
+    assert all(reason in printed for reason in ("does not honour stable=True", "compiles for ages", "no driver"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("time.sleep(600)", "timeout"), ("os.kill(os.getpid(), signal.SIGKILL)", "crash")]
+)
+def test_a_hang_or_a_crash_ends_the_run_with_the_name_of_the_case(conformance, install, fault, reason):
+    source = f"@declare('fatal')\ndef fatal(call):\n    hal_reference.topk(call) if call.stable else {fault}"
+    install("acme", PLUGIN + source)
+    status, table, printed = conformance("--kernel", "fatal", "--case", "known/m", "--timeout", "5")
+    assert (status, table) == (1, {"fatal": ("Rocket", 1, 1, 0, 0, 2)})
+    assert f"FAILED acme topk fatal known/masked-unstable\n    {reason}" in printed
+
+
+def test_a_run_in_which_nothing_passed_is_no_success(conformance):
+    status, table, printed = conformance("--backend", "reference", "--case", "graph-replay/short")
+    assert (status, table) == (2, {"torch": ("cpu", 0, 0, 0, 0, 1)})
+    assert "nothing passed" in printed
+
+
+def test_a_backend_that_cannot_run_says_what_is_missing(conformance, install):
+    install("acme", PLUGIN.replace("preference=0", "missing=lambda: ['no card in the slot']"))
+    status, table, printed = conformance("--backend", "acme")
+    assert (status, table) == (2, {})
+    assert "backend acme is not available: no card in the slot" in printed

@@ -1,0 +1,85 @@
+"""Only a call that the kernel under test ran, and got right, counts as passed."""
+
+import numpy as np
+import pytest
+import torch
+
+import hal
+from hal_conformance.memory import place
+from hal_conformance.outcome import CannotRun, Status
+from hal_conformance.plan import CASES, Selection, plan
+from hal_conformance.topk.patterns import all_nan
+from hal_conformance.topk.recipe import DTYPES, Recipe
+from hal_conformance.views import padded
+
+
+def test_a_refusal_is_declined_by_name_and_falls_back_otherwise(acme, judge):
+    acme.kernel("loose", options=["ends"])
+    registry = acme.registry()
+    assert judge(registry, "acme", "loose", "known/nan") == (Status.DECLINED, "does not honour stable=True")
+    assert judge(registry, "acme", "automatic", "known/nan") == (Status.FELL_BACK, "loose does not honour stable=True")
+    assert not acme.ran
+    assert judge(registry, "acme", "loose", "known/nan-unstable").status is Status.PASSED
+    assert acme.ran
+
+
+@pytest.mark.parametrize("case", ["graph-replay/short", "batch-invariance/stable", "property/fp32-stable"])
+def test_what_a_kernel_does_not_offer_is_declined(acme, judge, case):
+    acme.kernel("modest", options=[])
+    assert judge(acme.registry(), "acme", "modest", case).status is Status.DECLINED
+
+
+def test_a_slow_starter_runs_only_by_name(acme, judge):
+    acme.kernel("slow", slow_start=lambda: ["compiles for ages"])
+    job, _automatic = plan(acme.registry(), Selection("acme", case="known/masked-unstable"))
+    assert job.judge() == (Status.NOT_RUN, "compiles for ages (ask for it with --kernel)")
+    assert judge(acme.registry(), "acme", "slow", "known/masked").status is Status.PASSED
+
+
+def test_an_interpreter_is_named_and_spared_heavy_cases(acme):
+    acme.platform(execution="interpreted")
+    acme.kernel("plain")
+    light, heavy = plan(acme.registry(), Selection("acme", kernel="plain", case="known/clustered-[13]*unstable"))
+    assert light.target.ran_on == "interpreted"
+    assert light.judge().status is Status.PASSED
+    assert heavy.judge() == (Status.NOT_RUN, "too slow for an interpreter")
+
+
+def test_a_missing_golden_file_is_not_run(judge, monkeypatch, tmp_path):
+    monkeypatch.setenv("HAL_GOLDEN", str(tmp_path))
+    assert judge(hal.Registry(), "reference", "torch", "golden/decode-stable").status is Status.NOT_RUN
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        (Selection(backend="tpu"), "no backend 'tpu': take one of .*acme"),
+        (Selection(op="sort"), "no op 'sort': take one of topk"),
+        (Selection(backend="acme", kernel="torch"), "no kernel 'torch': take one of big, automatic"),
+        (Selection(kernel="big"), "kernel big cannot run here\non backend acme: needs a bigger chip"),
+        (Selection(case="nonsense"), "no case has a name that contains 'nonsense'"),
+    ],
+)
+def test_a_selection_that_cannot_run_says_why(acme, selection, message):
+    acme.kernel("big", requires=lambda device: ["needs a bigger chip"])
+    with pytest.raises(CannotRun, match=message):
+        plan(acme.registry(), selection)
+
+
+def test_case_names_are_unique():
+    names = [(op, case.name) for op, cases in CASES.items() for case in cases]
+    assert len(set(names)) == len(names)
+
+
+def test_a_view_keeps_its_strides_and_misalignment():
+    view = padded(1, 2, step=3)(torch.randn(2, 5))
+    placed, _ = place(view, torch.device("cpu"), output=False)
+    assert torch.equal(placed, view)
+    assert (placed.stride(), placed.data_ptr() % 16) == ((18, 3), 4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_nans_come_in_both_signs(dtype):
+    scores = Recipe(1, 10, 2, all_nan, dtype=dtype)(np.random.default_rng(0)).inputs["scores"]
+    assert scores.isnan().all()
+    assert {byte >> 7 for byte in scores.view(torch.uint8).view(10, -1)[:, -1].tolist()} == {0, 1}
