@@ -19,7 +19,7 @@ def pretend_gpu(monkeypatch):
     def pretend(arch):
         monkeypatch.setattr(platform, "interpreting", lambda: True)
         monkeypatch.setattr(platform, "needs_gpu", lambda device, least: ())
-        monkeypatch.setattr(platform, "gpu", lambda device: platform.Gpu(arch, 132))
+        monkeypatch.setattr(platform, "gpu", lambda device: platform.Gpu(arch, 132, 227 << 10))
         return hal.Registry()
 
     return pretend

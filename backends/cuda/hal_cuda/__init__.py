@@ -2,14 +2,16 @@
 
 import hal
 from hal_cuda import platform
+from hal_cuda.topk.cooperative import cooperative
 from hal_cuda.topk.deep_select import deep_select
 from hal_cuda.topk.flashinfer import flashinfer
 from hal_cuda.topk.per_row import per_row
+from hal_cuda.topk.persistent import persistent
 from hal_cuda.topk.torch_sort import torch_sort
 
 HAL_CONTRACT = 1
 
-__all__ = ["deep_select", "flashinfer", "hal_backend", "per_row", "torch_sort"]
+__all__ = ["cooperative", "deep_select", "flashinfer", "hal_backend", "per_row", "persistent", "torch_sort"]
 
 
 @hal.hookimpl

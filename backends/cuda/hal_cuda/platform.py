@@ -14,12 +14,15 @@ import hal
 class Gpu(NamedTuple):
     arch: int  # 90 for sm90
     multiprocessors: int
+    shared_bytes: int  # that one block may have
 
 
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    arch = 10 * properties.major + properties.minor
+    shared_bytes = getattr(properties, "shared_memory_per_block_optin", 48 << 10)  # ROCm builds lack it
+    return Gpu(arch, properties.multi_processor_count, shared_bytes)
 
 
 def interpreting() -> bool:
@@ -32,6 +35,13 @@ def needs_packages(extra: str, *modules: str) -> Iterator[str]:
     absent = [module for module in modules if importlib.util.find_spec(module) is None]
     if absent:
         yield f"needs {', '.join(absent)}: install hal's `{extra}` extra"
+
+
+def needs_dsl() -> Iterator[str]:
+    """A reason if the CuTe DSL cannot be used."""
+    if torch.version.hip:
+        yield "needs an NVIDIA GPU, got a ROCm build of torch"
+    yield from needs_packages("cuda", "cutlass", "quack", "tvm_ffi")
 
 
 def needs_gpu(device: torch.device, least: int) -> Iterator[str]:

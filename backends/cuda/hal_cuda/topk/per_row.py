@@ -22,7 +22,7 @@ class Specialization(NamedTuple):
 
     dtype: torch.dtype
     aligned: bool
-    warps: int = 16
+    warps: int = 8
     pivots: int = 8  # comparisons per score and pass
 
     def constants(self) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""What the CuTe DSL kernels share. Importing anything below imports that compiler."""

@@ -1,0 +1,93 @@
+"""Single instructions that the DSL lacks, or spells at length. Memory is seen as 32-bit words."""
+
+from collections.abc import Sequence
+
+from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import arith, vector
+from cutlass.cutlass_dsl import select_
+
+
+def size(tensor: cute.Tensor, axis: int) -> Int32:
+    """A tensor's extent as an ordinary value. Straight from `shape` it stays signed, even when cast to `Uint32`."""
+    return Int32(arith.addi(Int32(tensor.shape[axis]).ir_value(), Int32(0).ir_value()))
+
+
+def where(condition: Boolean, yes: cute.Numeric, no: cute.Numeric | float) -> cute.Numeric:
+    """`yes` or `no`, in the type of `yes`, without a branch."""
+    kind = type(yes)
+    return kind(select_(condition, yes, kind(no)))
+
+
+def minimum(a: cute.Numeric, b: cute.Numeric | int) -> cute.Numeric:
+    return where(a < type(a)(b), a, b)
+
+
+def maximum(a: cute.Numeric, b: cute.Numeric | int) -> cute.Numeric:
+    return where(a > type(a)(b), a, b)
+
+
+def below(a: Int32, b: Int32) -> Boolean:
+    """`a < b` without sign, so that a negative `a` is past every bound."""
+    return Uint32(a) < Uint32(b)
+
+
+def ceil_div(a: Int32, b: int) -> Int32:
+    """Without sign, which makes it a shift if `b` is a power of two."""
+    return Int32(Uint32(a + (b - 1)) // b)
+
+
+def quantize(x: Float32, scale: Float32, offset: Float32, most: int) -> Int32:
+    """`x * scale + offset`, clamped to [0, 1] and spread over the integers up to `most`. NaN gives 0.
+
+    A denormal's bits are an integer, so multiplying by one converts without the slow `cvt`.
+    """
+    return cute.arch.inline_ptx(
+        "{ .reg .f32 unit; fma.rn.sat.f32 unit, {$r0}, {$r1}, {$r2};"
+        f"mul.rn.f32 unit, unit, 0f{most:08X}; mov.b32 {{$w0}}, unit; }}",
+        write_only_types=[Int32],
+        read_only_args=[x, scale, offset],
+    )
+
+
+def mask(flags: Sequence[Boolean]) -> Int32:
+    """The flags as bits, the first lowest, by one predicated instruction each."""
+    bits = Int32(0)
+    for i, flag in enumerate(flags):
+        bits = cute.arch.inline_ptx(
+            "{ .reg .pred set; setp.ne.s32 set, {$r1}, 0; mov.b32 {$w0}, {$r0};"
+            f"@set add.s32 {{$w0}}, {{$w0}}, {1 << i}; }}",
+            write_only_types=[Int32],
+            read_only_args=[bits, Int32(flag)],
+        )
+    return bits
+
+
+def load_word(pointer: cute.Pointer) -> Int32:
+    return cute.arch.load(pointer, Int32)
+
+
+def load(pointer: cute.Pointer, count: int) -> list[Int32]:
+    """Two or four words, in one access that must be aligned to its size."""
+    words = cute.arch.load(pointer, ir.VectorType.get([count], Int32.mlir_type))
+    return [Int32(vector.extract(words, [], [i])) for i in range(count)]
+
+
+def store(pointer: cute.Pointer, words: Sequence[Int32 | int]) -> None:
+    """One, two or four words, in one access."""
+    values = [Int32(word).ir_value() for word in words]
+    packed = vector.from_elements(ir.VectorType.get([len(values)], Int32.mlir_type), values)
+    cute.arch.store(pointer, packed if len(values) > 1 else Int32(words[0]))
+
+
+def store_apart(pointer: cute.Pointer, words: Sequence[Int32]) -> None:
+    """As `store` to shared memory, but word by word, so that the words need no adjacent registers."""
+    for i, word in enumerate(words):
+        cute.arch.inline_ptx(
+            f"st.volatile.shared.b32 [{{$r0}} + {4 * i}], {{$r1}};", read_only_args=[Int32(pointer.toint()), word]
+        )
+
+
+def add(pointer: cute.Pointer, value: Int32 | int) -> Int32:
+    """An atomic addition to shared memory. Returns the old value."""
+    return cute.arch.atomic_add(pointer, Int32(value), sem="relaxed", scope="cta")

@@ -1,0 +1,47 @@
+"""`cooperative`: a cluster of blocks per row, for few long rows. `cute.kernel` has the idea and the device code."""
+
+from collections.abc import Iterator
+
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.topk import ALL_OPTIONS
+from hal_cuda.topk.cute import sizes
+from hal_cuda.topk.cute.launch import bind
+
+# Two blocks save so little on a row that they need one longer than this to pay for the handover.
+SHORT_FOR_A_PAIR = 65536
+
+
+def _requires(device: torch.device) -> Iterator[str]:
+    yield from platform.needs_dsl()
+    yield from platform.needs_gpu(device, 90)
+    if device.type == "cuda" and (arch := platform.gpu(device).arch) >= 110:
+        yield f"needs clusters of {sizes.MAX_PARTS} blocks, as on sm90 and sm10x, got sm{arch}"
+
+
+def _preference(call: hal.TopkCall) -> int:
+    """Above `persistent` where that would leave half of the multiprocessors idle on long rows."""
+    if any(_requires(call.device)):
+        return hal.Preference.TUNED
+    rows = max(1, call.scores.shape[0])
+    multiprocessors = platform.gpu(call.device).multiprocessors
+    parts = sizes.parts_for(rows, call.max_len, multiprocessors)
+    pays = rows * parts <= multiprocessors and call.max_len > (SHORT_FOR_A_PAIR if parts == 2 else sizes.SHORT)
+    return hal.Preference.BEST if pays else hal.Preference.TUNED - 1
+
+
+@hal.kernel(
+    "topk",
+    backend="cuda",
+    name="cooperative",
+    preference=_preference,
+    options=ALL_OPTIONS,
+    requires=_requires,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def cooperative(call: hal.TopkCall) -> None:
+    function, arguments = bind(call, True)
+    function(*arguments)

@@ -1,0 +1,1 @@
+"""The device code of `cooperative` and `persistent`. Start reading at `kernel`."""

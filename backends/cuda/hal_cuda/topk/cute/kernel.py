@@ -1,0 +1,140 @@
+"""Exact top-k that reads a row once.
+
+1. Estimate: a sample of the row gives a threshold that a little over k items reach.
+2. Collect: the row streams past, and what reaches the threshold survives in shared memory. In a cluster, each block
+   takes a share of the row and then hands its survivors to block 0.
+3. Select: one block finds the exact top-k of the survivors.
+
+Whatever survives beats all that does not, so k or more survivors hold the answer, however poor the estimate was. If
+there are too few, or too many to hold, step 3 runs on the row itself. So it does at once for a short row.
+"""
+
+from collections.abc import Callable
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+from quack.compile_utils import make_fake_stream, make_fake_tensor
+from quack.cute_dsl_utils import torch2cute_dtype_map
+
+from hal_cuda.dsl import ptx
+from hal_cuda.dsl.block import thread
+from hal_cuda.topk.cute import cluster, shared
+from hal_cuda.topk.cute.bounds import Bounds, Indices
+from hal_cuda.topk.cute.cut import glance
+from hal_cuda.topk.cute.result import Result
+from hal_cuda.topk.cute.rulers import ScoreRuler
+from hal_cuda.topk.cute.select import select
+from hal_cuda.topk.cute.shared import Shared
+from hal_cuda.topk.cute.sift import collect, estimate
+from hal_cuda.topk.cute.sizes import FIXED_BYTES, ITEM_BYTES, THREADS, Plan, Variant
+from hal_cuda.topk.cute.sources import Row, Sample, Survivors, fetch_first, unpack_first
+from hal_cuda.topk.cute.window import Window
+
+
+def compile_variant(variant: Variant) -> Callable[..., None]:
+    """Needs no GPU. The result takes the arguments of `_launch` between `variant` and `stream`."""
+    rows = cute.sym_int()
+    scores = make_fake_tensor(torch2cute_dtype_map[variant.dtype], (rows, cute.sym_int()), leading_dim=None)
+    out = make_fake_tensor(Int32, (rows, cute.sym_int()), leading_dim=None)
+    indices, plan = Indices(Int64(0), Int64(0), Int32(0)), Plan(*[Int32(0)] * len(Plan._fields))
+    arguments = scores, out, indices, indices, Int32(1), Boolean(False), plan
+    options = f"--enable-tvm-ffi --gpu-arch sm_{variant.arch}{'a' if variant.arch >= 90 else ''}"
+    compiled: Callable[..., None] = cute.compile(_launch, variant, *arguments, make_fake_stream(), options=options)
+    return compiled
+
+
+@cute.jit
+def _launch(
+    variant: cutlass.Constexpr,
+    scores: cute.Tensor,
+    out: cute.Tensor,
+    starts: Indices,
+    ends: Indices,
+    next_n: Int32,
+    ordered: Boolean,
+    plan: Plan,
+    stream: object,
+) -> None:
+    hal_topk(variant, scores, out, starts, ends, next_n, ordered, plan).launch(
+        grid=[scores.shape[0], plan.parts, 1],
+        cluster=[1, plan.parts, 1] if const_expr(variant.clustered) else None,
+        block=[THREADS, 1, 1],
+        min_blocks_per_mp=2 if const_expr(variant.crowded) else 1,
+        smem=FIXED_BYTES + ITEM_BYTES * plan.capacity,
+        preferred_smem_carveout=-1,  # the driver decides; left unset, the DSL would ask a GPU while compiling
+        use_pdl=variant.arch >= 90,
+        stream=stream,
+    )
+
+
+@cute.kernel
+def hal_topk(
+    variant: cutlass.Constexpr,
+    scores: cute.Tensor,
+    out: cute.Tensor,
+    starts: Indices,
+    ends: Indices,
+    next_n: Int32,
+    ordered: Boolean,
+    plan: Plan,
+) -> None:
+    row, part, _ = cute.arch.block_idx()
+    smem = shared.allocate()
+    bounds = Bounds.of(row, starts, ends, next_n)
+    if const_expr(variant.arch >= 90):
+        cute.arch.griddepcontrol_wait()  # up to here, the kernel before this one may still be running
+    window = Window.of(scores, row, bounds, variant)
+    result = Result.of(out, row, ordered, variant)
+
+    done = part != 0
+    if window.length > plan.short:
+        done |= _select_from_survivors(window, result, part, plan, smem)
+    if not done:
+        _select_from_row(window, result, smem)
+
+
+@cute.jit
+def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Plan, smem: Shared) -> Boolean:
+    """Steps 1 to 3. Returns whether the estimate held; if not, nothing was written."""
+    clustered = window.variant.clustered
+    sample = Sample(window, ((window.length - 1) >> plan.round_bits) + 1)
+    row = Row(window, part, plan.parts) if const_expr(clustered) else Row(window)
+    sample_words, row_words = fetch_first(sample), fetch_first(row)
+    if const_expr(clustered):
+        cluster.open_barriers(plan.parts, smem)
+    threshold, high = estimate(sample, sample_words, result.k, smem)  # the same in every block of a cluster
+    if const_expr(clustered):
+        cluster.await_barriers()
+    count = total = collect(row, row_words, threshold, plan.capacity, smem)
+    _admit_next_kernel(window.variant)
+    if const_expr(clustered):
+        offset, total = cluster.share_counts(count, part, plan.parts, smem)
+
+    # A threshold of -inf lets in the padding before the window too.
+    held = (total >= result.k + row.lead) & (total <= plan.capacity)
+    if held:
+        if const_expr(clustered):
+            cluster.gather(count, offset, total, part, smem)
+        if part == 0:
+            survivors = Survivors(window, smem.survivors, total)
+            items = unpack_first(survivors, fetch_first(survivors))
+            select(survivors, items, ScoreRuler.spanning(threshold.score, high), result, smem.stage, smem)
+    return held
+
+
+@cute.jit
+def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
+    _admit_next_kernel(window.variant)
+    if window.length <= result.k:
+        for slot in cutlass.range(thread(), result.k, THREADS, unroll=2):
+            result.write(slot, ptx.where(slot < window.length, slot, -1))
+    else:
+        row = Row(window)
+        items = unpack_first(row, fetch_first(row))
+        select(row, items, ScoreRuler.spanning(*glance(items, smem)), result, smem.survivors, smem)
+
+
+def _admit_next_kernel(variant: Variant) -> None:
+    """Lets a kernel that asked for it start early. It still waits for this one to end before it reads."""
+    if variant.arch >= 90:
+        cute.arch.griddepcontrol_launch_dependents()

@@ -1,0 +1,62 @@
+"""One row of the output, and writing it in order of position."""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from hal_cuda.dsl import ptx
+from hal_cuda.dsl.block import block_scan, thread
+from hal_cuda.topk.cute.items import Item
+from hal_cuda.topk.cute.shared import Shared
+from hal_cuda.topk.cute.sizes import STAGE_WORDS, THREADS, WARPS, Variant
+from hal_cuda.topk.cute.sources import Row, Survivors, tiles
+
+STRETCH = 32 * STAGE_WORDS  # the positions that one bitmap covers
+
+
+class Result(NamedTuple):
+    positions: cute.Pointer
+    stride: Int64
+    k: Int32
+    ordered: Boolean
+
+    @staticmethod
+    def of(out: cute.Tensor, row: Int32, ordered: Boolean, variant: Variant) -> "Result":
+        stride = out.stride[1] if variant.strided else Int64(1)
+        return Result(out.iterator + Int64(row) * out.stride[0], stride, ptx.size(out, 1), ordered)
+
+    def write(self, slot: Int32, position: Int32) -> None:
+        cute.arch.store(self.positions + Int64(slot) * self.stride, position)
+
+
+@cute.jit
+def write_in_order(source: Row | Survivors, last: Item, result: Result, smem: Shared) -> None:
+    """Mark the items down to `last` in a bitmap of the window, one stretch at a time, and read it from the left."""
+    length, bitmap = source.window.length, smem.stage
+    written = Int32(0)
+    for stretch in cutlass.range(ptx.ceil_div(length, STRETCH), unroll=1):
+        origin = stretch * STRETCH
+        share = ptx.ceil_div(ptx.minimum(length - origin, STRETCH), 32 * THREADS)  # words per thread
+        for word in cutlass.range(share, unroll=1):
+            ptx.store(bitmap + word * THREADS + thread(), [0])
+        cute.arch.sync_threads()
+        for items in tiles(source):
+            for item in items:
+                bit = item.position - origin
+                if ptx.below(bit, STRETCH) & ~last.beats(item):
+                    cute.arch.atomic_or(bitmap + (bit >> 5), Int32(1) << (bit & 31), sem="relaxed", scope="cta")
+        cute.arch.sync_threads()
+
+        mine, marked = thread() * share, Int32(0)
+        for word in cutlass.range(mine, mine + share, unroll=1):
+            marked += cute.arch.popc(ptx.load_word(bitmap + word))
+        slot, total = block_scan(marked, smem.totals, WARPS)
+        for word in cutlass.range(mine, mine + share, unroll=1):
+            bits = ptx.load_word(bitmap + word)
+            while bits != 0:
+                result.write(written + slot, origin + 32 * word + cute.arch.popc(~bits & (bits - 1)))
+                bits &= bits - 1
+                slot += 1
+        written += total
+        cute.arch.sync_threads()

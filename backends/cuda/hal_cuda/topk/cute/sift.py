@@ -1,0 +1,54 @@
+"""Reading a long row once, and keeping only what a sample says might win."""
+
+from cutlass import Float32, Int32, cute
+
+from hal_cuda.dsl import ptx
+from hal_cuda.dsl.block import pack, reserve
+from hal_cuda.topk.cute.cut import find_cut, glance, refine
+from hal_cuda.topk.cute.items import Item
+from hal_cuda.topk.cute.rulers import ScoreRuler
+from hal_cuda.topk.cute.shared import SURVIVORS, Shared
+from hal_cuda.topk.cute.sizes import DEVIATIONS, SPARE
+from hal_cuda.topk.cute.sources import Row, Sample, Words, tiles_ahead, unpack_first
+
+
+@cute.jit
+def estimate(sample: Sample, first: Words, k: Int32, smem: Shared) -> tuple[Item, Float32]:
+    """A threshold that somewhat more than k items of the row should reach, and a high score of the row."""
+    size = sample.size
+    expected = Float32(k) * Float32(size) * cute.arch.rcp_approx(Float32(sample.window.length))
+    rank = ptx.minimum(Int32(expected + DEVIATIONS * cute.math.sqrt(expected, fastmath=True)) + SPARE, size)
+    room = 8 + (rank >> 3)  # how far ties may carry the threshold past that rank
+
+    held = unpack_first(sample, first)
+    low, high = glance(held, smem)
+    ruler = ScoreRuler.spanning(low, high)
+    cut = find_cut(sample, held, ruler, rank, smem)
+    threshold = ruler.floor(cut.bin)
+    if cut.before + cut.inside > rank + room:
+        fine, cut = refine(sample, ruler, cut, rank, room, smem)
+        threshold = fine.floor(cut.bin)
+    return threshold, high
+
+
+@cute.jit
+def collect(row: Row, words: Words, threshold: Item, capacity: Int32, smem: Shared) -> Int32:
+    """List this block's items that reach the threshold. Returns their number, even if they did not all fit.
+
+    Ties with the threshold are let in by whole tiles, so each item needs a single comparison.
+    """
+    next_score = threshold.score_above()
+    for tile, items in tiles_ahead(row, words):
+        past_ties = ptx.below(threshold.position, ptx.maximum(row.start(tile), 0))
+        least = ptx.where(past_ties, next_score, threshold.score)
+        reached = ptx.mask([item.score >= least for item in items])
+        first, offset, total = reserve(smem.counters + SURVIVORS, cute.arch.popc(reached))
+        if ptx.below(first + total, capacity + 1):
+            pack(
+                smem.survivors + 2 * (first + offset),
+                [item.words() for item in items],
+                reached,
+                row.window.variant.crowded,
+            )
+    cute.arch.sync_threads()
+    return ptx.load_word(smem.counters + SURVIVORS)

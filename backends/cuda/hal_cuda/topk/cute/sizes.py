@@ -1,0 +1,94 @@
+"""The sizes of the kernel: those that are compiled in, and those that a launch chooses. Imports no compiler."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+THREADS = 512
+WARPS = THREADS // 32
+BINS = 2 * THREADS
+MAX_PARTS = 16  # blocks in a cluster
+MAX_EDGES = 256  # items in the bin of the k-th, which are ranked pair by pair
+STAGE_WORDS = 8 * THREADS
+
+# The fixed regions of `Shared`, in words. Each is a multiple of 16 bytes.
+REGIONS = {
+    "counters": 4,
+    "barriers": 4,
+    "cut": 4,
+    "box": 4,
+    "counts": MAX_PARTS,
+    "totals": WARPS,
+    "extremes": 2 * WARPS,
+    "edges": 2 * MAX_EDGES,
+    "bins": BINS,
+    "stage": STAGE_WORDS,
+}
+FIXED_BYTES = 4 * sum(REGIONS.values())
+ITEM_BYTES = 8
+
+# Up to this length, a second pass over the row costs less than a sample does.
+SHORT = 12288
+
+# A count in the sample is trusted within this many standard deviations, plus a few. About one row in 10^5 then misses.
+DEVIATIONS, SPARE = 4.5, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """All that a compiled kernel depends on. Sizes, alignment and every option are run-time values."""
+
+    dtype: torch.dtype
+    arch: int
+    clustered: bool
+    crowded: bool  # two blocks share a multiprocessor, with half the registers each
+    strided: bool  # the columns of the scores or of the result are not adjacent
+
+    @property
+    def per_vector(self) -> int:
+        """The scores in 16 bytes."""
+        return 16 // self.dtype.itemsize
+
+    # These two tell the DSL that there is no run-time value here. It would make the fields such values inside a loop.
+    def __extract_mlir_values__(self) -> list[object]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[object]) -> "Variant":
+        return self
+
+
+class Plan(NamedTuple):
+    """What a launch chooses. A poor plan costs time and never changes the result."""
+
+    parts: int  # blocks per row
+    capacity: int  # survivors that shared memory holds
+    short: int  # windows up to this length are not sampled
+    round_bits: int  # a sample has one vector per thread for every 2^round_bits columns
+
+
+def parts_for(rows: int, max_len: int, gpu_multiprocessors: int) -> int:
+    """How many blocks should share a row, so that all clusters run at once.
+
+    A cluster must fit into a group of 16 or so multiprocessors, whose remainder goes unused. Pairs leave none.
+    """
+    room = min(0.8 * gpu_multiprocessors / rows, max_len / 4096)
+    return next((parts for parts in (MAX_PARTS, 8, 6, 5, 4, 3) if parts <= room), 2)
+
+
+def plan(variant: Variant, parts: int, max_len: int, k: int, shared_bytes: int) -> Plan:
+    samples = THREADS * variant.per_vector
+    sparsest = 64 if max_len <= 1 << 18 else 128  # columns per sample; every block of a cluster reads all of them
+    spacing = min(sparsest, max(max_len, SHORT) / samples)
+    needed = math.ceil(spacing * _with_margin(_with_margin(k / spacing)))
+    # At least a tile per warp, which is also what a short row stages here, and always whole tiles.
+    capacity = max(STAGE_WORDS, needed + -needed % THREADS)
+    round_bits = (samples * sparsest).bit_length() - 1
+    if FIXED_BYTES + ITEM_BYTES * capacity > shared_bytes:
+        return Plan(parts, STAGE_WORDS, 2**31 - 1, round_bits)
+    return Plan(parts, capacity, max(SHORT, 2 * k), round_bits)
+
+
+def _with_margin(count: float) -> float:
+    return count + DEVIATIONS * math.sqrt(count) + SPARE

@@ -1,0 +1,76 @@
+"""The scores that a row chooses from: where they lie, and how they are read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, Uint16, Uint32, cute
+
+from hal_cuda.dsl import ptx
+from hal_cuda.topk.cute.bounds import Bounds
+from hal_cuda.topk.cute.items import LOWEST, Item
+from hal_cuda.topk.cute.sizes import Variant
+
+
+class Window(NamedTuple):
+    """Scores are read as vectors of 16 bytes, given by a position and the offsets of the vectors from it."""
+
+    scores: cute.Pointer
+    stride: Int64
+    length: Int32
+    variant: Variant
+
+    @staticmethod
+    def of(scores: cute.Tensor, row: Int32, bounds: Bounds, variant: Variant) -> "Window":
+        start, end = bounds.read(ptx.size(scores, 1))
+        stride = scores.stride[1] if variant.strided else Int64(1)
+        first = scores.iterator + (Int64(row) * scores.stride[0] + Int64(start) * stride)
+        return Window(first, stride, Int32(end - start), variant)
+
+    @property
+    def per_vector(self) -> int:
+        return self.variant.per_vector
+
+    def misalignment(self, scores: int) -> Int32:
+        """How far the window starts past a boundary of that many scores."""
+        return Int32(Uint32(self.scores.toint()) // self.variant.dtype.itemsize % scores)
+
+    def fetch_inside(self, position: Int32, offsets: Sequence[int]) -> list[Int32]:
+        """Vectors that are aligned, and wholly inside the window."""
+        if self.variant.strided:
+            return self.fetch_padded(position, offsets)
+        first = self.scores + position
+        return [word for offset in offsets for word in ptx.load(first + offset, 4)]
+
+    def fetch_padded(self, position: Int32, offsets: Sequence[int]) -> list[Int32]:
+        """Any vectors, score by score. Nothing outside the window is touched."""
+        stride = self.stride if self.variant.strided else 1
+        first = self.scores + Int64(position) * stride
+        steps = [offset + i for offset in offsets for i in range(self.per_vector)]
+        bits = [_fetch_one(first + step * stride, ptx.below(position + step, self.length)) for step in steps]
+        if self.per_vector == 4:
+            return bits
+        return [low | (high << 16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
+
+    def unpack(self, words: Sequence[Int32], position: Int32, offsets: Sequence[int]) -> list[Item]:
+        scores = [score for word in words for score in _widen(word, self.scores.dtype)]
+        positions = [position + (offset + i) for offset in offsets for i in range(self.per_vector)]
+        # A maximum ignores NaN, which therefore becomes -inf.
+        return [Item(cute.arch.fmax(score, LOWEST), at) for score, at in zip(scores, positions, strict=True)]
+
+
+@cute.jit
+def _fetch_one(score: cute.Pointer, inside: cutlass.Boolean) -> Int32:
+    kind = Uint32 if cutlass.const_expr(score.dtype is Float32) else Uint16
+    bits = Int32(score.dtype(LOWEST).bitcast(kind))
+    if inside:
+        bits = Int32(cute.arch.load(score, kind))
+    return bits
+
+
+def _widen(word: Int32, dtype: type[cute.Numeric]) -> list[Float32]:
+    if dtype is Float32:
+        return [word.bitcast(Float32)]
+    if dtype is cutlass.BFloat16:
+        return [(word << 16).bitcast(Float32), (word & -65536).bitcast(Float32)]
+    return [Float32(Uint16(half).bitcast(dtype)) for half in (word, word >> 16)]

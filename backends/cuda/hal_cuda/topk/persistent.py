@@ -1,0 +1,30 @@
+"""`persistent`: one block per row, for many rows or short ones. `cute.kernel` has the idea and the device code."""
+
+from collections.abc import Iterator
+
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.topk import ALL_OPTIONS
+from hal_cuda.topk.cute.launch import bind
+
+
+def _requires(device: torch.device) -> Iterator[str]:
+    yield from platform.needs_dsl()
+    yield from platform.needs_gpu(device, 80)
+
+
+@hal.kernel(
+    "topk",
+    backend="cuda",
+    name="persistent",
+    preference=hal.Preference.TUNED,
+    options=ALL_OPTIONS,
+    requires=_requires,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def persistent(call: hal.TopkCall) -> None:
+    function, arguments = bind(call, False)
+    function(*arguments)

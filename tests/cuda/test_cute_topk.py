@@ -1,0 +1,107 @@
+"""`cooperative` and `persistent` without a GPU: they compile, plan and are chosen. The suite checks their answers."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hal
+from hal_cuda import platform
+from hal_cuda.topk.cute import sizes
+from hal_cuda.topk.cute.launch import variant_for
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+H100 = platform.Gpu(90, 132, 227 << 10)
+
+needs_dsl = pytest.mark.skipif(bool(list(platform.needs_dsl())), reason="the CuTe DSL is not installed")
+
+
+def reachable(arch):
+    calls = itertools.product(DTYPES, [False, True] if arch >= 90 else [False], [False, True], [1, 4096])
+    return list(dict.fromkeys(variant_for(H100._replace(arch=arch), *call) for call in calls))
+
+
+def name(variant):
+    flags = [flag for flag in ("clustered", "crowded", "strided") if getattr(variant, flag)]
+    return "-".join([f"sm{variant.arch}", str(variant.dtype).removeprefix("torch."), *flags])
+
+
+@needs_dsl
+@pytest.mark.parametrize("variant", [*reachable(80), *reachable(90), *reachable(100)], ids=name)
+def test_compiles(variant, tmp_path):
+    from hal_cuda.topk.cute.kernel import compile_variant
+
+    target = tmp_path / "kernel.o"
+    compile_variant(variant).export_to_c(object_file_path=str(target), function_name="topk")
+    assert f"-arch sm_{variant.arch}".encode() in target.read_bytes()
+
+
+@needs_dsl
+def test_a_second_process_loads_from_the_chosen_cache(tmp_path):
+    script = """
+import torch
+from hal_cuda.dsl import cache
+from hal_cuda.topk.cute.kernel import compile_variant
+from hal_cuda.topk.cute.sizes import Variant
+cache.load(compile_variant, Variant(torch.float32, 90, False, False, False))
+print("compiled", cache._cached.cache_info().misses)
+"""
+    env = os.environ | {"QUACK_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=env, text=True) for _ in range(2)]
+    assert [run.splitlines()[-1] for run in runs] == ["compiled 1", "compiled 0"]
+    assert len(list(tmp_path.rglob("*.o"))) == 1
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(
+    dtype=st.sampled_from(DTYPES),
+    max_len=st.integers(0, 2**31 - 1),
+    k=st.integers(1, 5000) | st.integers(1, 2**31 - 1),
+    shared_bytes=st.sampled_from([99 << 10, 163 << 10, 227 << 10]),
+)
+def test_every_plan_keeps_what_the_kernel_relies_on(dtype, max_len, k, shared_bytes):
+    plan = sizes.plan(variant_for(H100, dtype, False, False, 1), 1, max_len, k, shared_bytes)
+    assert sizes.FIXED_BYTES + sizes.ITEM_BYTES * plan.capacity <= shared_bytes
+    assert plan.capacity >= sizes.STAGE_WORDS
+    assert plan.capacity % sizes.THREADS == 0
+    assert k <= plan.short < 2**31
+    if k <= 4096 and shared_bytes == H100.shared_bytes:
+        assert plan.short == sizes.SHORT
+
+
+@pytest.fixture
+def explain(monkeypatch, pretend_gpu):
+    monkeypatch.setattr(platform, "needs_dsl", tuple)
+    backend = pretend_gpu(90).get_backend("cuda")
+    return lambda rows, columns, **options: backend.explain("topk", torch.empty(1).expand(rows, columns), 8, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "options", "kernel"),
+    [
+        (1, 100_000, {}, "cooperative"),
+        (20, 30_000, {}, "cooperative"),
+        (60, 100_000, {}, "cooperative"),
+        (60, 30_000, {}, "persistent"),
+        (100, 100_000, {}, "persistent"),
+        (1, 5000, {}, "persistent"),
+        (1, 100_000, {"max_len": 5000}, "persistent"),
+        (1000, 5000, {"kernel": "cooperative"}, "cooperative"),
+    ],
+)
+def test_few_long_rows_get_a_cluster(explain, rows, columns, options, kernel):
+    assert explain(rows, columns, **options).kernel == kernel
+
+
+def test_triton_takes_over_without_the_dsl(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(platform, "interpreting", lambda: True)
+    monkeypatch.setitem(sys.modules, "cutlass", None)
+    explanation = hal.Registry().get_backend("cuda").explain("topk", torch.empty(1, 100_000), 8)
+    assert explanation.kernel == "per_row"
+    assert "needs cutlass" in explanation.reasons["persistent"][0]
