@@ -1,21 +1,23 @@
 """The object that an engine calls. Each method validates, allocates and dispatches, the same way for all backends."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
-from hal import tracing
+from hal import checking, tracing
 from hal.choice import Explanation
 from hal.declarations import Kernel, Platform
 from hal.dispatch import Dispatcher
 from hal.errors import InvalidInput
-from hal.ops import Call, Signature, topk
+from hal.ops import topk
 from hal.settings import Settings
 
-OPERATIONS: dict[str, Callable[..., tuple[Call, Signature]]] = {"topk": topk.prepare}
+OPERATIONS = {"topk": topk.OPERATION}
+
+is_checking = checking.active.get
 
 
 class Backend:
@@ -39,6 +41,7 @@ class Backend:
         self.strict = settings.strict
         self.workspace_bytes = settings.workspace_bytes
         self._dispatcher = Dispatcher(platform, kernels, reference, settings)
+        self._routes: Mapping[Hashable, Callable[..., torch.Tensor]] = self._dispatcher.routes
         self._handle = tracing.enrol(self)
 
     def __repr__(self) -> str:
@@ -70,9 +73,17 @@ class Backend:
         """
         if is_compiling():
             return tracing.topk(self._handle, scores, k, ends, starts, next_n, stable, order, max_len, kernel, out)
-        call, key = topk.prepare(scores, k, ends, starts, next_n, stable, order, max_len, out, self.workspace_bytes)
-        self._dispatcher.run(call, key, kernel)
-        return call.out
+        try:
+            route = self._routes[topk.signature(scores, k, ends, starts, next_n, stable, order, max_len, out), kernel]
+        except Exception:  # new, or malformed in a way that validation will put into words
+            route = None
+        if route is not None and not is_checking():
+            return route(scores, ends, starts, out)
+        options = {"next_n": next_n, "stable": stable, "order": order, "max_len": max_len}
+        result: torch.Tensor = self._dispatcher.run(
+            topk.OPERATION, kernel, scores=scores, k=k, ends=ends, starts=starts, out=out, **options
+        )
+        return result
 
     def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Explanation:
         """Which kernel `op` would run with these arguments, and why each other would not. Runs nothing."""
@@ -80,6 +91,4 @@ class Backend:
             raise InvalidInput(f"op must be one of {list(OPERATIONS)}, got {op!r}")
         bound = inspect.signature(getattr(self, op)).bind(*args, **kwargs)
         bound.apply_defaults()
-        name = bound.arguments.pop("kernel")
-        call, _ = OPERATIONS[op](**bound.arguments, workspace_bytes=self.workspace_bytes)
-        return self._dispatcher.explain(call, name)
+        return self._dispatcher.explain(OPERATIONS[op], bound.arguments.pop("kernel"), **bound.arguments)

@@ -57,6 +57,7 @@ class Kernel:
     backend: str
     name: str
     function: Callable[[Any], None]
+    specialize: Callable[[Any], Callable[[Any], None]] | None
     preference: int | Callable[[Any], int]
     options: frozenset[str]
     requires: Callable[[torch.device], Iterable[str]]
@@ -68,6 +69,10 @@ class Kernel:
     def unavailable(self, device: torch.device) -> list[str]:
         """Why no call at all can run on `device`."""
         return ask(self.requires, device)
+
+    def slow_to_start(self) -> list[str]:
+        """Why its first call would take minutes."""
+        return ask(self.slow_start)
 
     def refusals(self, call: Call, *, capturing: bool = False) -> list[str]:
         """Every reason why this kernel cannot take `call`."""
@@ -101,13 +106,14 @@ def kernel(
     requires: Callable[[torch.device], Iterable[str]] = _nothing,
     declines: Callable[[Any], Iterable[str]] = _nothing,
     slow_start: Callable[[], Iterable[str]] = _nothing,
+    specialize: Callable[[Any], Callable[[Any], None]] | None = None,
     graph_safe: bool = False,
     batch_invariant: bool = False,
 ) -> Callable[[Function], Function]:
     """Declare a function of one argument, `call`, as an implementation of the hook `op`.
 
-    The answers of `preference` and `declines` are cached. They may depend on the call's options and on its tensors'
-    shapes, strides, dtypes, device and alignment up to 128 bytes, and on nothing else.
+    The answers of `preference`, `declines` and `specialize` are cached. They may depend on the call's scalars, on its
+    tensors' shapes, strides, dtypes and device, on alignment up to 128 bytes (but not of lengths), and on nothing else.
 
     Args:
         preference: A `Preference`, or a function from the call to one.
@@ -115,6 +121,8 @@ def kernel(
         requires: Yields what a device, or the installation, lacks for it to run at all.
         declines: Yields its reasons against a call, each with the actual and the accepted value.
         slow_start: Yields why its first call would take minutes. The suite and the benchmark then run it only by name.
+        specialize: Given a call, returns a function that stands in for this one on all calls like it. That takes
+            planning and compiling off the hot path. It must not keep the call's tensors.
         graph_safe: Claims that it can be captured in a graph and replayed with new lengths.
         batch_invariant: Claims that a row's result does not depend on the rest of the batch.
     """
@@ -125,6 +133,7 @@ def kernel(
             backend=backend,
             name=name,
             function=function,
+            specialize=specialize,
             preference=preference,
             options=frozenset(options),
             requires=requires,

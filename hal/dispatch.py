@@ -1,20 +1,20 @@
 """The way from a validated call to a kernel's function."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hal import checking
 from hal.choice import Explanation, choose
 from hal.declarations import Kernel, Platform
 from hal.errors import InvalidInput, Unsupported
-from hal.ops import Call, Signature
+from hal.ops import Call, Operation
 from hal.settings import Settings
 
 logger = logging.getLogger("hal")
 
-# Prefill brings new shapes for as long as a server runs, so the cache of choices must have an end.
-MAX_CHOICES = 4096
+# Prefill brings new shapes for as long as a server runs, so the table of routes must have an end.
+MAX_ROUTES = 4096
 
 
 class Dispatcher:
@@ -28,25 +28,26 @@ class Dispatcher:
         self._fallbacks = {} if settings.strict else {kernel.op: kernel for kernel in reference}
         self._forced = {k.op: k.name for k in kernels if (k.op, k.name) in settings.forced}
         self._always_check = settings.always_check
-        self._choices: dict[tuple[Signature, str | None], Callable[[Any], None]] = {}
+        self._workspace_bytes = settings.workspace_bytes
         self._warned: set[str] = set()
+        self.routes: dict[Hashable, Callable[..., Any]] = {}
+        """By a call's signature and its `kernel` argument: the way to its kernel, past validation and choice."""
 
-    def run(self, call: Call, signature: Signature, name: str | None) -> None:
-        key = signature, name
-        try:
-            function = self._choices[key]
-        except (KeyError, TypeError):  # the second is an unhashable name, which `_resolve` reports
-            function = None
-        if function is None:
-            function = self._resolve(call, name)
-            if len(self._choices) >= MAX_CHOICES:
-                self._choices.clear()
-            self._choices[key] = function
+    def run(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
+        """The whole way, for a call that has no route yet or whose values are to be checked."""
+        call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
+        function = self._resolve(call, name)
+        if not self._always_check:
+            if len(self.routes) >= MAX_ROUTES:
+                self.routes.clear()
+            self.routes[operation.signature(**arguments), name] = operation.repeater(call, function, arguments)
         if (self._always_check or checking.active.get()) and not self._platform.is_capturing():
             call.check_values()
         function(call)
+        return call.out
 
-    def explain(self, call: Call, name: str | None) -> Explanation:
+    def explain(self, operation: Operation, name: str | None, **arguments: Any) -> Explanation:
+        call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
         return self._choose(call, name, self._platform.is_capturing())
 
     def _choose(self, call: Call, name: str | None, capturing: bool) -> Explanation:
@@ -67,11 +68,12 @@ class Dispatcher:
         kernel = self._insist(call, name, capturing=False)
         if call.is_empty():
             return type(call).fill_empty
+        function = kernel.specialize(call) if kernel.specialize else kernel.function
         if kernel.graph_safe:
-            return kernel.function
+            return function
 
         def guarded(call: Call) -> None:
-            (self._insist(call, name, capturing=True) if self._platform.is_capturing() else kernel).function(call)
+            (self._insist(call, name, capturing=True).function if self._platform.is_capturing() else function)(call)
 
         return guarded
 

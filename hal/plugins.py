@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 import pluggy
 
 from hal import hookspecs
-from hal.declarations import CONTRACT_VERSION, Kernel, Platform
+from hal.declarations import CONTRACT_VERSION, Kernel, Platform, ask
 from hal.errors import summarize
 
 # Listed here and not as entry points, so that a bare copy of the tree works.
@@ -88,5 +88,6 @@ def _kernels(manager: pluggy.PluginManager, plugin: object) -> Iterator[Kernel]:
                 raise TypeError(
                     f"{function.__name__} must take one argument, `call`, got {inspect.signature(function)}"
                 )
-            # pluggy's copy of the function is bound, if the plugin is an object.
-            yield dataclasses.replace(function.hal_kernel, function=function)
+            # pluggy's copy of the function is bound if the plugin is an object. What a device lacks is asked only once.
+            requires = functools.cache(functools.partial(ask, function.hal_kernel.requires))
+            yield dataclasses.replace(function.hal_kernel, function=function, requires=requires)

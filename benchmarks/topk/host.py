@@ -1,16 +1,20 @@
-"""The host's time for an eager call. hal's own share is what a call takes beyond the bare compiled launch."""
+"""The host's time for an eager call. hal's share is all but the bare compiled launch and torch's allocation."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from unittest import mock
 
 import torch
 
+import hal
 from benchmarks.report import Row, Table, at_most, column
 from benchmarks.topk.run import Run, label
 from hal.bench import timing
 from hal.bench.topk import Shape, Topk
-from hal.ops.topk import prepare
+from hal_cuda.topk.cute import launch
+from hal_cuda.topk.cute.sizes import Variant
 
 SHAPES = (Shape(1, 8192), Shape(16, 131072), Shape(256, 8192))
 CPU_SHAPES = (Shape(1, 64, 8),)
@@ -38,11 +42,7 @@ def _row(run: Run, shape: Shape) -> Row:
         "allocating": lambda: backend.topk(scores, k, ends=ends),
     }
     if kernel in ("cooperative", "persistent"):
-        from hal_cuda.topk.cute.launch import bind
-
-        call, _ = prepare(scores, k, ends, None, 1, True, "any", None, out, backend.workspace_bytes)
-        function, arguments = bind(call, kernel == "cooperative")
-        ways["bare launch"] = lambda: function(*arguments)
+        ways["bare launch"] = _bare_launch(workload, kernel)
     for name, way in ways.items():
         out.fill_(-2)
         result = way()
@@ -50,11 +50,27 @@ def _row(run: Run, shape: Shape) -> Row:
             out.copy_(result)
         workload.check()
 
+    ways["torch's allocation"] = lambda: scores.new_empty(shape.rows, k, dtype=torch.int32)
+
     times = _host_us(ways, run.device)
     row = label(shape) | {"kernel": kernel} | {f"{name} µs": us for name, us in times.items()}
-    if bare := times.pop("bare launch", None):
-        row |= {f"hal's share {name} µs": us - bare for name, us in times.items()}
+    if bare := times.get("bare launch"):
+        row["hal's share with out= µs"] = times["with out="] - bare
+        row["hal's share allocating µs"] = times["allocating"] - bare - times["torch's allocation"]
     return row
+
+
+def _bare_launch(workload: Topk, kernel: str) -> Callable[[], object]:
+    """The compiled function, on the arguments that a real call hands to it."""
+    load, launches = launch.load, []
+
+    def spy(variant: Variant) -> Callable[..., None]:
+        return lambda *arguments: launches.append(functools.partial(load(variant), *arguments))
+
+    with mock.patch.object(launch, "load", spy):
+        backend = hal.Registry().get_backend("cuda")
+        backend.topk(workload.inputs[-1], workload.shape.k, ends=workload.ends, out=workload.out, kernel=kernel)
+    return launches[0]
 
 
 def _host_us(ways: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:

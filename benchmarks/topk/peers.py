@@ -11,7 +11,6 @@ import torch
 import hal
 from hal.bench import timing
 from hal.bench.topk import Topk
-from hal.declarations import ask
 from hal.errors import summarize
 
 Peer: TypeAlias = Callable[[torch.Tensor], object]
@@ -79,7 +78,7 @@ class Peers:
         reasons = [f"backend {self._backend.name} has no such kernel"]
         for kernel in self._backend.kernels:
             if (kernel.op, kernel.name) == ("topk", "flashinfer"):
-                reasons = kernel.unavailable(self._backend.device) or ask(kernel.slow_start)
+                reasons = kernel.unavailable(self._backend.device) or kernel.slow_to_start()
         if not reasons:
             try:
                 return importlib.import_module("flashinfer")

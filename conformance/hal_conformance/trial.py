@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import hal
-from hal.declarations import ask
 from hal_conformance.devices import Device, device_for
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem
@@ -36,7 +35,7 @@ class Target:
 
     @functools.cached_property
     def slow_start(self) -> str:
-        return "; ".join(ask(self.kernel.slow_start)) if self.kernel and not self.unavailable else ""
+        return "; ".join(self.kernel.slow_to_start()) if self.kernel and not self.unavailable else ""
 
     @functools.cached_property
     def ran_on(self) -> str:

@@ -16,7 +16,6 @@ from hal.bench import timing
 from hal.bench.runner import WORKLOADS, measure
 from hal.cli import output
 from hal.cli.output import plain
-from hal.declarations import ask
 
 FORMAT_VERSION = 1
 
@@ -67,7 +66,7 @@ def _select(backend: hal.Backend, op: str | None, name: str | None) -> tuple[lis
     for kernel in offered:
         if name in (None, kernel.name):
             reasons = kernel.unavailable(backend.device)
-            if not reasons and name is None and (slow := ask(kernel.slow_start)):
+            if not reasons and name is None and (slow := kernel.slow_to_start()):
                 reasons = [*slow, f"ask for it with --kernel {kernel.name}"]
             if reasons:
                 skipped.append({"op": kernel.op, "kernel": kernel.name, "reason": "; ".join(reasons)})

@@ -10,7 +10,6 @@ from rich.text import Text
 import hal
 from hal.cli import output
 from hal.cli.output import plain
-from hal.declarations import ask
 from hal.errors import summarize
 
 FORMAT_VERSION = 1
@@ -67,7 +66,7 @@ def _kernel(kernel: hal.Kernel, devices: Sequence[str]) -> dict[str, Any]:
         "runs_on": runs_on,
         "unavailable": {device: against for device, against in reasons.items() if against},
         "automatic": callable(kernel.preference) or kernel.preference > hal.Preference.BY_NAME,
-        "slow_start": ask(kernel.slow_start) if runs_on else [],
+        "slow_start": kernel.slow_to_start() if runs_on else [],
         "options": sorted(kernel.options),
         "graph_safe": kernel.graph_safe,
         "batch_invariant": kernel.batch_invariant,

@@ -1,15 +1,9 @@
-"""One module per operation: the record that its kernels receive, and the validation that makes it.
+"""One module per operation: the record that its kernels receive, and how a call's arguments become that record."""
 
-A module's `prepare` takes the arguments of the `Backend` method and returns the record with its signature: a hashable
-summary of everything that the choice of a kernel may depend on.
-"""
-
-from collections.abc import Hashable
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
 import torch
-
-Signature: TypeAlias = Hashable
 
 
 class Call(Protocol):
@@ -21,6 +15,9 @@ class Call(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def out(self) -> Any: ...
+
     def options(self) -> dict[str, str]:
         """The options that this call sets, each with the words for it in a refusal."""
 
@@ -31,3 +28,14 @@ class Call(Protocol):
         """Whether there is no input to read, so that `fill_empty` stands in for the kernel."""
 
     def fill_empty(self) -> None: ...
+
+
+class Operation(NamedTuple):
+    """Calls with one signature are all valid or all not, and take the same kernel, so only the first is looked at."""
+
+    signature: Callable[..., Hashable]
+    """From the arguments of the `Backend` method. It may raise anything if they are malformed."""
+    prepare: Callable[..., Call]
+    """From the same and `workspace_bytes`. It validates them, and allocates the output if none is given."""
+    repeater: Callable[..., Callable[..., Any]]
+    """From a first call, its kernel's function and its arguments: what runs later calls, given just their tensors."""

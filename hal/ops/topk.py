@@ -1,12 +1,13 @@
 """The record of a top-k call, and its validation. `hal.hookspecs.topk` has the contract."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from hal.errors import InvalidInput
-from hal.ops import Signature
-from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, integer, layout, output_layout
+from hal.ops import Operation
+from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_output, check_tensor, integer
 
 Order: TypeAlias = Literal["any", "index"]
 
@@ -96,27 +97,22 @@ def prepare(
     max_len: int | None,
     out: torch.Tensor | None,
     workspace_bytes: int,
-) -> tuple[TopkCall, Signature]:
-    scores_layout = layout("scores", scores, FLOATS, None)
-    shape, device = scores_layout[0], scores.device
-    if len(shape) != 2 or shape[1] > INT32_MAX:
-        raise InvalidInput(f"scores must have shape [rows, columns], with columns below 2^31, got {list(shape)}")
-    rows, columns = shape
+) -> TopkCall:
+    check_tensor("scores", scores, FLOATS, None)
+    if scores.ndim != 2 or scores.shape[1] > INT32_MAX:
+        raise InvalidInput(f"scores must have shape [rows, columns], with columns below 2^31, got {list(scores.shape)}")
+    (rows, columns), device = scores.shape, scores.device
     k = integer("k", k, 1)
     next_n = integer("next_n", next_n, 1)
     max_len = columns if max_len is None else min(columns, integer("max_len", max_len, 0))
-    if stable is not True and stable is not False:
+    if not isinstance(stable, bool):
         raise InvalidInput(f"stable must be True or False, got {stable!r}")
     if order not in ("any", "index"):
         raise InvalidInput(f"order must be 'any' or 'index', got {order!r}")
 
-    ends_layout = starts_layout = out_layout = None
-    count = rows
     if ends is not None:
-        ends_layout = layout("ends", ends, INDICES, device)
-        if len(ends_layout[0]) != 1:
-            ends = ends.reshape(-1)
-        count = ends.numel()
+        check_tensor("ends", ends, INDICES, device)
+    count = rows if ends is None else ends.numel()
     if count == rows:
         next_n = 1
     elif count * next_n != rows:
@@ -124,15 +120,63 @@ def prepare(
             f"ends must hold one end per row or one length per next_n rows, got {count} for {rows} rows and {next_n=}"
         )
     if starts is not None:
-        starts_layout = layout("starts", starts, INDICES, device)
+        check_tensor("starts", starts, INDICES, device)
         if starts.numel() != rows:
             raise InvalidInput(f"starts must hold one value per row, got {starts.numel()} for {rows} rows")
-        if len(starts_layout[0]) != 1:
-            starts = starts.reshape(-1)
     if out is None:
         out = torch.empty(rows, k, dtype=torch.int32, device=device)
     else:
-        out_layout = output_layout("out", out, (rows, k), torch.int32, device)
+        check_output("out", out, (rows, k), torch.int32, device)
+    return TopkCall(scores, k, _flat(ends), _flat(starts), next_n, stable, order, max_len, out, workspace_bytes)
 
-    call = TopkCall(scores, k, ends, starts, next_n, stable, order, max_len, out, workspace_bytes)
-    return call, ("topk", device, scores_layout, ends_layout, starts_layout, out_layout, k, stable, order, max_len)
+
+def _flat(values: torch.Tensor | None) -> torch.Tensor | None:
+    return None if values is None else values.flatten()
+
+
+# What follows is all that a repeated call runs. It is spelled out because a helper's call would add a tenth to it.
+
+
+def signature(
+    scores: torch.Tensor,
+    k: int,
+    ends: torch.Tensor | None,
+    starts: torch.Tensor | None,
+    next_n: int,
+    stable: bool,
+    order: Order,
+    max_len: int | None,
+    out: torch.Tensor | None,
+) -> tuple[object, ...]:
+    return (
+        "topk",
+        scores.shape, scores.stride(), scores.dtype, scores.device, scores.data_ptr() & 127,
+        ends is None or (ends.shape, ends.stride(), ends.dtype, ends.get_device()),
+        starts is None or (starts.shape, starts.stride(), starts.dtype, starts.get_device()),
+        out is None or (out.shape, out.stride(), out.dtype, out.get_device(), out.data_ptr() & 127),
+        k, next_n, stable, order, max_len,
+        type(k), type(next_n), type(stable), type(max_len),  # 1.0 and True equal 1, but are not valid for it
+    )  # fmt: skip
+
+
+def repeater(
+    first: TopkCall, function: Callable[[TopkCall], None], arguments: Mapping[str, Any]
+) -> Callable[..., torch.Tensor]:
+    k, next_n, stable, order, max_len = first.k, first.next_n, first.stable, first.order, first.max_len
+    rows, workspace_bytes, new = len(first.out), first.workspace_bytes, tuple.__new__
+    flatten = any(arguments[name] is not None and arguments[name].ndim != 1 for name in ("ends", "starts"))
+
+    def repeat(
+        scores: torch.Tensor, ends: torch.Tensor | None, starts: torch.Tensor | None, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        if flatten:
+            ends, starts = _flat(ends), _flat(starts)
+        if out is None:
+            out = scores.new_empty(rows, k, dtype=torch.int32)
+        function(new(TopkCall, (scores, k, ends, starts, next_n, stable, order, max_len, out, workspace_bytes)))
+        return out
+
+    return repeat
+
+
+OPERATION = Operation(signature, prepare, repeater)

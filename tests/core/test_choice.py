@@ -187,7 +187,7 @@ def test_a_choice_is_made_anew_when_anything_it_may_depend_on_differs(acme, chan
 
 
 def test_old_choices_are_forgotten_so_that_memory_stays_bounded(acme, scores, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_CHOICES", 2)
+    monkeypatch.setattr(dispatch, "MAX_ROUTES", 2)
     asked = []
     acme.kernel("only", declines=lambda call: asked.append(call.k) or ())
     backend = acme.backend()

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import hal
-from hal.ops.topk import prepare
 from hal_conformance.topk import patterns
 from hal_conformance.topk.verify import verify
 
@@ -63,16 +62,13 @@ def test_sanitizer_finds_nothing(kernel, tool):
 @pytest.mark.parametrize("kernel", ["cooperative", "persistent"])
 def test_a_missed_estimate_changes_nothing(kernel, deviations, monkeypatch):
     need(kernel)
-    from hal_cuda import platform
     from hal_cuda.topk.cute import launch, sift
     from hal_cuda.topk.cute.kernel import compile_variant
 
-    scores, clustered = mixed_rows(8, 100_003, 2048), kernel == "cooperative"
-    call, _ = prepare(scores, 2048, None, None, 1, True, "any", None, None, 0)
-    _, arguments = launch.bind(call, clustered)
     monkeypatch.setattr(sift, "DEVIATIONS", deviations)
-    compile_variant(launch.variant_for(platform.gpu(scores.device), scores.dtype, clustered, False, 8))(*arguments)
-    verify(call.out, scores, 2048)
+    monkeypatch.setattr(launch, "load", compile_variant)  # past the cache
+    scores = mixed_rows(8, 100_003, 2048)
+    verify(hal.Registry().get_backend("cuda").topk(scores, 2048, kernel=kernel), scores, 2048)
 
 
 @pytest.mark.parametrize(

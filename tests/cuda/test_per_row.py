@@ -44,7 +44,7 @@ def test_compiles(arch, dtype, aligned):
 
 
 def key(scores, k=8, ends=None, starts=None, next_n=1, order="any"):
-    return specialization(prepare(scores, k, ends, starts, next_n, True, order, None, None, 0)[0])
+    return specialization(prepare(scores, k, ends, starts, next_n, True, order, None, None, 0))
 
 
 def test_only_dtype_and_alignment_reach_the_compile_key():

@@ -1,5 +1,6 @@
 """`cooperative`: a cluster of blocks per row, for few long rows. `cute.kernel` has the idea and the device code."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -8,7 +9,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.topk import ALL_OPTIONS
 from hal_cuda.topk.cute import sizes
-from hal_cuda.topk.cute.launch import bind
+from hal_cuda.topk.cute.launch import specialize
 
 # Two blocks save so little on a row that they need one longer than this to pay for the handover.
 SHORT_FOR_A_PAIR = 65536
@@ -23,7 +24,7 @@ def _requires(device: torch.device) -> Iterator[str]:
 
 def _preference(call: hal.TopkCall) -> int:
     """Above `persistent` where that would leave half of the multiprocessors idle on long rows."""
-    if any(_requires(call.device)):
+    if any(platform.needs_gpu(call.device, 90)):
         return hal.Preference.TUNED
     rows = max(1, call.scores.shape[0])
     multiprocessors = platform.gpu(call.device).multiprocessors
@@ -39,9 +40,9 @@ def _preference(call: hal.TopkCall) -> int:
     preference=_preference,
     options=ALL_OPTIONS,
     requires=_requires,
+    specialize=functools.partial(specialize, clustered=True),
     graph_safe=True,
     batch_invariant=True,
 )
 def cooperative(call: hal.TopkCall) -> None:
-    function, arguments = bind(call, True)
-    function(*arguments)
+    specialize(call, clustered=True)(call)

@@ -1,5 +1,6 @@
 """`persistent`: one block per row, for many rows or short ones. `cute.kernel` has the idea and the device code."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -7,7 +8,7 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.topk import ALL_OPTIONS
-from hal_cuda.topk.cute.launch import bind
+from hal_cuda.topk.cute.launch import specialize
 
 
 def _requires(device: torch.device) -> Iterator[str]:
@@ -22,9 +23,9 @@ def _requires(device: torch.device) -> Iterator[str]:
     preference=hal.Preference.TUNED,
     options=ALL_OPTIONS,
     requires=_requires,
+    specialize=functools.partial(specialize, clustered=False),
     graph_safe=True,
     batch_invariant=True,
 )
 def persistent(call: hal.TopkCall) -> None:
-    function, arguments = bind(call, False)
-    function(*arguments)
+    specialize(call, clustered=False)(call)

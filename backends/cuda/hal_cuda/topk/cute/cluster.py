@@ -19,12 +19,11 @@ def _barriers(smem: Shared) -> tuple[cute.Pointer, cute.Pointer]:
 
 
 @cute.jit
-def open_barriers(parts: Int32, smem: Shared) -> None:
+def open_barriers(smem: Shared) -> None:
     counted, gathered = _barriers(smem)
     if thread() == 0:
         cute.arch.mbarrier_init(counted, 1)
         cute.arch.mbarrier_init(gathered, 1)
-        cute.arch.mbarrier_arrive_and_expect_tx(counted, 4 * parts)
         cute.arch.mbarrier_init_fence()
     cute.arch.cluster_arrive_relaxed()
 
@@ -38,6 +37,8 @@ def await_barriers() -> None:
 def share_counts(count: Int32, part: Int32, parts: Int32, smem: Shared) -> tuple[Int32, Int32]:
     """The survivors of the blocks before this one, and of all."""
     counted, _ = _barriers(smem)
+    if thread() == 0:
+        cute.arch.mbarrier_arrive_and_expect_tx(counted, 4 * parts)
     if thread() < parts:
         cute.arch.store_async_dsmem(smem.counts + part, count, counted, thread())
     cute.arch.mbarrier_wait(counted, 0)

@@ -101,7 +101,7 @@ def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Pl
     row = Row(window, part, plan.parts) if const_expr(clustered) else Row(window)
     sample_words, row_words = fetch_first(sample), fetch_first(row)
     if const_expr(clustered):
-        cluster.open_barriers(plan.parts, smem)
+        cluster.open_barriers(smem)
     threshold, high = estimate(sample, sample_words, result.k, smem)  # the same in every block of a cluster
     if const_expr(clustered):
         cluster.await_barriers()

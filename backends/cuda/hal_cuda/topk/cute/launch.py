@@ -1,6 +1,5 @@
 """From a call to a compiled kernel and its arguments."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -8,25 +7,9 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.topk.cute import sizes
-from hal_cuda.topk.cute.sizes import Plan, Variant
+from hal_cuda.topk.cute.sizes import Variant
 
 ABSENT = 0, 0, 0
-
-
-def bind(call: hal.TopkCall, clustered: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
-    """The function switches to the tensors' device and takes torch's current stream by itself."""
-    scores, out, starts, ends = call.scores, call.out, call.starts, call.ends
-    strided = scores.stride(1) != 1 or out.stride(1) != 1
-    function, plan = _prepare(scores.device, scores.dtype, clustered, strided, scores.shape[0], call.max_len, call.k)
-    starts_vector = ABSENT if starts is None else _vector(starts)
-    ends_vector = ABSENT if ends is None else _vector(ends)
-    return function, (scores, out, starts_vector, ends_vector, call.next_n, call.order == "index", plan)
-
-
-def _vector(values: torch.Tensor) -> tuple[int, int, int]:
-    """The fields of `bounds.Indices`."""
-    itemsize = values.itemsize
-    return values.data_ptr(), values.stride(0) * itemsize, itemsize >> 3
 
 
 def variant_for(gpu: platform.Gpu, dtype: torch.dtype, clustered: bool, strided: bool, rows: int) -> Variant:
@@ -34,14 +17,31 @@ def variant_for(gpu: platform.Gpu, dtype: torch.dtype, clustered: bool, strided:
     return Variant(dtype, gpu.arch, clustered, crowded, strided)
 
 
-@functools.lru_cache(maxsize=4096)
-def _prepare(
-    device: torch.device, dtype: torch.dtype, clustered: bool, strided: bool, rows: int, max_len: int, k: int
-) -> tuple[Callable[..., None], Plan]:
-    from hal_cuda.dsl.cache import load
+def specialize(call: hal.TopkCall, clustered: bool) -> Callable[[hal.TopkCall], None]:
+    gpu, rows = platform.gpu(call.device), len(call.scores)
+    strided = call.scores.stride(1) != 1 or call.out.stride(1) != 1
+    variant = variant_for(gpu, call.scores.dtype, clustered, strided, rows)
+    parts = sizes.parts_for(rows, call.max_len, gpu.multiprocessors) if clustered else 1
+    plan = tuple(sizes.plan(variant, parts, call.max_len, call.k, gpu.shared_bytes))
+    compiled, next_n, ordered = load(variant), call.next_n, call.order == "index"
+    (starts_stride, starts_wide), (ends_stride, ends_wide) = _spacing(call.starts), _spacing(call.ends)
+
+    def launch(call: hal.TopkCall) -> None:
+        starts = ABSENT if call.starts is None else (call.starts.data_ptr(), starts_stride, starts_wide)
+        ends = ABSENT if call.ends is None else (call.ends.data_ptr(), ends_stride, ends_wide)
+        compiled(call.scores, call.out, starts, ends, next_n, ordered, plan)
+
+    return launch
+
+
+def load(variant: Variant) -> Callable[..., None]:
+    """The result switches to its tensors' device, and takes torch's current stream there."""
+    from hal_cuda.dsl import cache
     from hal_cuda.topk.cute.kernel import compile_variant
 
-    gpu = platform.gpu(device)
-    variant = variant_for(gpu, dtype, clustered, strided, rows)
-    parts = sizes.parts_for(rows, max_len, gpu.multiprocessors) if clustered else 1
-    return load(compile_variant, variant), sizes.plan(variant, parts, max_len, k, gpu.shared_bytes)
+    return cache.load(compile_variant, variant)
+
+
+def _spacing(values: torch.Tensor | None) -> tuple[int, int]:
+    """The fields of `bounds.Indices` after the address."""
+    return (0, 0) if values is None else (values.stride(0) * values.itemsize, int(values.dtype == torch.int64))
