@@ -9,8 +9,6 @@ from hal_cuda import platform
 from hal_cuda.topk.cute import sizes
 from hal_cuda.topk.cute.sizes import Variant
 
-ABSENT = 0, 0, 0
-
 
 def variant_for(gpu: platform.Gpu, dtype: torch.dtype, clustered: bool, strided: bool, rows: int) -> Variant:
     crowded = rows > gpu.multiprocessors and not clustered and not strided
@@ -18,17 +16,19 @@ def variant_for(gpu: platform.Gpu, dtype: torch.dtype, clustered: bool, strided:
 
 
 def specialize(call: hal.TopkCall, clustered: bool) -> Callable[[hal.TopkCall], None]:
+    from tvm_ffi import convert  # a tuple would be converted again at every launch
+
     gpu, rows = platform.gpu(call.device), len(call.scores)
     strided = call.scores.stride(1) != 1 or call.out.stride(1) != 1
     variant = variant_for(gpu, call.scores.dtype, clustered, strided, rows)
     parts = sizes.parts_for(rows, call.max_len, gpu.multiprocessors) if clustered else 1
-    plan = tuple(sizes.plan(variant, parts, call.max_len, call.k, gpu.shared_bytes))
+    plan, absent = convert(sizes.plan(variant, parts, call.max_len, call.k, gpu.shared_bytes)), convert((0, 0, 0))
     compiled, next_n, ordered = load(variant), call.next_n, call.order == "index"
     (starts_stride, starts_wide), (ends_stride, ends_wide) = _spacing(call.starts), _spacing(call.ends)
 
     def launch(call: hal.TopkCall) -> None:
-        starts = ABSENT if call.starts is None else (call.starts.data_ptr(), starts_stride, starts_wide)
-        ends = ABSENT if call.ends is None else (call.ends.data_ptr(), ends_stride, ends_wide)
+        starts = absent if call.starts is None else (call.starts.data_ptr(), starts_stride, starts_wide)
+        ends = absent if call.ends is None else (call.ends.data_ptr(), ends_stride, ends_wide)
         compiled(call.scores, call.out, starts, ends, next_n, ordered, plan)
 
     return launch
