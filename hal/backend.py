@@ -1,11 +1,12 @@
 """The object that an engine calls. Each method validates, allocates and dispatches, the same way for all backends."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from hal import checking, tracing
 from hal.choice import Explanation
@@ -13,9 +14,8 @@ from hal.declarations import Kernel, Platform
 from hal.dispatch import Dispatcher
 from hal.errors import InvalidInput
 from hal.ops import topk
+from hal.ops.catalogue import OPERATIONS
 from hal.settings import Settings
-
-OPERATIONS = {"topk": topk.OPERATION}
 
 is_checking = checking.active.get
 
@@ -38,11 +38,27 @@ class Backend:
         self.platform = platform
         self.device = device  # where to allocate for it; a call runs wherever its tensors are
         self.kernels = kernels
-        self.strict = settings.strict
-        self.workspace_bytes = settings.workspace_bytes
+        self._settings = settings
         self._dispatcher = Dispatcher(platform, kernels, reference, settings)
         self._routes: Mapping[Hashable, Callable[..., torch.Tensor]] = self._dispatcher.routes
-        self._handle = tracing.enrol(self)
+        self._handle = tracing.enrol(self._dispatcher)
+
+    @property
+    def strict(self) -> bool:
+        return self._settings.strict
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._settings.workspace_bytes
+
+    def __deepcopy__(self, memo: object) -> "Backend":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "Backend"], tuple[str]]:
+        """A model that holds a backend can be pickled: it gets the one of that name where it is loaded."""
+        from hal.registry import get_backend
+
+        return functools.partial(get_backend, strict=self.strict, workspace_bytes=self.workspace_bytes), (self.name,)
 
     def __repr__(self) -> str:
         return f"<hal.Backend {self.name} on {self.device}>"
@@ -71,8 +87,8 @@ class Backend:
             order: "index" sorts each row ascending, so that the bytes are the same too.
             max_len: An upper bound on the windows' lengths. It only guides the choice of kernel.
         """
-        if is_compiling():
-            return tracing.topk(self._handle, scores, k, ends, starts, next_n, stable, order, max_len, kernel, out)
+        if is_dynamo_compiling() or is_exporting():  # `is_compiling` is also true while another thread compiles
+            return tracing.topk(self._handle, kernel, scores, k, ends, starts, next_n, stable, order, max_len, out)
         try:
             route = self._routes[topk.signature(scores, k, ends, starts, next_n, stable, order, max_len, out), kernel]
         except Exception:  # new, or malformed in a way that validation will put into words
@@ -89,6 +105,9 @@ class Backend:
         """Which kernel `op` would run with these arguments, and why each other would not. Runs nothing."""
         if op not in OPERATIONS:
             raise InvalidInput(f"op must be one of {list(OPERATIONS)}, got {op!r}")
-        bound = inspect.signature(getattr(self, op)).bind(*args, **kwargs)
+        try:
+            bound = inspect.signature(getattr(self, op)).bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidInput(f"the arguments must be those of {op}: {error}") from None
         bound.apply_defaults()
         return self._dispatcher.explain(OPERATIONS[op], bound.arguments.pop("kernel"), **bound.arguments)

@@ -16,7 +16,7 @@ CONTRACT_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker("hal")
 
-Function = TypeVar("Function", bound=Callable[..., None])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Preference(enum.IntEnum):
@@ -56,8 +56,8 @@ class Kernel:
     op: str
     backend: str
     name: str
-    function: Callable[[Any], None]
-    specialize: Callable[[Any], Callable[[Any], None]] | None
+    function: Callable[[Any], Any]
+    specializes: bool
     preference: int | Callable[[Any], int]
     options: frozenset[str]
     requires: Callable[[torch.device], Iterable[str]]
@@ -83,6 +83,11 @@ class Kernel:
             reasons.append("cannot be captured in a graph")
         return reasons
 
+    def bind(self, call: Call) -> Callable[[Any], None]:
+        """What runs `call`, and every other with its signature."""
+        function: Callable[[Any], None] = self.function(call) if self.specializes else self.function
+        return function
+
     def preference_for(self, call: Call) -> int:
         return self.preference(call) if callable(self.preference) else self.preference
 
@@ -106,14 +111,15 @@ def kernel(
     requires: Callable[[torch.device], Iterable[str]] = _nothing,
     declines: Callable[[Any], Iterable[str]] = _nothing,
     slow_start: Callable[[], Iterable[str]] = _nothing,
-    specialize: Callable[[Any], Callable[[Any], None]] | None = None,
+    specializes: bool = False,
     graph_safe: bool = False,
     batch_invariant: bool = False,
 ) -> Callable[[Function], Function]:
     """Declare a function of one argument, `call`, as an implementation of the hook `op`.
 
-    The answers of `preference`, `declines` and `specialize` are cached. They may depend on the call's scalars, on its
-    tensors' shapes, strides, dtypes and device, on alignment up to 128 bytes (but not of lengths), and on nothing else.
+    The answers of `preference` and `declines` are cached, and so is the function's if it `specializes`. They may depend
+    on the record's scalars, on its tensors' shapes, strides, dtypes and device, and on the alignment of those that hold
+    scores, activations or results, up to 128 bytes. They may depend on nothing else.
 
     Args:
         preference: A `Preference`, or a function from the call to one.
@@ -121,8 +127,8 @@ def kernel(
         requires: Yields what a device, or the installation, lacks for it to run at all.
         declines: Yields its reasons against a call, each with the actual and the accepted value.
         slow_start: Yields why its first call would take minutes. The suite and the benchmark then run it only by name.
-        specialize: Given a call, returns a function that stands in for this one on all calls like it. That takes
-            planning and compiling off the hot path. It must not keep the call's tensors.
+        specializes: The function does not run the call, but returns a function that runs all calls like it. That takes
+            planning and compiling off the hot path. The result must not keep the call's tensors.
         graph_safe: Claims that it can be captured in a graph and replayed with new lengths.
         batch_invariant: Claims that a row's result does not depend on the rest of the batch.
     """
@@ -133,9 +139,9 @@ def kernel(
             backend=backend,
             name=name,
             function=function,
-            specialize=specialize,
+            specializes=specializes,
             preference=preference,
-            options=frozenset(options),
+            options=frozenset([options] if isinstance(options, str) else options),
             requires=requires,
             declines=declines,
             slow_start=slow_start,

@@ -68,12 +68,12 @@ class Dispatcher:
         kernel = self._insist(call, name, capturing=False)
         if call.is_empty():
             return type(call).fill_empty
-        function = kernel.specialize(call) if kernel.specialize else kernel.function
+        function = kernel.bind(call)
         if kernel.graph_safe:
             return function
 
         def guarded(call: Call) -> None:
-            (self._insist(call, name, capturing=True).function if self._platform.is_capturing() else function)(call)
+            (self._insist(call, name, capturing=True).bind(call) if self._platform.is_capturing() else function)(call)
 
         return guarded
 

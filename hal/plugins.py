@@ -12,6 +12,7 @@ import pluggy
 from hal import hookspecs
 from hal.declarations import CONTRACT_VERSION, Kernel, Platform, ask
 from hal.errors import summarize
+from hal.ops.catalogue import OPERATIONS
 
 # Listed here and not as entry points, so that a bare copy of the tree works.
 BUILT_IN = ("hal_reference", "hal_cuda")
@@ -69,6 +70,8 @@ class Plugins:
             if platforms.setdefault(platform.name, platform) is not platform:
                 raise ValueError(f"there already is a backend named {platform.name!r}")
         kernels, own = dict(self.kernels), list(_kernels(manager, plugin))
+        if not own and platforms == self.platforms:
+            raise ValueError("declares neither a backend nor a kernel; does it ask hal for a backend while importing?")
         for kernel in own:
             if kernels.setdefault((kernel.backend, kernel.op, kernel.name), kernel) is not kernel:
                 raise ValueError(f"backend {kernel.backend} already has a {kernel.op} kernel named {kernel.name!r}")
@@ -88,6 +91,9 @@ def _kernels(manager: pluggy.PluginManager, plugin: object) -> Iterator[Kernel]:
                 raise TypeError(
                     f"{function.__name__} must take one argument, `call`, got {inspect.signature(function)}"
                 )
+            known = OPERATIONS[hook.name].options
+            if unknown := sorted(function.hal_kernel.options.difference(known)):
+                raise ValueError(f"the options of {function.__name__} must be among {list(known)}, got {unknown}")
             # pluggy's copy of the function is bound if the plugin is an object. What a device lacks is asked only once.
             requires = functools.cache(functools.partial(ask, function.hal_kernel.requires))
             yield dataclasses.replace(function.hal_kernel, function=function, requires=requires)

@@ -74,7 +74,7 @@ class Registry:
         for platform in candidates:
             info = self._describe(platform)
             if info.available:
-                return platform, device or torch.device(platform.device_type or "cpu")
+                return platform, _present(device, platform) if device else torch.device(platform.device_type or "cpu")
             reasons.append(f"backend {info.name} is not available: {info.reason}")
         raise BackendUnavailable("\n".join([*reasons, *self._load_errors()]))
 
@@ -105,6 +105,15 @@ class Registry:
     def _describe(self, platform: Platform) -> BackendInfo:
         missing = ask(platform.missing)
         return BackendInfo(platform.name, not missing, "; ".join(missing) or None, self._kernels(platform.name))
+
+
+def _present(device: torch.device, platform: Platform) -> torch.device:
+    if device.type in ("cpu", "meta") or platform.execution != "native":
+        return device
+    count = getattr(getattr(torch, device.type, None), "device_count", int)()
+    if (device.index or 0) >= count:
+        raise BackendUnavailable(f"there is no device {device}: torch sees {count} of that type")
+    return device
 
 
 @functools.cache

@@ -4,19 +4,24 @@ Eager calls never come here: an operator's own dispatch costs more host time tha
 """
 
 import itertools
+import math
 import weakref
 from typing import Any
 
 import torch
 
+from hal.dispatch import Dispatcher
+from hal.ops.arguments import integer
+from hal.ops.topk import OPERATION, prepare
+
 # An operator takes tensors and scalars only, so a backend travels as a number.
-_backends: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_dispatchers: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 
-def enrol(backend: object) -> int:
+def enrol(dispatcher: Dispatcher) -> int:
     handle = next(_handles)
-    _backends[handle] = backend
+    _dispatchers[handle] = dispatcher
     return handle
 
 
@@ -34,23 +39,15 @@ def _topk(
     kernel: str | None,
     out: torch.Tensor,
 ) -> None:
-    _backends[handle].topk(
-        scores,
-        k,
-        ends=ends,
-        starts=starts,
-        next_n=next_n,
-        stable=stable,
-        order=order,
-        max_len=max_len,
-        kernel=kernel,
-        out=out,
-    )
+    options = {"next_n": next_n, "stable": stable, "order": order, "max_len": max_len}
+    _dispatchers[handle].run(OPERATION, kernel, scores=scores, k=k, ends=ends, starts=starts, out=out, **options)
 
 
-def topk(handle: int, scores: torch.Tensor, k: int, *rest: Any) -> torch.Tensor:
-    *options, out = rest
-    if out is None:
-        out = torch.empty(scores.shape[0], k, dtype=torch.int32, device=scores.device)
-    _topk(handle, scores.detach(), k, *options, out)
-    return out  # type: ignore[no-any-return]
+def topk(handle: int, kernel: str | None, *arguments: Any) -> torch.Tensor:
+    """Takes the arguments of `prepare`, whose checks must come before torch converts them to the operator's types."""
+    *inputs, max_len, out = arguments
+    call = prepare(*inputs, max_len=None, out=out, workspace_bytes=0)  # type: ignore[misc]
+    bound = None if max_len is None else integer("max_len", max_len, 0, math.inf)  # not rounded, so it stays symbolic
+    scores = call.scores.detach()
+    _topk(handle, scores, call.k, call.ends, call.starts, call.next_n, call.stable, call.order, bound, kernel, call.out)
+    return call.out

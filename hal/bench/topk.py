@@ -50,6 +50,8 @@ class Topk(Workload):
         values: dict[str, Any] = {
             name: text if name == "dtype" else integer(name, int(text), 1) for name, text in fields.items()
         }
+        if not {"rows", "columns"} <= values.keys() <= set(Shape._fields):
+            raise ValueError("it needs rows and columns, and may have k and dtype")
         return Shape(**values)
 
     @classmethod
@@ -75,6 +77,13 @@ class Topk(Workload):
         rows = sorted({last * step // (CHECKED_ROWS - 1) for step in range(CHECKED_ROWS)})
         promises = {name: options[name] for name in ("stable", "order") if name in options}
         verify(self.out[rows], self.inputs[-1][rows], self.k, ends=self.ends[rows], **promises)
+        # The other rows are held against torch, on the device: distinct positions that have the best scores.
+        scores, picks = self.inputs[-1][:, : self.shape.columns], self.out[:, : self.shape.columns].long().sort().values
+        best = scores.topk(picks.shape[1]).values
+        wrong = (picks[:, 0] < 0) | (picks[:, -1] >= scores.shape[1]) | (picks.diff() == 0).any(1)
+        wrong |= (scores.gather(1, picks.clamp(0, scores.shape[1] - 1)).sort(descending=True).values != best).any(1)
+        if wrong.any():
+            raise AssertionError(f"row {int(wrong.nonzero()[0])} does not hold the positions of its best scores")
 
     def _keywords(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return {"ends": self.ends, "out": self.out, **options}

@@ -33,6 +33,8 @@ class Call(Protocol):
 class Operation(NamedTuple):
     """Calls with one signature are all valid or all not, and take the same kernel, so only the first is looked at."""
 
+    options: tuple[str, ...]
+    """All that `Call.options` can name."""
     signature: Callable[..., Hashable]
     """From the arguments of the `Backend` method. It may raise anything if they are malformed."""
     prepare: Callable[..., Call]

@@ -45,10 +45,26 @@ def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return False
 
 
-def integer(name: str, value: object, least: int) -> int:
-    """`value` as a plain int that fits 32 bits. A tensor is refused, as reading it would sync."""
+def integer(name: str, value: object, least: int, most: float = INT32_MAX) -> int:
+    """`value` as a plain int. A tensor is refused, as reading it would sync."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidInput(f"{name} must be an int, got {type(value).__name__}")
-    if not least <= int(value) <= INT32_MAX:
-        raise InvalidInput(f"{name} must be at least {least} and below 2^31, got {value}")
-    return int(value)
+    number = value if isinstance(value, int) else int(value)  # `int` would fix a size that torch.compile keeps symbolic
+    if number < least:
+        raise InvalidInput(f"{name} must be at least {least}, got {value}")
+    if number > most:
+        raise InvalidInput(f"{name} must be at most {most}, got {value}")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def reject(name: str, values: torch.Tensor, wrong: torch.Tensor, allowed: str) -> None:
+    """Report the first of `values` that is `wrong`. This syncs."""
+    if wrong.any():
+        index = int(wrong.nonzero()[0])
+        raise InvalidInput(f"{name}[{index}] must be {allowed}, got {int(values[index])}")

@@ -1,5 +1,6 @@
 """The record of a top-k call, and its validation. `hal.hookspecs.topk` has the contract."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -7,7 +8,7 @@ import torch
 
 from hal.errors import InvalidInput
 from hal.ops import Operation
-from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_output, check_tensor, integer
+from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_output, check_tensor, flag, integer, reject
 
 Order: TypeAlias = Literal["any", "index"]
 
@@ -22,7 +23,7 @@ class TopkCall(NamedTuple):
     next_n: int  # 1 unless `ends` holds sequence lengths
     stable: bool
     order: Order
-    max_len: int  # the caller's bound on the windows, at most C
+    max_len: int  # the caller's bound on the windows, rounded up to a power of two, and at most C
     out: torch.Tensor  # [R, k]: int32
     workspace_bytes: int
 
@@ -64,13 +65,11 @@ class TopkCall(NamedTuple):
         """Report what would be clamped. A row that ends at or below 0 is padding, and valid."""
         columns = self.scores.shape[1]
         if self.ends is not None:
-            _reject("ends", self.ends, self.ends > columns, f"at most {columns}, the width of scores")
+            reject("ends", self.ends, self.ends > columns, f"at most {columns}, the width of scores")
         if self.starts is not None:
             ends = self._row_ends()
-            _reject("starts", self.starts, (self.starts < 0) | (self.starts > columns), f"between 0 and {columns}")
-            _reject("starts", self.starts, (ends > 0) & (self.starts > ends), "at most its row's end")
-        lengths = self.windows()[1]
-        _reject("the length of window", lengths, lengths > self.max_len, f"at most max_len={self.max_len}")
+            reject("starts", self.starts, (self.starts < 0) | (self.starts > columns), f"between 0 and {columns}")
+            reject("starts", self.starts, (ends > 0) & (self.starts > ends), "at most its row's end")
 
     def is_empty(self) -> bool:
         return self.scores.numel() == 0
@@ -78,12 +77,6 @@ class TopkCall(NamedTuple):
     def fill_empty(self) -> None:
         with torch.inference_mode():  # `out` may have been made in it
             self.out.fill_(-1)
-
-
-def _reject(name: str, values: torch.Tensor, wrong: torch.Tensor, allowed: str) -> None:
-    if wrong.any():
-        row = int(wrong.nonzero()[0])
-        raise InvalidInput(f"{name}[{row}] must be {allowed}, got {int(values[row])}")
 
 
 def prepare(
@@ -104,9 +97,8 @@ def prepare(
     (rows, columns), device = scores.shape, scores.device
     k = integer("k", k, 1)
     next_n = integer("next_n", next_n, 1)
-    max_len = columns if max_len is None else min(columns, integer("max_len", max_len, 0))
-    if not isinstance(stable, bool):
-        raise InvalidInput(f"stable must be True or False, got {stable!r}")
+    max_len = columns if max_len is None else min(columns, 1 << _bucket(integer("max_len", max_len, 0, math.inf)))
+    flag("stable", stable)
     if order not in ("any", "index"):
         raise InvalidInput(f"order must be 'any' or 'index', got {order!r}")
 
@@ -128,6 +120,11 @@ def prepare(
     else:
         check_output("out", out, (rows, k), torch.int32, device)
     return TopkCall(scores, k, _flat(ends), _flat(starts), next_n, stable, order, max_len, out, workspace_bytes)
+
+
+def _bucket(max_len: int) -> int:
+    """The next power of two, as its exponent. A bound grows with every step, and must not make each step's call new."""
+    return (int(max_len) - 1).bit_length() if max_len > 0 else max_len
 
 
 def _flat(values: torch.Tensor | None) -> torch.Tensor | None:
@@ -154,7 +151,7 @@ def signature(
         ends is None or (ends.shape, ends.is_contiguous() or ends.stride(), ends.dtype, ends.get_device()),
         starts is None or (starts.shape, starts.is_contiguous() or starts.stride(), starts.dtype, starts.get_device()),
         out is None or (out.shape, out.stride(), out.dtype, out.get_device(), out.data_ptr() & 127),
-        k, next_n, stable, order, max_len,
+        k, next_n, stable, order, max_len is None or _bucket(max_len),
         type(k), type(next_n), type(stable), type(max_len),  # 1.0 and True equal 1, but are not valid for it
     )  # fmt: skip
 
@@ -179,4 +176,5 @@ def repeater(
     return repeat
 
 
-OPERATION = Operation(signature, prepare, repeater)
+OPTIONS = ("ends", "starts", "next_n", "stable", "order")
+OPERATION = Operation(OPTIONS, signature, prepare, repeater)

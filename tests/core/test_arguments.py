@@ -18,7 +18,7 @@ BAD_CALLS = {
     "scores too wide": ({"scores": torch.zeros(1).expand(2, 2**31)}, r"columns below 2\^31"),
     "sparse scores": ({"scores": torch.zeros(2, 5).to_sparse()}, "scores must be a dense tensor"),
     "k of zero": ({"k": 0}, "k must be at least 1.* got 0"),
-    "k too large": ({"k": 2**31}, r"k must be .*below 2\^31"),
+    "k too large": ({"k": 2**31}, "k must be at most 2147483647"),
     "k as a float": ({"k": 2.0}, "k must be an int, got float"),
     "k as a bool": ({"k": True}, "k must be an int, got bool"),
     "k as a tensor": ({"k": torch.tensor(2)}, "k must be an int, got Tensor"),

@@ -98,3 +98,8 @@ def test_an_unavailable_backend_is_passed_over_and_says_why(acme, missing, reaso
 def test_one_except_clause_catches_every_error():
     assert all(issubclass(error, hal.Error) for error in (hal.InvalidInput, hal.Unsupported, hal.BackendUnavailable))
     assert issubclass(hal.InvalidInput, ValueError)
+
+
+def test_a_device_that_is_absent_has_no_backend():
+    with pytest.raises(hal.BackendUnavailable, match="no device xpu:99"):
+        hal.get_backend("xpu:99")

@@ -1,5 +1,7 @@
 """Calls inside `torch.compile`, without a graph break."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -53,7 +55,20 @@ def test_scores_may_require_grad(scores):
     assert scores.grad.nonzero().tolist() == [[0, 1], [1, 0]]
 
 
-def test_a_bad_call_gets_the_same_error_as_an_eager_one(scores):
+@pytest.mark.parametrize(("k", "message"), [(0, "k must be at least 1"), (True, "k must be an int"), (2.0, "an int")])
+def test_a_bad_call_gets_the_same_error_as_an_eager_one(scores, k, message):
     backend = hal.get_backend("reference")
-    with pytest.raises(hal.InvalidInput, match="k must be at least 1"):
-        compiled(lambda scores: backend.topk(scores, 0))(scores)
+    with pytest.raises(hal.InvalidInput, match=message):
+        torch.compile(lambda scores: backend.topk(scores, k), backend="aot_eager")(scores)
+
+
+def test_calls_go_on_while_another_thread_compiles(scores):
+    backend, results = hal.get_backend("reference"), []
+
+    def compiler(graph, inputs):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(backend.topk, scores, 1).result())
+        return graph
+
+    torch.compile(torch.neg, backend=compiler)(scores)
+    assert results[0].tolist() == [[1], [0]]

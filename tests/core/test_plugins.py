@@ -95,3 +95,12 @@ def test_asking_for_a_broken_plugins_backend_shows_why_it_is_absent(install):
     install("acme", "raise OSError('libacme.so is missing')")
     with pytest.raises(hal.BackendUnavailable, match=r"plugin acme did not load: OSError: libacme\.so is missing"):
         hal.get_backend("acme")
+
+
+def test_a_misspelt_option_is_reported(acme):
+    acme.kernel("typo", options=["stabel"])
+    assert "stabel" in acme.registry().failures[0].reason
+
+
+def test_a_plugin_that_declares_nothing_is_reported():
+    assert "neither a backend nor a kernel" in hal.Registry({"empty": object()}).failures[0].reason

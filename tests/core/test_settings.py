@@ -49,7 +49,6 @@ def test_a_mistyped_hal_kernels_is_an_error(monkeypatch, value):
         ({"ends": torch.tensor([6]), "next_n": 2}, r"ends\[0\] must be at most 5"),
         ({"starts": torch.tensor([-1, 0])}, r"starts\[0\] must be between 0 and 5, got -1"),
         ({"starts": torch.tensor([0, 4]), "ends": torch.tensor([5, 3])}, r"starts\[1\] must be at most its row's end"),
-        ({"ends": torch.tensor([3, 4]), "max_len": 3}, r"window\[1\] must be at most max_len=3, got 4"),
     ],
 )
 def test_checked_reports_what_would_be_clamped(scores, keywords, message):

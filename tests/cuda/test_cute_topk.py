@@ -22,12 +22,15 @@ needs_dsl = pytest.mark.skipif(bool(list(platform.needs_dsl())), reason="the CuT
 
 
 def reachable(arch):
-    calls = itertools.product(DTYPES, [False, True] if arch >= 90 else [False], [False, True], [1, 4096])
+    plans = [
+        sizes.plan(torch.float32, parts, 100_000, 8, H100.shared_bytes) for parts in ([1, 4] if arch >= 90 else [1])
+    ]
+    calls = itertools.product(DTYPES, [False, True], [1, 4096], plans)
     return list(dict.fromkeys(variant_for(H100._replace(arch=arch), *call) for call in calls))
 
 
 def name(variant):
-    flags = [flag for flag in ("clustered", "crowded", "strided") if getattr(variant, flag)]
+    flags = [flag for flag in ("clustered", "frugal", "strided") if getattr(variant, flag)]
     return "-".join([f"sm{variant.arch}", str(variant.dtype).removeprefix("torch."), *flags])
 
 
@@ -42,7 +45,7 @@ def test_compiles(variant, tmp_path):
 
 
 @needs_dsl
-def test_a_second_process_loads_from_the_chosen_cache(tmp_path):
+def test_a_second_process_loads_from_the_chosen_cache_if_it_can_be_used(tmp_path):
     script = """
 import torch
 from hal_cuda.dsl import cache
@@ -54,7 +57,11 @@ print("compiled", cache._cached.cache_info().misses)
     env = os.environ | {"QUACK_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     runs = [subprocess.check_output([sys.executable, "-c", script], env=env, text=True) for _ in range(2)]
     assert [run.splitlines()[-1] for run in runs] == ["compiled 1", "compiled 0"]
-    assert len(list(tmp_path.rglob("*.o"))) == 1
+    (entry,) = tmp_path.rglob("*.o")
+
+    env["QUACK_CACHE_DIR"] = str(entry / "not a folder")
+    run = subprocess.run([sys.executable, "-c", script], env=env, text=True, capture_output=True, check=True)
+    assert "compiling without the disk cache" in run.stderr
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
@@ -65,13 +72,18 @@ print("compiled", cache._cached.cache_info().misses)
     shared_bytes=st.sampled_from([99 << 10, 163 << 10, 227 << 10]),
 )
 def test_every_plan_keeps_what_the_kernel_relies_on(dtype, max_len, k, shared_bytes):
-    plan = sizes.plan(variant_for(H100, dtype, False, False, 1), 1, max_len, k, shared_bytes)
-    assert sizes.FIXED_BYTES + sizes.ITEM_BYTES * plan.capacity <= shared_bytes
-    assert plan.capacity >= sizes.STAGE_WORDS
-    assert plan.capacity % sizes.THREADS == 0
+    plan = sizes.plan(dtype, 1, max_len, k, shared_bytes)
+    assert plan.shared_bytes <= shared_bytes
+    assert plan.capacity >= sizes.MIN_CAPACITY
+    assert plan.capacity % sizes.SURVIVORS_TILE == 0
     assert k <= plan.short < 2**31
-    if k <= 4096 and shared_bytes == H100.shared_bytes:
+    if k <= 4096:
         assert plan.short == sizes.SHORT
+
+
+@pytest.mark.parametrize(("multiprocessors", "parts"), [(132, 16), (114, 8), (78, 8), (16, 8)])
+def test_only_a_full_gpu_gets_the_largest_clusters(multiprocessors, parts):
+    assert sizes.parts_for(1, 1 << 20, multiprocessors) == parts
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def test_lists_every_reason_to_decline(pretend_gpu):
 
 def test_says_what_to_install(backend, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    with pytest.raises(hal.Unsupported, match="install hal's `flashinfer` extra"):
+    with pytest.raises(hal.Unsupported, match="install the `flashinfer` extra of kernel-hal"):
         backend.topk(torch.randn(2, 64), 8, kernel="flashinfer")
 
 

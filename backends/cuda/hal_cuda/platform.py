@@ -34,7 +34,7 @@ def needs_packages(extra: str, *modules: str) -> Iterator[str]:
     """A reason if any of `modules` is not installed. Imports none of them."""
     absent = [module for module in modules if importlib.util.find_spec(module) is None]
     if absent:
-        yield f"needs {', '.join(absent)}: install hal's `{extra}` extra"
+        yield f"needs {', '.join(absent)}: install the `{extra}` extra of kernel-hal"
 
 
 def needs_dsl() -> Iterator[str]:

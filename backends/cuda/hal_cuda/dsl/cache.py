@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -15,10 +16,15 @@ Compiled = Callable[..., None]
 _lock = threading.Lock()  # the DSL keeps the function that it is tracing in globals
 
 
+@functools.cache
 def load(compiler: Callable[[Key], Compiled], key: Key) -> Compiled:
     """`compiler(key)`, which must depend on nothing but `key` and this package's source."""
     with _lock:
-        compiled: Compiled = _cached(compiler, key, _source_digest())
+        try:
+            compiled: Compiled = _cached(compiler, key, _source_digest())
+        except OSError as error:
+            logging.getLogger("hal").warning("compiling without the disk cache (set QUACK_CACHE_DIR): %s", error)
+            compiled = compiler(key)
     return compiled
 
 

@@ -1,7 +1,6 @@
 """`cooperative`: a cluster of blocks per row, for few long rows. `cute.kernel` has the idea and the device code."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,7 +18,7 @@ def _requires(device: torch.device) -> Iterator[str]:
     yield from platform.needs_dsl()
     yield from platform.needs_gpu(device, 90)
     if device.type == "cuda" and (arch := platform.gpu(device).arch) >= 110:
-        yield f"needs clusters of {sizes.MAX_PARTS} blocks, as on sm90 and sm10x, got sm{arch}"
+        yield f"needs the large clusters of sm90 or sm10x, got sm{arch}"
 
 
 def _preference(call: hal.TopkCall) -> int:
@@ -40,9 +39,9 @@ def _preference(call: hal.TopkCall) -> int:
     preference=_preference,
     options=ALL_OPTIONS,
     requires=_requires,
-    specialize=functools.partial(specialize, clustered=True),
+    specializes=True,
     graph_safe=True,
     batch_invariant=True,
 )
-def cooperative(call: hal.TopkCall) -> None:
-    specialize(call, clustered=True)(call)
+def cooperative(call: hal.TopkCall) -> Callable[[hal.TopkCall], None]:
+    return specialize(call, clustered=True)

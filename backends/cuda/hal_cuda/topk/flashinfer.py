@@ -16,7 +16,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.topk import ALL_OPTIONS, wrapping
 
-ADVICE = "install hal's `flashinfer` extra"
+ADVICE = "install the `flashinfer` extra of kernel-hal"
 MAX_K = 2048
 MAX_COLUMNS = 2**30  # its loops overshoot a row's length in 32 bits
 STATE_BYTES = 1 << 20  # allocated for every stream, and for every captured call

@@ -1,7 +1,9 @@
-"""`persistent`: one block per row, for many rows or short ones. `cute.kernel` has the idea and the device code."""
+"""`persistent`: one block per row, for many rows or short ones. `cute.kernel` has the idea and the device code.
 
-import functools
-from collections.abc import Iterator
+The name is the one that vLLM's users know for this case. Blocks do not loop over rows.
+"""
+
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -23,9 +25,9 @@ def _requires(device: torch.device) -> Iterator[str]:
     preference=hal.Preference.TUNED,
     options=ALL_OPTIONS,
     requires=_requires,
-    specialize=functools.partial(specialize, clustered=False),
+    specializes=True,
     graph_safe=True,
     batch_invariant=True,
 )
-def persistent(call: hal.TopkCall) -> None:
-    specialize(call, clustered=False)(call)
+def persistent(call: hal.TopkCall) -> Callable[[hal.TopkCall], None]:
+    return specialize(call, clustered=False)

@@ -23,7 +23,7 @@ class Indices(NamedTuple):
         low, high = default, Int32(0)
         if self.address != 0:
             words = cute.make_ptr(Int32, self.address, cute.AddressSpace.gmem)
-            low, high = ptx.load_word(words), ptx.load_word(words + self.wide)
+            low, high = ptx.load_word(words), ptx.load_word(words + self.wide)  # an int32 twice, for its sign
         return Uint32(ptx.where(high >= 0, ptx.where(high * self.wide == 0, low, -1), 0))
 
 

@@ -1,7 +1,8 @@
 """How the blocks of a cluster hand their survivors to block 0.
 
-Each block tells every other its count, from which all work out the same offsets and the same verdict. Both steps are
-asynchronous stores that complete on the receiver's mbarrier, which spares the memory fence of a cluster barrier.
+Each block tells every other its count, from which all work out the same offsets and the same verdict. Then it sends its
+survivors. Both travel as asynchronous stores that complete on the receiver's mbarrier, which spares the memory fence of
+a cluster barrier.
 """
 
 import cutlass

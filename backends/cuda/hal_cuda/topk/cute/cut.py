@@ -28,16 +28,17 @@ def glance(items: Sequence[Item], smem: Shared) -> tuple[Float32, Float32]:
     for item in items[:4]:
         low = cute.arch.fmin(low, ptx.where(item.score > LOWEST, item.score, -LOWEST))
         high = cute.arch.fmax(high, item.score)
-    codes = _widest(encode(low), encode(high))
+    codes = _max_and_min(encode(low), encode(high))
     if lane() == 0:
         ptx.store(smem.extremes + 2 * warp(), codes)
     cute.arch.sync_threads()
-    codes = _widest(*ptx.load(smem.extremes + 2 * (lane() & (WARPS - 1)), 2))
+    codes = _max_and_min(*ptx.load(smem.extremes + 2 * (lane() & (WARPS - 1)), 2))
     return decode(codes[0]), decode(codes[1])
 
 
-def _widest(low: Uint32, high: Uint32) -> tuple[Uint32, Uint32]:
-    return cute.arch.warp_redux_sync(Uint32(low), "max"), cute.arch.warp_redux_sync(Uint32(high), "min")
+def _max_and_min(a: Uint32, b: Uint32) -> tuple[Uint32, Uint32]:
+    """The warp's greatest `a` and least `b`. Of codes, those are the lowest and the highest score."""
+    return cute.arch.warp_redux_sync(Uint32(a), "max"), cute.arch.warp_redux_sync(Uint32(b), "min")
 
 
 @cute.jit
@@ -65,6 +66,7 @@ def refine(source: Source, ruler: Ruler, cut: Cut, rank: Int32, room: Int32, sme
     """Zoom in on a crowded cut until its bin holds at most `room` items.
 
     Each round shrinks the range of scores a few hundred times and, once one score is left, the range of positions.
+    Only padding has many copies of one key, and the item wanted is real, so this ends.
     """
     fine = _zoom(source, ruler, cut, smem)
     crowded = cutlass.Boolean(True)
@@ -88,8 +90,8 @@ def _zoom(source: Source, ruler: Ruler, cut: Cut, smem: Shared) -> KeyRuler:
             if ruler.bin(item) == cut.bin:
                 high, low = cute.arch.fmax(high, item.score), cute.arch.fmin(low, item.score)
                 first, last = ptx.minimum(first, item.position), ptx.maximum(last, item.position)
-        worst, best = _widest(encode(low), encode(high))
-        last, first = _widest(last, first)
+        worst, best = _max_and_min(encode(low), encode(high))
+        last, first = _max_and_min(last, first)
         if lane() == 0:
             cute.arch.atomic_min(smem.box, best, sem="relaxed", scope="cta")
             cute.arch.atomic_min(smem.box + 1, first, sem="relaxed", scope="cta")

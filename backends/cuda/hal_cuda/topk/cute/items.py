@@ -1,4 +1,4 @@
-"""The order of the contract: by score, and among equal scores by position. No two items of a row tie."""
+"""The order of the contract: by score, and among equal scores by position. No two real items of a row tie."""
 
 import math
 from typing import NamedTuple

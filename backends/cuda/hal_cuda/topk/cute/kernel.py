@@ -16,17 +16,15 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 from quack.compile_utils import make_fake_stream, make_fake_tensor
 from quack.cute_dsl_utils import torch2cute_dtype_map
 
-from hal_cuda.dsl import ptx
-from hal_cuda.dsl.block import thread
 from hal_cuda.topk.cute import cluster, shared
 from hal_cuda.topk.cute.bounds import Bounds, Indices
 from hal_cuda.topk.cute.cut import glance
-from hal_cuda.topk.cute.result import Result
+from hal_cuda.topk.cute.result import Result, write_all
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.select import select
 from hal_cuda.topk.cute.shared import Shared
 from hal_cuda.topk.cute.sift import collect, estimate
-from hal_cuda.topk.cute.sizes import FIXED_BYTES, ITEM_BYTES, THREADS, Plan, Variant
+from hal_cuda.topk.cute.sizes import THREADS, Plan, Variant
 from hal_cuda.topk.cute.sources import Row, Sample, Survivors, fetch_first, unpack_first
 from hal_cuda.topk.cute.window import Window
 
@@ -59,8 +57,8 @@ def _launch(
         grid=[scores.shape[0], plan.parts, 1],
         cluster=[1, plan.parts, 1] if const_expr(variant.clustered) else None,
         block=[THREADS, 1, 1],
-        min_blocks_per_mp=2 if const_expr(variant.crowded) else 1,
-        smem=FIXED_BYTES + ITEM_BYTES * plan.capacity,
+        min_blocks_per_mp=2 if const_expr(variant.frugal) else 1,
+        smem=plan.shared_bytes,
         preferred_smem_carveout=-1,  # the driver decides; left unset, the DSL would ask a GPU while compiling
         use_pdl=variant.arch >= 90,
         stream=stream,
@@ -110,7 +108,8 @@ def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Pl
     if const_expr(clustered):
         offset, total = cluster.share_counts(count, part, plan.parts, smem)
 
-    # A threshold of -inf lets in the padding before the window too.
+    # A threshold of -inf lets in the padding before the window, which must not count towards k. If it lets in the
+    # padding behind the window, the whole window is in.
     held = (total >= result.k + row.lead) & (total <= plan.capacity)
     if held:
         if const_expr(clustered):
@@ -126,8 +125,7 @@ def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Pl
 def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
     _admit_next_kernel(window.variant)
     if window.length <= result.k:
-        for slot in cutlass.range(thread(), result.k, THREADS, unroll=2):
-            result.write(slot, ptx.where(slot < window.length, slot, -1))
+        write_all(window.length, result)
     else:
         row = Row(window)
         items = unpack_first(row, fetch_first(row))
@@ -135,6 +133,6 @@ def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
 
 
 def _admit_next_kernel(variant: Variant) -> None:
-    """Lets a kernel that asked for it start early. It still waits for this one to end before it reads."""
+    """Lets a kernel that asked for it start early; its own `griddepcontrol.wait` still waits for this one's end."""
     if variant.arch >= 90:
         cute.arch.griddepcontrol_launch_dependents()

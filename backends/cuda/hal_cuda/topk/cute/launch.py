@@ -7,23 +7,26 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.topk.cute import sizes
-from hal_cuda.topk.cute.sizes import Variant
+from hal_cuda.topk.cute.sizes import Plan, Variant
+
+RESERVED_BYTES = 1024  # of shared memory, which the driver keeps for each block
 
 
-def variant_for(gpu: platform.Gpu, dtype: torch.dtype, clustered: bool, strided: bool, rows: int) -> Variant:
-    crowded = rows > gpu.multiprocessors and not clustered and not strided
-    return Variant(dtype, gpu.arch, clustered, crowded, strided)
+def variant_for(gpu: platform.Gpu, dtype: torch.dtype, strided: bool, rows: int, plan: Plan) -> Variant:
+    two_fit = 2 * plan.shared_bytes + RESERVED_BYTES <= gpu.shared_bytes
+    frugal = rows > gpu.multiprocessors and two_fit and plan.parts == 1 and not strided
+    return Variant(dtype, gpu.arch, plan.parts > 1, frugal, strided)
 
 
 def specialize(call: hal.TopkCall, clustered: bool) -> Callable[[hal.TopkCall], None]:
     from tvm_ffi import convert  # a tuple would be converted again at every launch
 
-    gpu, rows = platform.gpu(call.device), len(call.scores)
-    strided = call.scores.stride(1) != 1 or call.out.stride(1) != 1
-    variant = variant_for(gpu, call.scores.dtype, clustered, strided, rows)
+    gpu, rows, dtype = platform.gpu(call.device), len(call.scores), call.scores.dtype
     parts = sizes.parts_for(rows, call.max_len, gpu.multiprocessors) if clustered else 1
-    plan, absent = convert(sizes.plan(variant, parts, call.max_len, call.k, gpu.shared_bytes)), convert((0, 0, 0))
-    compiled, next_n, ordered = load(variant), call.next_n, call.order == "index"
+    chosen = sizes.plan(dtype, parts, call.max_len, call.k, gpu.shared_bytes)
+    strided = call.scores.stride(1) != 1 or call.out.stride(1) != 1
+    compiled = load(variant_for(gpu, dtype, strided, rows, chosen))
+    plan, absent, next_n, ordered = convert(chosen), convert((0, 0, 0)), call.next_n, call.order == "index"
     (starts_stride, starts_wide), (ends_stride, ends_wide) = _spacing(call.starts), _spacing(call.ends)
 
     def launch(call: hal.TopkCall) -> None:

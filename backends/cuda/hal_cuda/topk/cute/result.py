@@ -1,4 +1,4 @@
-"""One row of the output, and writing it in order of position."""
+"""One row of the output, and the two ways of writing it in order of position."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from hal_cuda.dsl.block import block_scan, thread
 from hal_cuda.topk.cute.items import Item
 from hal_cuda.topk.cute.shared import Shared
 from hal_cuda.topk.cute.sizes import STAGE_WORDS, THREADS, WARPS, Variant
-from hal_cuda.topk.cute.sources import Row, Survivors, tiles
+from hal_cuda.topk.cute.sources import Row, Survivors, tiles_between
 
 STRETCH = 32 * STAGE_WORDS  # the positions that one bitmap covers
 
@@ -31,6 +31,15 @@ class Result(NamedTuple):
 
 
 @cute.jit
+def write_all(length: Int32, result: Result) -> None:
+    """Every position of a window that is no longer than k, and then -1."""
+    for batch in cutlass.range(ptx.ceil_div(result.k, THREADS), unroll=2):  # counting slots could overflow
+        slot = batch * THREADS + thread()
+        if slot < result.k:
+            result.write(slot, ptx.where(slot < length, slot, -1))
+
+
+@cute.jit
 def write_in_order(source: Row | Survivors, last: Item, result: Result, smem: Shared) -> None:
     """Mark the items down to `last` in a bitmap of the window, one stretch at a time, and read it from the left."""
     length, bitmap = source.window.length, smem.stage
@@ -41,7 +50,7 @@ def write_in_order(source: Row | Survivors, last: Item, result: Result, smem: Sh
         for word in cutlass.range(share, unroll=1):
             ptx.store(bitmap + word * THREADS + thread(), [0])
         cute.arch.sync_threads()
-        for items in tiles(source):
+        for items in tiles_between(source, origin, STRETCH):
             for item in items:
                 bit = item.position - origin
                 if ptx.below(bit, STRETCH) & ~last.beats(item):

@@ -23,7 +23,7 @@ def select(
     source: Row | Survivors, held: list[Item], ruler: ScoreRuler, result: Result, stage: cute.Pointer, smem: Shared
 ) -> None:
     """`source` has at least k real items, and `held` is its first tile. `stage` has a word per item of such tiles."""
-    frugal = source.window.variant.crowded
+    frugal = source.window.variant.frugal
     stage += warp() * source.tile_size
     cut = find_cut(source, held, ruler, result.k, smem)
     if ptx.below(cut.inside, MAX_EDGES + 1):

@@ -22,8 +22,8 @@ class Shared(NamedTuple):
     extremes: cute.Pointer  # two per warp
     edges: cute.Pointer  # the items in the bin of the k-th
     bins: cute.Pointer  # the histogram, left zeroed by whoever reads it
-    stage: cute.Pointer  # results on their way out
-    survivors: cute.Pointer  # items; takes the rest of the block's memory
+    stage: cute.Pointer  # results on their way out, or the bitmap that sorts them
+    survivors: cute.Pointer  # items, in the rest of the block's memory; the stage when selecting from the row
 
 
 @cute.jit

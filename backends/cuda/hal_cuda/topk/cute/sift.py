@@ -48,7 +48,7 @@ def collect(row: Row, words: Words, threshold: Item, capacity: Int32, smem: Shar
                 smem.survivors + 2 * (first + offset),
                 [item.words() for item in items],
                 reached,
-                row.window.variant.crowded,
+                row.window.variant.frugal,
             )
     cute.arch.sync_threads()
     return ptx.load_word(smem.counters + SURVIVORS)

@@ -11,7 +11,10 @@ WARPS = THREADS // 32
 BINS = 2 * THREADS
 MAX_PARTS = 16  # blocks in a cluster
 MAX_EDGES = 256  # items in the bin of the k-th, which are ranked pair by pair
-STAGE_WORDS = 8 * THREADS
+ROW_TILE, SURVIVORS_TILE = 32 * 16, 32 * 8  # the items that a warp takes at once
+STAGE_WORDS = WARPS * SURVIVORS_TILE
+# A tile of survivors per warp. Their two words each also stage a row's tiles, when there are no survivors.
+MIN_CAPACITY = max(WARPS * SURVIVORS_TILE, WARPS * ROW_TILE // 2)
 
 # The fixed regions of `Shared`, in words. Each is a multiple of 16 bytes.
 REGIONS = {
@@ -43,7 +46,7 @@ class Variant:
     dtype: torch.dtype
     arch: int
     clustered: bool
-    crowded: bool  # two blocks share a multiprocessor, with half the registers each
+    frugal: bool  # two blocks share a multiprocessor, with half the registers each
     strided: bool  # the columns of the scores or of the result are not adjacent
 
     @property
@@ -60,34 +63,39 @@ class Variant:
 
 
 class Plan(NamedTuple):
-    """What a launch chooses. A poor plan costs time and never changes the result."""
+    """What a launch chooses. Within the limits given here, a poor plan costs time and never changes the result."""
 
     parts: int  # blocks per row
-    capacity: int  # survivors that shared memory holds
-    short: int  # windows up to this length are not sampled
+    capacity: int  # survivors that shared memory holds: at least MIN_CAPACITY, in whole tiles
+    short: int  # windows up to this length are not sampled: at least SHORT and k
     round_bits: int  # a sample has one vector per thread for every 2^round_bits columns
 
+    @property
+    def shared_bytes(self) -> int:
+        return FIXED_BYTES + ITEM_BYTES * self.capacity
 
-def parts_for(rows: int, max_len: int, gpu_multiprocessors: int) -> int:
+
+def parts_for(rows: int, max_len: int, multiprocessors: int) -> int:
     """How many blocks should share a row, so that all clusters run at once.
 
-    A cluster must fit into a group of 16 or so multiprocessors, whose remainder goes unused. Pairs leave none.
+    A cluster must fit into one of about eight groups of multiprocessors, whose remainder goes unused; pairs leave none.
+    Eight blocks fit on any GPU with clusters, but sixteen only on a full-sized one.
     """
-    room = min(0.8 * gpu_multiprocessors / rows, max_len / 4096)
+    room = min(0.8 * multiprocessors / rows, max_len / 4096, max(8, multiprocessors / 8))
     return next((parts for parts in (MAX_PARTS, 8, 6, 5, 4, 3) if parts <= room), 2)
 
 
-def plan(variant: Variant, parts: int, max_len: int, k: int, shared_bytes: int) -> Plan:
-    samples = THREADS * variant.per_vector
-    sparsest = 64 if max_len <= 1 << 18 else 128  # columns per sample; every block of a cluster reads all of them
-    spacing = min(sparsest, max(max_len, SHORT) / samples)
-    needed = math.ceil(spacing * _with_margin(_with_margin(k / spacing)))
-    # At least a tile per warp, which is also what a short row stages here, and always whole tiles.
-    capacity = max(STAGE_WORDS, needed + -needed % THREADS)
-    round_bits = (samples * sparsest).bit_length() - 1
-    if FIXED_BYTES + ITEM_BYTES * capacity > shared_bytes:
-        return Plan(parts, STAGE_WORDS, 2**31 - 1, round_bits)
-    return Plan(parts, capacity, max(SHORT, 2 * k), round_bits)
+def plan(dtype: torch.dtype, parts: int, max_len: int, k: int, shared_bytes: int) -> Plan:
+    """The sparsest sample whose survivors fit; every block of a cluster reads all of it. If none does, no sample."""
+    samples = THREADS * 16 // dtype.itemsize
+    for sparsest in (128, 64, 32, 16) if max_len > 1 << 18 else (64, 32, 16):  # columns per sample
+        spacing = min(sparsest, max(max_len, SHORT) / samples)
+        needed = math.ceil(spacing * _with_margin(_with_margin(k / spacing)))
+        capacity = max(MIN_CAPACITY, needed + -needed % SURVIVORS_TILE)
+        sampled = Plan(parts, capacity, max(SHORT, 2 * k), (samples * sparsest).bit_length() - 1)
+        if sampled.shared_bytes <= shared_bytes:
+            return sampled
+    return Plan(parts, MIN_CAPACITY, 2**31 - 1, 0)
 
 
 def _with_margin(count: float) -> float:

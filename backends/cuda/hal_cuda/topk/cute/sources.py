@@ -14,7 +14,7 @@ from cutlass.cutlass_dsl import LoopUnroll, for_generate, yield_out
 from hal_cuda.dsl import ptx
 from hal_cuda.dsl.block import lane, thread, warp
 from hal_cuda.topk.cute.items import LOWEST, Item
-from hal_cuda.topk.cute.sizes import STAGE_WORDS, THREADS, WARPS
+from hal_cuda.topk.cute.sizes import ROW_TILE, SURVIVORS_TILE, THREADS, WARPS
 from hal_cuda.topk.cute.window import Window
 
 Words = Sequence[Int32]
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
     @property
     def tile_size(self) -> int:
-        return 32 * (8 if self.window.variant.strided else 16)
+        return ROW_TILE // 2 if self.window.variant.strided else ROW_TILE  # addresses then take the registers
 
     @property
     def lead(self) -> Int32:
@@ -119,7 +119,7 @@ class Survivors(NamedTuple):
 
     @property
     def tile_size(self) -> int:
-        return STAGE_WORDS // WARPS
+        return SURVIVORS_TILE
 
     def walk(self) -> tuple[Int32, Int32, Int32]:
         return warp(), ptx.ceil_div(self.total, self.tile_size), Int32(WARPS)
@@ -159,6 +159,19 @@ def tiles(source: Source, held: list[Item] | None = None) -> Iterator[list[Item]
     if held is not None:
         yield held
         first += step
+    yield from _walk(source, first, stop, step)
+
+
+def tiles_between(source: Row | Survivors, low: Int32, size: int) -> Iterator[list[Item]]:
+    """As `tiles`, but may skip those with no position in `[low, low + size)`. Both are multiples of a tile."""
+    first, stop, step = source.walk()
+    if isinstance(source, Row):
+        skipped = Int32(Uint32(low) // source.tile_size)
+        first, stop = first + skipped, ptx.minimum(stop, skipped + size // source.tile_size + 1)
+    yield from _walk(source, first, stop, step)
+
+
+def _walk(source: Source, first: Int32, stop: Int32, step: Int32) -> Iterator[list[Item]]:
     for tile in for_generate(first, stop, step, unroll=LoopUnroll(disable=True)):
         yield source.unpack(source.fetch(Int32(tile)), Int32(tile))
         yield_out()

@@ -1,0 +1,45 @@
+"""A repeated call takes a remembered route. It must behave as a first call does."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import hal
+import hal_reference
+
+
+@pytest.mark.parametrize("wrong", [{"k": 1.0}, {"k": True}, {"stable": 1}, {"max_len": -1}, {"max_len": 1.0}])
+def test_a_value_that_equals_a_valid_one_is_still_refused(scores, wrong):
+    backend, valid = hal.get_backend("reference"), {"k": 1, "stable": True, "max_len": 1}
+    backend.topk(scores, **valid)
+    with pytest.raises(hal.InvalidInput):
+        backend.topk(scores, **valid | wrong)
+
+
+def test_a_repeated_call_reads_its_own_tensors(scores):
+    backend = hal.get_backend("reference")
+    assert backend.topk(scores, 1, ends=torch.tensor([[5], [5]])).tolist() == [[1], [0]]
+    assert backend.topk(-scores, 1, ends=torch.tensor([[5], [3]])).tolist() == [[0], [1]]
+
+
+def test_a_kernel_specializes_once_while_max_len_grows(acme):
+    seen = []
+
+    @hal.kernel("topk", backend="acme", name="planned", options="stable", specializes=True)
+    def planned(call):
+        seen.append(call.max_len)
+        return hal_reference.topk
+
+    acme.plugin.planned = planned
+    backend, scores = acme.backend(strict=True), torch.eye(1, 100)
+    for max_len in range(33, 100):
+        assert backend.topk(scores, 1, max_len=max_len).item() == 0
+    assert seen == [64, 100]
+
+
+def test_a_backend_can_be_copied_and_pickled():
+    backend = hal.get_backend("reference", workspace_bytes=1 << 20)
+    assert copy.deepcopy(backend) is backend
+    assert pickle.loads(pickle.dumps(backend)) is backend
