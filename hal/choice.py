@@ -55,7 +55,9 @@ def choose(
             reasons[kernel.name] = against
         else:
             chosen = kernel
-    return Explanation(call.op, backend, chosen or (fallback if name is None else None), reasons)
+    if chosen is None and name is None and fallback and not fallback.refusals(call, capturing=capturing):
+        chosen = fallback
+    return Explanation(call.op, backend, chosen, reasons)
 
 
 def _rank(kernel: Kernel, call: Call) -> tuple[Kernel, int, str]:

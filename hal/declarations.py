@@ -9,6 +9,7 @@ import pluggy
 import torch
 
 from hal.errors import summarize
+from hal.graphs import Capture, Recording
 from hal.ops import Call
 
 CONTRACT_VERSION = 1
@@ -46,6 +47,10 @@ class Platform:
     device_name: Callable[[torch.device], str] = str
     is_capturing: Callable[[], bool] = lambda: False
     """Whether the current stream is being captured into a graph."""
+    capture: Capture | None = None
+    """What `Backend.capture` records with. Without it, a replay is an eager call."""
+    page_size: int = 16
+    """The page size that its attention runs fastest on."""
     execution: Literal["native", "interpreted", "simulated"] = "native"
 
 
@@ -65,6 +70,7 @@ class Kernel:
     slow_start: Callable[[], Iterable[str]]
     graph_safe: bool
     batch_invariant: bool
+    needs_host_lengths: bool
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Why no call at all can run on `device`."""
@@ -77,10 +83,16 @@ class Kernel:
     def refusals(self, call: Call, *, capturing: bool = False) -> list[str]:
         """Every reason why this kernel cannot take `call`."""
         reasons = self.unavailable(call.device)
-        reasons += [f"does not honour {text}" for name, text in call.options().items() if name not in self.options]
+        honoured = self.options | {"batch_invariant"} if self.batch_invariant else self.options
+        reasons += [f"does not honour {text}" for name, text in call.options().items() if name not in honoured]
         reasons += ask(self.declines, call)
         if capturing and not self.graph_safe:
             reasons.append("cannot be captured in a graph")
+        if self.needs_host_lengths and (batch := getattr(call, "batch", None)) is not None:
+            if batch.host_kv_lens is None or (batch.host_q_lens is None and batch.q_starts is not None):
+                reasons.append("needs the batch's lengths on the host: build it with Batch.from_lengths")
+            if capturing and Recording.current() is None:
+                reasons.append("would replay stale lengths: capture it inside recording()")
         return reasons
 
     def bind(self, call: Call) -> Callable[[Any], None]:
@@ -114,6 +126,7 @@ def kernel(
     specializes: bool = False,
     graph_safe: bool = False,
     batch_invariant: bool = False,
+    needs_host_lengths: bool = False,
 ) -> Callable[[Function], Function]:
     """Declare a function of one argument, `call`, as an implementation of the hook `op`.
 
@@ -130,7 +143,9 @@ def kernel(
         specializes: The function does not run the call, but returns a function that runs all calls like it. That takes
             planning and compiling off the hot path. The result must not keep the call's tensors.
         graph_safe: Claims that it can be captured in a graph and replayed with new lengths.
-        batch_invariant: Claims that a row's result does not depend on the rest of the batch.
+        batch_invariant: Claims that a row's result does not depend on the rest of the batch, when that is asked for.
+        needs_host_lengths: It reads the batch's host lists. During a capture it must then register with
+            `Recording.current()`, and `hal` declines for it if there is none.
     """
 
     def declare(function: Function) -> Function:
@@ -147,6 +162,7 @@ def kernel(
             slow_start=slow_start,
             graph_safe=graph_safe,
             batch_invariant=batch_invariant,
+            needs_host_lengths=needs_host_lengths,
         )
         return hookimpl(specname=op)(function)
 

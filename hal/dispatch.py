@@ -33,6 +33,15 @@ class Dispatcher:
         self.routes: dict[Hashable, Callable[..., Any]] = {}
         """By a call's signature and its `kernel` argument: the way to its kernel, past validation and choice."""
 
+    def call(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
+        try:
+            route = self.routes[operation.signature(**arguments), name]
+        except Exception:  # new, or malformed in a way that validation will put into words
+            route = None
+        if route is None or checking.active.get():
+            return self.run(operation, name, **arguments)
+        return route(**arguments)
+
     def run(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
         """The whole way, for a call that has no route yet or whose values are to be checked."""
         call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
@@ -44,7 +53,7 @@ class Dispatcher:
         if (self._always_check or checking.active.get()) and not self._platform.is_capturing():
             call.check_values()
         function(call)
-        return call.out
+        return call.result
 
     def explain(self, operation: Operation, name: str | None, **arguments: Any) -> Explanation:
         call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
@@ -69,7 +78,7 @@ class Dispatcher:
         if call.is_empty():
             return type(call).fill_empty
         function = kernel.bind(call)
-        if kernel.graph_safe:
+        if kernel.graph_safe and not kernel.needs_host_lengths:
             return function
 
         def guarded(call: Call) -> None:
@@ -82,7 +91,8 @@ class Dispatcher:
         if choice.chosen is None:
             asked = name or self._forced.get(call.op)
             if asked is None:
-                raise Unsupported(f"strict=True forbids the fallback, and {choice}")
+                fallback = "the reference declines too" if self._fallbacks else "strict=True forbids the fallback"
+                raise Unsupported(f"{fallback}, and {choice}")
             raise Unsupported(f"{call.op} kernel {asked} on {choice.backend}: {'; '.join(choice.reasons[asked])}")
         if choice.fell_back and call.op not in self._warned:
             self._warned.add(call.op)

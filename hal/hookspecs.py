@@ -1,18 +1,22 @@
 """What a plugin may implement. Each docstring is a contract, and the conformance suite enforces it.
 
-Every operation's hook takes one validated, immutable record and writes its result into `call.out`. For all of them:
+Every operation's hook takes one validated, immutable record and writes its result there. For all of them:
 
 - Tensors come in any strides and alignment, may require grad, and their offsets may pass 2^31.
-- Nothing is written but the output, and no device value is read on the host.
+- Nothing is written but the outputs, and no device value is read on the host.
 - The work runs on the current stream of the tensors' device, and is safe from several threads and streams.
 - Temporary memory stays within `call.workspace_bytes`, plus a few times the size of the output.
+- The same arguments give the same bits, unless the operation says otherwise.
 - An empty call never reaches a kernel.
 """
 
 import pluggy
 
 from hal.declarations import Platform
+from hal.ops.attention import AttentionCall
+from hal.ops.merge_attention import MergeAttentionCall
 from hal.ops.topk import TopkCall
+from hal.ops.write_kv import WriteKVCall
 
 hookspec = pluggy.HookspecMarker("hal")
 
@@ -43,4 +47,51 @@ def topk(call: TopkCall) -> None:
     Order. With `order="index"` the positions ascend, -1 last. With `"any"` their order may change from run to run.
 
     `max_len` may guide the choice of a kernel or a launch shape, but never changes the result.
+    """
+
+
+@hookspec
+def chunked_prefill(call: AttentionCall) -> None:
+    """Attend from `q [T, H, Dk]` to each sequence's keys, into `out [T, H, Dv]` and, if it is there, `lse [T, H]`.
+
+    Sequences. Sequence b has the queries `[q_starts[b], q_starts[b + 1])`, or T / B of them, and `kv_lens[b]` keys,
+    clamped to what the table or the unpaged cache reaches. Query i of n stands at position `p = kv_lens[b] - n + i`.
+    Query head h reads the cache's head `h // (H / kv_heads)`.
+
+    Scores, in fp32. `s = scale * q . k`, where an FP8 key or value is the stored one times its scale. Then
+    `s = softcap * tanh(s / softcap)`, and then `s += alibi_slopes[h] * (j - p)` for the key at position j.
+
+    Masks. With `causal`, key j is visible if `j <= p`. With a window, also only if `|p - j| < window`.
+
+    Result. `out` is the softmax-weighted mean of the visible values, and `lse` the natural log of the softmax's
+    denominator. A sink is one more logit per head, with a value of zero, not scaled, capped or masked; it counts in
+    `lse`. A query that sees no key gives 0, and an `lse` of -inf or its sink. Rows from `q_starts[B]` on are
+    padding, and give 0 and -inf.
+
+    Cache cells and table entries that no query of the sequence sees may hold anything, NaN included.
+
+    With `batch_invariant`, a sequence's bits do not depend on the other sequences, the maxima or the table's width.
+    """
+
+
+@hookspec
+def decode(call: AttentionCall) -> None:
+    """As `chunked_prefill`, but always causal, and no sequence has more than T // B queries."""
+
+
+@hookspec
+def merge_attention(call: MergeAttentionCall) -> None:
+    """Join attention over N disjoint sets of keys: `lse = log(sum(exp(lses)))`, `out = sum(exp(lses - lse) * outs)`.
+
+    Sums are in fp32. A part whose LSE is not finite adds nothing, even if its output is NaN. With no other part, the
+    result is 0 and -inf. `out` and `lse` may each be one of the parts.
+    """
+
+
+@hookspec
+def write_kv(call: WriteKVCall) -> None:
+    """Store row i of `k` and `v` at `slots[i]`, which is `page * page_size + offset`, for each of the N slots.
+
+    A slot outside the cache is skipped; -1 is the usual padding. The others are distinct. An FP8 cache stores
+    `x / scale`, divided in fp32, clamped to +-448 and rounded to the nearest even. NaN stays NaN.
     """

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from hal.ops.arguments import describe
+
 
 class Call(Protocol):
     """What dispatch needs from the record of any operation."""
@@ -16,7 +18,8 @@ class Call(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def out(self) -> Any: ...
+    def result(self) -> Any:
+        """What the `Backend` method returns."""
 
     def options(self) -> dict[str, str]:
         """The options that this call sets, each with the words for it in a refusal."""
@@ -40,4 +43,28 @@ class Operation(NamedTuple):
     prepare: Callable[..., Call]
     """From the same and `workspace_bytes`. It validates them, and allocates the output if none is given."""
     repeater: Callable[..., Callable[..., Any]]
-    """From a first call, its kernel's function and its arguments: what runs later calls, given just their tensors."""
+    """From a first call, its kernel's function and its arguments: what runs later calls like it."""
+
+
+def operation(
+    name: str, options: tuple[str, ...], validate: Callable[..., None], assemble: Callable[..., Call]
+) -> Operation:
+    """The usual kind. `assemble` makes the record from valid arguments and `workspace_bytes`, and allocates outputs."""
+
+    def signature(**arguments: object) -> Hashable:
+        return name, *map(describe, arguments.values())
+
+    def prepare(workspace_bytes: int, **arguments: object) -> Call:
+        validate(**arguments)
+        return assemble(**arguments, workspace_bytes=workspace_bytes)
+
+    def repeater(first: Any, function: Callable[[Call], None], arguments: object) -> Callable[..., Any]:
+        workspace_bytes = first.workspace_bytes
+
+        def repeat(**arguments: object) -> Any:
+            function(call := assemble(**arguments, workspace_bytes=workspace_bytes))
+            return call.result
+
+        return repeat
+
+    return Operation(options, signature, prepare, repeater)

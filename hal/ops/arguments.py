@@ -1,6 +1,9 @@
 """Checks of single arguments, shared by the operations."""
 
+import math
 import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -8,7 +11,10 @@ from hal.errors import InvalidInput
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int32, torch.int64)
+FP8 = torch.float8_e4m3fn
 INT32_MAX = 2**31 - 1
+
+Scale: TypeAlias = float | torch.Tensor
 
 
 def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
@@ -25,15 +31,48 @@ def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], dev
         )
 
 
-def check_output(
-    name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+def check_instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InvalidInput(f"{name} must be a hal.{kind.__name__}, got {type(value).__name__}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, *axes: int | str) -> None:
+    """An axis that is given by its name may have any size."""
+    if tensor.ndim != len(axes) or any(
+        not isinstance(a, str) and a != n for a, n in zip(axes, tensor.shape, strict=True)
+    ):
+        raise InvalidInput(f"{name} must have shape [{', '.join(map(str, axes))}], got {list(tensor.shape)}")
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_contiguous() and _overlaps(tensor.shape, tensor.stride()):
+        raise InvalidInput(f"{name} must not overlap itself, got strides {tensor.stride()} for {list(tensor.shape)}")
+
+
+def check_outputs(out: Any, wanted: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> None:
+    """That `out`, if given, has the shape and dtype of the one result, or is a pair with those of the two."""
+    if out is None:
+        return
+    if len(wanted) == 2 and not (isinstance(out, list | tuple) and len(out) == 2):
+        raise InvalidInput(f"out must be a pair of tensors, like the result, got {type(out).__name__}")
+    named = {"out": out} if len(wanted) == 1 else {"out[0]": out[0], "out[1]": out[1]}
+    for (name, tensor), (shape, dtype) in zip(named.items(), wanted, strict=True):
+        check_tensor(name, tensor, (dtype,), device)
+        check_shape(name, tensor, *shape)
+        check_writable(name, tensor)
+
+
+def check_scale(
+    name: str, scale: object, device: torch.device, per_head: int | None = None, positive: bool = False
 ) -> None:
-    """As `check_tensor`, for a tensor that the call writes."""
-    check_tensor(name, tensor, (dtype,), device)
-    if tensor.shape != shape:
-        raise InvalidInput(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    if not tensor.is_contiguous() and _overlaps(shape, tensor.stride()):
-        raise InvalidInput(f"{name} must not overlap itself, got strides {tensor.stride()} for shape {list(shape)}")
+    """That it is a float or a 0-d fp32 tensor, or has a value for each of `per_head` heads if that is given."""
+    if isinstance(scale, torch.Tensor):
+        check_tensor(name, scale, (torch.float32,), device)
+        if scale.shape not in ((), (1,), (per_head,)):
+            allowed = "[]" if per_head is None else f"[] or [{per_head}]"
+            raise InvalidInput(f"{name} must have shape {allowed}, got {list(scale.shape)}")
+    elif real(name, scale) <= 0 and positive:
+        raise InvalidInput(f"{name} must be above 0, got {scale}")
 
 
 def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -57,14 +96,32 @@ def integer(name: str, value: object, least: int, most: float = INT32_MAX) -> in
     return number
 
 
+def real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InvalidInput(f"{name} must be a finite float, got {value!r}")
+    return float(value)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidInput(f"{name} must be True or False, got {value!r}")
     return value
 
 
-def reject(name: str, values: torch.Tensor, wrong: torch.Tensor, allowed: str) -> None:
+def reject(name: str, values: torch.Tensor, wrong: torch.Tensor, allowed: str, unit: str | None = None) -> None:
     """Report the first of `values` that is `wrong`. This syncs."""
     if wrong.any():
         index = int(wrong.nonzero()[0])
-        raise InvalidInput(f"{name}[{index}] must be {allowed}, got {int(values[index])}")
+        subject = f"{name} of {unit} {index}" if unit else f"{name}[{index}]"
+        raise InvalidInput(f"{subject} must be {allowed}, got {int(values[index])}")
+
+
+def describe(value: Any) -> object:
+    """An argument's share of a call's signature."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 127
+    if isinstance(value, list | tuple):
+        return tuple(map(describe, value))
+    if hasattr(value, "signature"):
+        return type(value), value.signature()
+    return type(value), value  # 1.0 and True equal 1, but are not valid for it

@@ -8,7 +8,7 @@ import torch
 
 from hal.errors import InvalidInput
 from hal.ops import Operation
-from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_output, check_tensor, flag, integer, reject
+from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_outputs, check_tensor, flag, integer, reject
 
 Order: TypeAlias = Literal["any", "index"]
 
@@ -34,6 +34,10 @@ class TopkCall(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.scores.device
+
+    @property
+    def result(self) -> torch.Tensor:
+        return self.out
 
     def options(self) -> dict[str, str]:
         options = {
@@ -115,10 +119,9 @@ def prepare(
         check_tensor("starts", starts, INDICES, device)
         if starts.numel() != rows:
             raise InvalidInput(f"starts must hold one value per row, got {starts.numel()} for {rows} rows")
+    check_outputs(out, [((rows, k), torch.int32)], device)
     if out is None:
         out = torch.empty(rows, k, dtype=torch.int32, device=device)
-    else:
-        check_output("out", out, (rows, k), torch.int32, device)
     return TopkCall(scores, k, _flat(ends), _flat(starts), next_n, stable, order, max_len, out, workspace_bytes)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 import hal
+from hal_cuda import graphs
 
 
 class Gpu(NamedTuple):
@@ -67,6 +68,7 @@ def describe() -> hal.Platform:
         missing=_missing,
         device_name=torch.cuda.get_device_name,
         is_capturing=torch.cuda.is_current_stream_capturing,
+        capture=graphs.capture,
     )
 
 

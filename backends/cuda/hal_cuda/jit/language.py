@@ -1,0 +1,75 @@
+"""Device functions for any Triton kernel, which also paper over the gaps in Triton's interpreter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from hal_cuda import platform
+
+INTERPRETED = tl.constexpr(platform.interpreting())
+
+
+def _interpreted_steps(*bounds: Any) -> Iterator[tl.tensor]:
+    numbers = [int(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound) for bound in bounds]
+    return (tl.full((), number, tl.int32) for number in range(*numbers))
+
+
+# A loop with run-time bounds. Under numpy 2.4 the interpreter cannot take `range` of them, and `while` is not pipelined.
+steps = _interpreted_steps if platform.interpreting() else tl.range
+
+
+@triton.jit
+def read_index(values: tl.tuple, index: tl.tensor, mask: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """From a `launch.Vector` of ints, as int32 clamped at 0 and at its largest value; else `default`."""
+    words = (values.address + index.to(tl.int64) * values.stride).to(tl.pointer_type(tl.int32))
+    mask &= values.kind != 0
+    low = tl.load(words, mask=mask, other=0)
+    high = tl.load(words + 1, mask=mask & (values.kind == 2), other=0)
+    high = tl.where(values.kind == 2, high, low >> 31)
+    value = tl.where(high < 0, 0, tl.where((high > 0) | (low < 0), 2**31 - 1, low))
+    return tl.where(mask, value, default)
+
+
+@triton.jit
+def read_float(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """From a `launch.Vector` of floats, as fp32; `default` if there is none."""
+    address = values.address + index.to(tl.int64) * values.stride
+    single = tl.load(address.to(tl.pointer_type(tl.float32)), mask=values.kind == 3, other=0.0)
+    bits = tl.load(address.to(tl.pointer_type(tl.uint16)), mask=values.kind > 3, other=0)
+    brain = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    half = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.where(
+        values.kind == 0, default, tl.where(values.kind == 3, single, tl.where(values.kind == 4, brain, half))
+    )
+
+
+@triton.jit
+def spread(rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """From a pointer to each row, pointers to its first `WIDTH` elements. `ALIGNED` is `launch.is_aligned`."""
+    if ALIGNED:
+        pointers = tl.multiple_of(rows, 16)[:, None] + tl.arange(0, WIDTH)[None, :]
+    else:
+        pointers = rows[:, None] + tl.arange(0, WIDTH).to(tl.int64)[None, :] * stride
+    return pointers
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 to `dtype`, rounded to the nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        result = (rounded >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
+    """`total + a @ b` in fp32. fp32 operands keep all their bits."""
+    if INTERPRETED:  # it would multiply the bit patterns of bf16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)

@@ -1,0 +1,101 @@
+"""Compiling and launching Triton kernels by the types of their arguments alone.
+
+Triton's own launcher also compiles anew when an int is 1 or a multiple of 16, or a pointer is aligned, which stalls a
+server at random. Here every int is an int64, and alignment is a constant that a kernel asks for by name.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hal_cuda import platform
+
+VECTOR_BYTES = 16
+ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "u8", torch.int32: "i32"}
+KINDS = {torch.int32: 1, torch.int64: 2, torch.float32: 3, torch.bfloat16: 4, torch.float16: 5}
+
+_interpreter_lock = threading.Lock()  # it keeps the program's id in a global
+
+
+class Vector(NamedTuple):
+    """A small tensor of one axis, or none. Its type is a run-time value, so that it causes no compilation."""
+
+    address: int
+    stride: int  # in bytes
+    kind: int  # from KINDS, or 0 if there is none
+
+
+def vector(values: torch.Tensor | None) -> Vector:
+    """A tensor of one element serves every index."""
+    if values is None:
+        return Vector(0, 0, 0)
+    stride = values.stride(0) * values.itemsize if values.numel() > 1 else 0
+    return Vector(values.data_ptr(), stride, KINDS[values.dtype])
+
+
+def is_aligned(*tensors: torch.Tensor) -> bool:
+    """Whether every run along the last axis is contiguous and starts at a multiple of 16 bytes."""
+    for tensor in tensors:
+        strides = [stride for stride, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1]
+        offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides)]
+        if tensor.stride(-1) != 1 or any(offset % VECTOR_BYTES for offset in offsets):
+            return False
+    return True
+
+
+class Specialization(NamedTuple):
+    """All that a compiled kernel depends on, beside its GPU."""
+
+    function: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+    stages: int
+
+    @classmethod
+    def of(
+        cls, function: Any, arguments: Sequence[object], constants: Mapping[str, Any], warps: int = 4, stages: int = 1
+    ) -> "Specialization":
+        """`function` takes the arguments and then the constants, in this order."""
+        return cls(function, tuple(map(_type, arguments)), tuple(constants.items()), warps, stages)
+
+    def compile(self, target: object = None) -> Any:
+        """For a `GPUTarget`, or else for the current device."""
+        import triton
+
+        types = dict(zip(self.function.arg_names, [*self.types, *["constexpr"] * len(self.constants)], strict=True))
+        source = triton.compiler.ASTSource(self.function, types, dict(self.constants))
+        return triton.compile(source, target=target, options={"num_warps": self.warps, "num_stages": self.stages})
+
+
+def _type(argument: object) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return "*" + ELEMENTS[argument.dtype]
+    if isinstance(argument, tuple):
+        return getattr(argument, "_make", tuple)(map(_type, argument))
+    return "fp32" if isinstance(argument, float) else "i64"
+
+
+@functools.cache
+def launcher(key: Specialization, device: torch.device) -> Callable[..., None]:
+    """A function of a grid of three axes and the arguments, which launches on that device's current stream."""
+    constants = [value for _, value in key.constants]
+    if platform.interpreting():
+
+        def interpret(grid: tuple[int, int, int], *arguments: object) -> None:
+            with _interpreter_lock:
+                key.function[grid](*arguments, *constants)
+
+        return interpret
+
+    with torch.cuda.device(device):
+        kernel = key.compile()
+
+    def launch(grid: tuple[int, int, int], *arguments: object) -> None:
+        with torch.cuda.device(device.index):
+            kernel[grid](*arguments, *constants)
+
+    return launch

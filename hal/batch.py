@@ -1,0 +1,183 @@
+"""The sequences of one step: their lengths, and where their keys lie."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from hal.errors import InvalidInput
+from hal.ops.arguments import INDICES, check_shape, check_tensor, describe, integer, reject
+
+
+class Batch:
+    """Built once per step, for every layer. The tensors are the engine's own, and may be rewritten between calls.
+
+    Args:
+        page_table: `[rows, pages]`. Position j of a sequence lies in page `page_table[row, j // page_size]`. None if
+            the keys are not paged.
+        kv_lens: `[B]`, counting the new tokens, which are already in the cache.
+        q_starts: `[B + 1]`, ascending from 0. Without it, each sequence has T / B queries.
+        table_rows: `[B]`, each sequence's row of the table. By default sequence b has row b.
+        kv_starts: `[B]` or `[B + 1]`, where each sequence begins in a cache that is not paged.
+        max_q_len, max_kv_len: Upper bounds. Once captured in a graph, they bind every replay.
+        host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there.
+    """
+
+    def __init__(
+        self,
+        page_table: torch.Tensor | None,
+        kv_lens: torch.Tensor,
+        q_starts: torch.Tensor | None = None,
+        *,
+        table_rows: torch.Tensor | None = None,
+        kv_starts: torch.Tensor | None = None,
+        max_q_len: int | None = None,
+        max_kv_len: int | None = None,
+        host_kv_lens: Sequence[int] | None = None,
+        host_q_lens: Sequence[int] | None = None,
+    ) -> None:
+        self.page_table, self.kv_lens, self.q_starts = page_table, kv_lens, q_starts
+        self.table_rows, self.kv_starts = table_rows, kv_starts
+        self._check_tensors()
+        self.max_q_len = None if max_q_len is None else integer("max_q_len", max_q_len, 0)
+        self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
+        self.host_kv_lens = _lengths("host_kv_lens", host_kv_lens, len(self), self.max_kv_len)
+        self.host_q_lens = _lengths("host_q_lens", host_q_lens, len(self), self.max_q_len)
+
+    @classmethod
+    def from_lengths(
+        cls,
+        page_table: torch.Tensor | None,
+        kv_lens: Sequence[int],
+        q_lens: Sequence[int] | None = None,
+        *,
+        table_rows: torch.Tensor | Sequence[int] | None = None,
+        device: torch.device | str | None = None,
+    ) -> "Batch":
+        """From lengths on the host. Without a table, the sequences lie end to end in a cache on `device`."""
+        if page_table is not None:
+            check_tensor("page_table", page_table, INDICES, None)
+            device = page_table.device
+        keys = _lengths("kv_lens", kv_lens, None, None) or ()
+        queries = _lengths("q_lens", q_lens, len(keys), None)
+        if table_rows is not None and not isinstance(table_rows, torch.Tensor):
+            table_rows = _tensor(_lengths("table_rows", table_rows, len(keys), None) or (), device)
+        return cls(
+            page_table,
+            _tensor(keys, device),
+            None if queries is None else _tensor(_totals(queries), device),
+            table_rows=table_rows,
+            kv_starts=_tensor(_totals(keys), device) if page_table is None else None,
+            host_kv_lens=keys,
+            host_q_lens=queries,
+        )
+
+    def update_(self, *, kv_lens: Sequence[int] | None = None, q_lens: Sequence[int] | None = None) -> "Batch":
+        """Rewrite lengths in place, on the device and on the host, as a captured graph needs. Keys do not move."""
+        keys = _lengths("kv_lens", kv_lens, len(self), self.max_kv_len)
+        queries = _lengths("q_lens", q_lens, len(self), self.max_q_len)
+        with torch.inference_mode():
+            if queries is not None:
+                if self.q_starts is None:
+                    raise InvalidInput("q_lens can be updated only in a batch that was built with them")
+                self.q_starts.copy_(_tensor(_totals(queries), "cpu"))
+                self.host_q_lens = queries
+            if keys is not None:
+                self.kv_lens.copy_(_tensor(keys, "cpu"))
+                self.host_kv_lens = keys
+        return self
+
+    def __len__(self) -> int:
+        return self.kv_lens.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<hal.Batch of {len(self)} on {self.device}, {'not ' * (self.page_table is None)}paged>"
+
+    @property
+    def device(self) -> torch.device:
+        return self.kv_lens.device
+
+    def signature(self) -> tuple[object, ...]:
+        """All that validation and the choice of a kernel may depend on."""
+        tensors = self.page_table, self.kv_lens, self.q_starts, self.table_rows, self.kv_starts
+        queries = self.host_q_lens and (sum(self.host_q_lens), max(self.host_q_lens))
+        return *map(describe, tensors), self.max_q_len, self.max_kv_len, self.host_kv_lens is None, queries
+
+    def query_starts(self, tokens: int) -> torch.Tensor:
+        """`q_starts` as int64, clamped to `tokens`, or what stands for it if there is none."""
+        if self.q_starts is None:
+            return torch.arange(len(self) + 1, device=self.device) * (tokens // max(len(self), 1))
+        return self.q_starts.long().clamp(0, tokens)
+
+    def check_values(self, tokens: int, pages: int, page_size: int) -> None:
+        """Validate what lies on the device, against that many queries and that cache. This syncs."""
+        lengths = self.kv_lens.long()
+        _check_lengths("kv_lens", lengths, self.max_kv_len, self.host_kv_lens)
+        if self.q_starts is not None:
+            starts = self.q_starts.long()
+            reject("q_starts", starts[:1], starts[:1] != 0, "0")
+            reject("q_starts", starts, starts > tokens, f"at most {tokens}, the number of queries")
+        starts = self.query_starts(tokens) if self.q_starts is None else self.q_starts.long()
+        _check_lengths("q_lens", starts.diff(), self.max_q_len, self.host_q_lens)
+        if self.page_table is not None:
+            self._check_table(self.page_table, lengths, pages, page_size)
+        elif self.kv_starts is not None:
+            first = self.kv_starts[: len(self)].long()
+            reject("kv_starts", first, first < 0, "at least 0", "sequence")
+            reject("kv_lens", lengths, first + lengths > pages, f"within the cache's {pages} tokens", "sequence")
+
+    def _check_table(self, table: torch.Tensor, lengths: torch.Tensor, pages: int, page_size: int) -> None:
+        reach = table.shape[1] * page_size
+        reject("kv_lens", lengths, lengths > reach, f"at most {reach}, as far as page_table reaches", "sequence")
+        if (rows := self.table_rows) is not None:
+            wrong = ((rows < 0) | (rows >= len(table))) & (lengths > 0)
+            reject("table_rows", rows, wrong, f"one of page_table's {len(table)} rows", "sequence")
+
+    def _check_tensors(self) -> None:
+        check_tensor("kv_lens", self.kv_lens, INDICES, None)
+        check_shape("kv_lens", self.kv_lens, "B")
+        vectors = {"q_starts": (self.q_starts, 1), "table_rows": (self.table_rows, 0), "kv_starts": (self.kv_starts, 0)}
+        for name, (vector, more) in vectors.items():
+            if vector is not None:
+                check_tensor(name, vector, INDICES, self.device)
+                totals = name == "kv_starts" and vector.numel() == len(self) + 1
+                check_shape(name, vector, len(self) + more + totals)
+        if (self.page_table is None) == (self.kv_starts is None):
+            raise InvalidInput("a batch needs either page_table or, if its keys are not paged, kv_starts")
+        if self.page_table is None:
+            if self.table_rows is not None:
+                raise InvalidInput("table_rows needs a page_table, got None")
+            return
+        check_tensor("page_table", self.page_table, INDICES, self.device)
+        check_shape("page_table", self.page_table, "rows", "pages")
+        if self.table_rows is None and len(self.page_table) < len(self):
+            raise InvalidInput(
+                f"page_table must have a row for each of {len(self)} sequences, got {len(self.page_table)}"
+            )
+
+
+def _lengths(name: str, values: Sequence[int] | None, count: int | None, most: int | None) -> tuple[int, ...] | None:
+    if values is None:
+        return None
+    if isinstance(values, torch.Tensor) or not hasattr(values, "__len__"):
+        raise InvalidInput(f"{name} must be a list of ints, got {type(values).__name__}")
+    if count not in (None, len(values)):
+        raise InvalidInput(f"{name} must hold a value for each of {count} sequences, got {len(values)}")
+    bounds = (0,) if most is None else (0, most)
+    return tuple(integer(f"{name}[{index}]", value, *bounds) for index, value in enumerate(values))
+
+
+def _check_lengths(name: str, lengths: torch.Tensor, most: int | None, on_host: Sequence[int] | None) -> None:
+    reject(name, lengths, lengths < 0, "at least 0", "sequence")
+    if most is not None:
+        reject(name, lengths, lengths > most, f"at most its declared maximum of {most}", "sequence")
+    if on_host is not None:
+        reject(name, lengths, lengths != lengths.new_tensor(on_host), f"the same as in host_{name}", "sequence")
+
+
+def _totals(lengths: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths)]
+
+
+def _tensor(values: Sequence[int], device: torch.device | str | None) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
