@@ -2,6 +2,8 @@
 
 import hal
 from hal_cuda import platform
+from hal_cuda.attention.merge import merge_attention
+from hal_cuda.attention.write import write_kv
 from hal_cuda.topk.cooperative import cooperative
 from hal_cuda.topk.deep_select import deep_select
 from hal_cuda.topk.flashinfer import flashinfer
@@ -11,7 +13,17 @@ from hal_cuda.topk.torch_sort import torch_sort
 
 HAL_CONTRACT = 1
 
-__all__ = ["cooperative", "deep_select", "flashinfer", "hal_backend", "per_row", "persistent", "torch_sort"]
+__all__ = [
+    "cooperative",
+    "deep_select",
+    "flashinfer",
+    "hal_backend",
+    "merge_attention",
+    "per_row",
+    "persistent",
+    "torch_sort",
+    "write_kv",
+]
 
 
 @hal.hookimpl

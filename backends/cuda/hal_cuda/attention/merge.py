@@ -1,0 +1,73 @@
+"""`triton`: `merge_attention` in one launch. `triton_merge` has the device code."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import hal
+from hal_cuda.attention.write import needs_triton
+from hal_cuda.jit import launch
+
+ROWS, WIDTH = 8, 128
+FEW_STACKS, MOST_STACKS = 2, 8  # a compiled kernel takes one of these numbers of them
+
+
+class Stack(NamedTuple):
+    """Parts that lie at equal distances. A list of parts is as many stacks of one."""
+
+    out: torch.Tensor
+    out_strides: tuple[int, ...]
+    lse: torch.Tensor
+    lse_strides: tuple[int, ...]
+    parts: int
+
+
+def _single(out: torch.Tensor, lse: torch.Tensor) -> Stack:
+    return Stack(out, (0, *out.stride()), lse, (0, *lse.stride()), 1)
+
+
+def _stacks(call: hal.MergeAttentionCall) -> list[Stack]:
+    outs, lses = call.outs, call.lses
+    if isinstance(outs, torch.Tensor) and isinstance(lses, torch.Tensor):
+        return [Stack(outs, outs.stride(), lses, lses.stride(), outs.shape[0])]
+    return list(map(_single, outs, lses))
+
+
+def _arguments(call: hal.MergeAttentionCall) -> tuple[object, ...]:
+    stacks = _stacks(call)
+    spare = (FEW_STACKS if len(stacks) <= FEW_STACKS else MOST_STACKS) - len(stacks)
+    return (*stacks, *[stacks[0]._replace(parts=0)] * spare), _single(call.out, call.lse), *call.out.shape
+
+
+def specialization(call: hal.MergeAttentionCall) -> launch.Specialization:
+    """For a call of at most `MOST_STACKS` stacks."""
+    from hal_cuda.attention.triton_merge import merge_rows
+
+    aligned = launch.is_aligned(call.out, *(stack.out for stack in _stacks(call))) and call.out.shape[-1] % 8 == 0
+    return launch.Specialization.of(merge_rows, _arguments(call), {"ROWS": ROWS, "WIDTH": WIDTH, "ALIGNED": aligned})
+
+
+def _bind(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:
+    run = launch.launcher(specialization(call), call.device)
+    grid = math.ceil(call.lse.numel() / ROWS), 1, 1
+    return lambda call: run(grid, *_arguments(call))
+
+
+@torch.no_grad()
+def _stack_and_merge(call: hal.MergeAttentionCall) -> None:
+    """A long list is copied into one stack, as many tokens at a time as the workspace holds."""
+    token_bytes = len(call.outs) * (call.out[0].nbytes + call.lse[0].nbytes)
+    step = max(1, call.workspace_bytes // token_bytes)
+    for first in range(0, len(call.out), step):
+        tokens = slice(first, first + step)
+        outs, lses = (torch.stack([part[tokens] for part in parts]) for parts in (call.outs, call.lses))
+        piece = call._replace(outs=outs, lses=lses, out=call.out[tokens], lse=call.lse[tokens])
+        _bind(piece)(piece)
+        del outs, lses, piece  # or two pieces would be held at once
+
+
+@hal.kernel("merge_attention", backend="cuda", name="triton", requires=needs_triton, specializes=True, graph_safe=True)
+def merge_attention(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:
+    return _bind(call) if len(_stacks(call)) <= MOST_STACKS else _stack_and_merge
