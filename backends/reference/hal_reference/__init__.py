@@ -6,11 +6,14 @@ Its kernels work in blocks of bounded memory, read no device value on the host, 
 import torch
 
 import hal
+from hal_reference.attention import chunked_prefill, decode
+from hal_reference.merge_attention import merge_attention
 from hal_reference.topk import topk
+from hal_reference.write_kv import write_kv
 
 HAL_CONTRACT = 1
 
-__all__ = ["hal_backend", "topk"]
+__all__ = ["chunked_prefill", "decode", "hal_backend", "merge_attention", "topk", "write_kv"]
 
 
 def _is_capturing() -> bool:

@@ -9,20 +9,13 @@ import math
 import torch
 
 import hal
+from hal_reference.declaring import kernel
 
 # The scores, their positions and the sort's own buffers, for each cell of a block.
 BYTES_PER_CELL = 96
 
 
-@hal.kernel(
-    "topk",
-    backend="reference",
-    name="torch",
-    preference=hal.Preference.REFERENCE,
-    options=["ends", "starts", "next_n", "stable", "order"],
-    graph_safe=True,
-    batch_invariant=True,
-)
+@kernel("topk", options=["ends", "starts", "next_n", "stable", "order"])
 def topk(call: hal.TopkCall) -> None:
     columns = call.scores.shape[1]
     k = min(call.k, columns)
