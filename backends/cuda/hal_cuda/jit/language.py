@@ -49,7 +49,7 @@ def read_float(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.ten
 def spread(rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """From a pointer to each row, pointers to its first `WIDTH` elements. `ALIGNED` is `launch.is_aligned`."""
     if ALIGNED:
-        pointers = tl.multiple_of(rows, 16)[:, None] + tl.arange(0, WIDTH)[None, :]
+        pointers = tl.multiple_of(rows[:, None] + tl.arange(0, WIDTH)[None, :], [1, 16])
     else:
         pointers = rows[:, None] + tl.arange(0, WIDTH).to(tl.int64)[None, :] * stride
     return pointers
@@ -73,3 +73,21 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor
     if INTERPRETED:  # it would multiply the bit patterns of bf16
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The width of a block that holds `size` channels."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+@triton.jit
+def widen_fp8(bits: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """The bytes of `float8_e4m3fn` as `dtype`, exactly."""
+    if NATIVE:
+        half = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:  # in fp16 the same exponent and mantissa mean a number 256 times smaller, subnormals too
+        wide = bits.to(tl.uint16)
+        half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256
+        half = tl.where((wide & 0x7F) == 0x7F, float("nan"), half).to(tl.float16)
+    return half if dtype == tl.float16 else half.to(tl.float32).to(dtype)
