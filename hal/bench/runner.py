@@ -4,10 +4,11 @@ from typing import Any, Literal, NamedTuple
 
 import hal
 from hal.bench import Workload, timing
+from hal.bench.attention import ChunkedPrefill, Decode
 from hal.bench.topk import Topk
 from hal.errors import summarize
 
-WORKLOADS: dict[str, type[Workload]] = {"topk": Topk}
+WORKLOADS: dict[str, type[Workload]] = {"topk": Topk, "chunked_prefill": ChunkedPrefill, "decode": Decode}
 
 
 class Measurement(NamedTuple):

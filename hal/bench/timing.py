@@ -93,15 +93,28 @@ class Limit(NamedTuple):
 
     launch_us: float
     bytes_per_second: float
+    flops_per_second: float
 
-    def us(self, nbytes: int) -> float:
-        return self.launch_us + nbytes / self.bytes_per_second * 1e6
+    def us(self, nbytes: int, flops: int = 0) -> float:
+        return self.launch_us + max(nbytes / self.bytes_per_second, flops / self.flops_per_second) * 1e6
+
+    def __str__(self) -> str:
+        rates = f"{self.bytes_per_second / 1e9:.0f} GB/s, {self.flops_per_second / 1e12:.3g} TFLOP/s"
+        return f"{self.launch_us:.1f} µs a launch, {rates}"
 
 
 def measure_limit(device: torch.device) -> Limit:
-    """Time a kernel that does next to nothing, and one that only streams through memory."""
+    """Time a kernel that does next to nothing, one that only streams through memory, and a matrix product."""
     size = min(1 << 30, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else ROTATION_BYTES // 2
     source = torch.ones(size // 4, device=device)
     target, cell = torch.zeros_like(source), torch.zeros(1, dtype=torch.int32, device=device)
     stream_us = time_us([lambda: torch.neg(source, out=target)] * 2, device)
-    return Limit(time_us([cell.zero_] * MAX_COPIES, device), 2 * source.nbytes / stream_us * 1e6)
+    return Limit(time_us([cell.zero_] * MAX_COPIES, device), 2 * source.nbytes / stream_us * 1e6, _matrix_rate(device))
+
+
+def _matrix_rate(device: torch.device) -> float:
+    """In bf16, or on a CPU in fp32. The values are random, as a GPU multiplies constants faster."""
+    size, dtype = (512, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
+    generator = torch.Generator(device).manual_seed(0)
+    left, right, product = torch.randn(3, size, size, generator=generator, dtype=dtype, device=device)
+    return 2 * size**3 / time_us([lambda: torch.mm(left, right, out=product)] * 2, device) * 1e6

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 import torch
 
 import hal
-from hal.bench import Workload, timing
-from hal.ops.arguments import FLOATS, integer
+from hal.bench import Workload, parse_fields, timing
+from hal.ops.arguments import FLOATS
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 CHECKED_ROWS = 4  # the oracle sorts each on the CPU
@@ -27,6 +27,7 @@ CPU_GRID = [Shape(rows, columns) for rows in (1, 16) for columns in (8192, 32768
 
 
 class Topk(Workload):
+    shape: Shape
     example = "rows=16,columns=32768,k=2048,dtype=float32"
 
     def __init__(self, shape: Shape, make: Callable[[], torch.Tensor]) -> None:
@@ -45,14 +46,7 @@ class Topk(Workload):
 
     @classmethod
     def parse(cls, fields: Mapping[str, str]) -> Shape:
-        if fields.get("dtype", "float32") not in DTYPES:
-            raise ValueError(f"dtype must be one of {list(DTYPES)}")
-        values: dict[str, Any] = {
-            name: text if name == "dtype" else integer(name, int(text), 1) for name, text in fields.items()
-        }
-        if not {"rows", "columns"} <= values.keys() <= set(Shape._fields):
-            raise ValueError("it needs rows and columns, and may have k and dtype")
-        return Shape(**values)
+        return Shape(**parse_fields(fields, Shape, DTYPES))
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device, *, width: int | None = None) -> Self:

@@ -1,8 +1,9 @@
 """Time each kernel, check its answer, and show its share of the device's limit.
 
-The limit is the measured time of an empty launch, plus the call's bytes over the measured bandwidth. Calls take turns
-on copies of their inputs, so that large ones are not found in the cache. On a GPU the time is a call's share of a graph
-replay; elsewhere, and for a kernel that cannot be captured, it is the wall time of an eager call.
+The limit is the measured time of an empty launch, plus the call's bytes over the measured bandwidth or its FLOPs over
+the measured matrix rate, whichever takes longer. Calls take turns on copies of their inputs, so that large ones are not
+found in the cache. On a GPU the time is a call's share of a graph replay; elsewhere, and for a kernel that cannot be
+captured, it is the wall time of an eager call.
 """
 
 import argparse
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    examples = " or ".join(workload.example for workload in WORKLOADS.values())
+    examples = " or ".join(dict.fromkeys(workload.example for workload in WORKLOADS.values()))
     parser.add_argument("--backend", help="a backend's name, or a device (default: the best one present)")
     parser.add_argument("--op", choices=WORKLOADS, help="only this operation")
     parser.add_argument("--kernel", help="only this kernel, even if its first call takes minutes")
@@ -32,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     backend = hal.get_backend(args.backend)
     kernels, skipped = _select(backend, args.op, args.kernel)
-    ops = dict.fromkeys(kernel.op for kernel in kernels)
-    jobs = [(op, shape) for op in ops for shape in _shapes(backend, op, args.shape)]
+    ops = [op for op in WORKLOADS if any(kernel.op == op for kernel in kernels)]
+    jobs = [job for text in args.shape or () for job in _parse(ops, text)]
+    jobs = jobs or [(op, shape) for op in ops for shape in WORKLOADS[op].grid(backend.device)]
     limit = timing.measure_limit(backend.device)
     progress = output.console(stderr=True)
     results = [
@@ -77,16 +79,19 @@ def _select(backend: hal.Backend, op: str | None, name: str | None) -> tuple[lis
     return kernels, skipped
 
 
-def _shapes(backend: hal.Backend, op: str, texts: Sequence[str] | None) -> Sequence[Any]:
-    workload = WORKLOADS[op]
-    shapes = []
-    for text in texts or ():
-        fields = (field.partition("=") for field in text.replace(",", " ").split())
+def _parse(ops: Sequence[str], text: str) -> list[tuple[str, Any]]:
+    """The shape, for each of the operations that have such a one."""
+    fields = {name: value for name, _, value in (field.partition("=") for field in text.replace(",", " ").split())}
+    jobs, errors = [], {}
+    for op in ops:
         try:
-            shapes.append(workload.parse({name: value for name, _, value in fields}))
+            jobs.append((op, WORKLOADS[op].parse(fields)))
         except (TypeError, ValueError) as error:
-            raise hal.InvalidInput(f"--shape must look like {workload.example}, got {text!r}: {error}") from None
-    return shapes or workload.grid(backend.device)
+            errors[WORKLOADS[op].example] = error
+    if not jobs:
+        forms = " or like ".join(f"{example} ({error})" for example, error in errors.items())
+        raise hal.InvalidInput(f"--shape must look like {forms}, got {text!r}")
+    return jobs
 
 
 def _results(
@@ -109,16 +114,18 @@ def _results(
                 "automatic": kernel is automatic,
                 "bytes": workload.nbytes,
                 "bytes_per_second": measured.us and workload.nbytes / measured.us * 1e6,
-                "share_of_limit": measured.us and limit.us(workload.nbytes) / measured.us,
+                "flops": workload.flops,
+                "flops_per_second": measured.us and workload.flops / measured.us * 1e6,
+                "share_of_limit": measured.us and limit.us(workload.nbytes, workload.flops) / measured.us,
             }
 
 
 def _show(report: dict[str, Any]) -> None:
-    console, limit = output.console(), report["limit"]
+    console = output.console()
     how = "" if report["execution"] == "native" else f", {report['execution']}"
     console.print(plain(f"{report['backend']} on {report['device']}{how}", "bold"))
-    console.print(f"limit: {limit['launch_us']:.1f} µs a launch, {limit['bytes_per_second'] / 1e9:.0f} GB/s")
-    figures = ("µs", "GB/s", "of limit")
+    console.print(f"limit: {timing.Limit(**report['limit'])}")
+    figures = ("µs", "GB/s", "TFLOP/s", "of limit")
     table = output.table("call", "kernel", *figures, "notes", numbers=figures)
     previous = None
     for result in report["results"]:
@@ -136,10 +143,11 @@ def _show(report: dict[str, Any]) -> None:
         console.print(plain(_skipped(entry), "yellow"))
 
 
-def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
+def _figures(result: dict[str, Any]) -> tuple[str, str, str, str]:
     if result["us"] is None:
-        return "", "", ""
-    return f"{result['us']:.1f}", f"{result['bytes_per_second'] / 1e9:.2f}", f"{result['share_of_limit']:.1%}"
+        return "", "", "", ""
+    flops = f"{result['flops_per_second'] / 1e12:.3g}" if result["flops"] else ""
+    return f"{result['us']:.1f}", f"{result['bytes_per_second'] / 1e9:.2f}", flops, f"{result['share_of_limit']:.1%}"
 
 
 def _notes(result: dict[str, Any]) -> str:

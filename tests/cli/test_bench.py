@@ -1,5 +1,7 @@
 """What `hal bench` reports and refuses. No test here depends on how fast anything is."""
 
+import math
+
 import pytest
 import torch
 
@@ -38,6 +40,33 @@ def test_the_figures_follow_from_the_time_and_the_limit(hal_command, acme):
         assert (result["outcome"], result["method"], result["automatic"]) == ("timed", "eager", True)
         assert result["bytes_per_second"] == pytest.approx(1e6 * result["bytes"] / result["us"])
         assert result["share_of_limit"] == pytest.approx(least_us / result["us"])
+
+
+def test_attention_counts_the_visible_pairs_and_meets_the_slower_limit(hal_command):
+    shape = "batch=2,keys=10,queries=3,page=1,heads=4,kv_heads=2,head_size=16,dtype=float8_e4m3fn"
+    report = hal_command(f"bench --backend reference --shape {shape} {SMALL} --json").json
+    *attention, topk = report["results"]
+    assert [result["op"] for result in report["results"]] == ["chunked_prefill", "decode", "topk"]
+    assert (topk["flops"], topk["outcome"]) == (0, "timed")
+    limit = report["limit"]
+    for result in attention:
+        assert result["bytes"] == 2 * (2 * 3 * 4 * 16 * 2 + 2 * 10 * 2 * 16)
+        assert result["flops"] == 2 * (8 + 9 + 10) * 4 * 16 * 4
+        seconds = max(result["bytes"] / limit["bytes_per_second"], result["flops"] / limit["flops_per_second"])
+        assert result["share_of_limit"] == pytest.approx((limit["launch_us"] + 1e6 * seconds) / result["us"])
+
+
+@pytest.mark.parametrize(("row", "value", "reason"), [(-1, 1.0, "out"), (1, math.nan, "row 1 is not finite")])
+def test_a_wrong_decode_gets_no_time(hal_command, acme, row, value, reason):
+    @hal.kernel("decode", backend="acme", name="faulty")
+    def decode(call):
+        hal.get_backend("reference").decode(call.q, call.cache, call.batch, out=call.out)[row] = value
+
+    acme.plugin.decode = decode
+    outcome = hal_command("bench --backend acme --shape batch=8,keys=20 --json")
+    result = by_kernel(outcome)["faulty"]
+    assert (outcome.status, result["outcome"], result["us"]) == (1, "failed", None)
+    assert reason in result["reason"]
 
 
 def wrong_in_the_last_row(call):
@@ -103,6 +132,9 @@ def test_a_kernel_is_timed_without_the_options_it_lacks_and_marked(hal_command, 
         ("--shape rows=4,columns=8,depth=2", "depth"),
         ("--shape rows=0,columns=8", "rows must be at least 1"),
         ("--shape rows=4,columns=8,dtype=int8", "dtype must be one of"),
+        ("--op decode --shape rows=4,columns=8", "it needs batch and keys"),
+        ("--shape batch=1,keys=4,queries=5", "keys counts the queries too"),
+        ("--shape batch=1,keys=4,heads=7", "heads must be a multiple of kv_heads"),
         ("--shape rows=2000000000,columns=2000000000", "do not fit on cpu"),
     ],
 )
