@@ -1,1 +1,1 @@
-"""Comparisons with other libraries' kernels. Run each from the root of the checkout: `python -m benchmarks.topk`."""
+"""Comparisons with other libraries' kernels. Run each from the root of the checkout: `python -m benchmarks.NAME`."""

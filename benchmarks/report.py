@@ -69,7 +69,7 @@ def _judge(
     claim: str, values: Sequence[float | None], summary: Callable[[list[float]], float], holds: Callable[[float], bool]
 ) -> Floor:
     """A floor is a claim about every shape, so one that is absent leaves it open."""
-    known = [value for value in values if value is not None and value > 0]
+    known = [value for value in values if value is not None and value >= 0]
     if not known or len(known) < len(values):
         return Floor(claim, None, "not measured")
     value = summary(known)

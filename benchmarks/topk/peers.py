@@ -9,24 +9,22 @@ from typing import Any, TypeAlias
 import torch
 
 import hal
-from hal.bench import timing
+from benchmarks.peers import BasePeers
 from hal.bench.topk import Topk
 from hal.errors import summarize
 
 Peer: TypeAlias = Callable[[torch.Tensor], object]
 
-VLLM_LIBRARY = "_C_stable_libtorch.abi3.so"  # built on torch's stable ABI, so it loads without the rest of vLLM
+VLLM_LIBRARY = "_C_stable_libtorch.abi3.so"
 VLLM_WORKSPACE_BYTES = 1 << 20
 VLLM_COOPERATIVE_ROWS = 64
 
 
-class Peers:
-    """Those that can run here. One that cannot, or that fails, leaves a note and harms no other."""
-
+class Peers(BasePeers):
     def __init__(self, backend: hal.Backend, vllm_folder: Path | None) -> None:
-        self.notes: list[str] = []
+        super().__init__()
         self._backend = backend
-        self._has_vllm = self._load_vllm(vllm_folder)
+        self._has_vllm = self._load_vllm("vLLM", vllm_folder, VLLM_LIBRARY)
         self.complete = self._has_vllm
         """Whether vLLM's kernels, which are the ones to beat, were timed on every shape."""
 
@@ -38,12 +36,9 @@ class Peers:
         return self._time(workload, name, dict(self._offer(workload))[name], apart=True)
 
     def _time(self, workload: Topk, name: str, peer: Peer, *, apart: bool = False) -> float | None:
-        try:
-            return timing.time_us([functools.partial(peer, x) for x in workload.inputs], workload.device, apart=apart)
-        except Exception as error:
-            self.notes.append(f"{name} failed on {workload.shape}: {summarize(error)[:160]!r}")
-            self.complete &= not name.startswith("vLLM")
-            return None
+        us = self._attempt(name, workload, lambda: [functools.partial(peer, x) for x in workload.inputs], apart=apart)
+        self.complete &= us is not None or not name.startswith("vLLM")
+        return us
 
     def _offer(self, workload: Topk) -> Iterator[tuple[str, Peer]]:
         rows, columns, k, _ = workload.shape
@@ -60,17 +55,6 @@ class Peers:
             yield "FlashInfer varlen", lambda x: flashinfer.top_k_varlen(x, ends, k, out_indices=out)
             yield "FlashInfer stable", lambda x: ragged(x, zeros, ends, k, deterministic=True, tie_break=1)
         yield "torch.topk", lambda x: torch.topk(x, k, sorted=False)
-
-    def _load_vllm(self, folder: Path | None) -> bool:
-        if folder is None:
-            self.notes.append("vLLM was not timed: --vllm was not given")
-            return False
-        try:
-            torch.ops.load_library(str(folder / VLLM_LIBRARY))
-        except OSError as error:
-            self.notes.append(f"vLLM was not timed: {summarize(error.__cause__ or error)}")
-            return False
-        return True
 
     @functools.cached_property
     def _flashinfer(self) -> Any:

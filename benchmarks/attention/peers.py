@@ -1,0 +1,85 @@
+"""Other libraries' paged attention."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+
+from benchmarks.peers import BasePeers
+from hal.bench import timing
+from hal.bench.attention import Attention, Decode, Shape
+from hal.errors import summarize
+
+Peer: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+"""Takes the queries, the keys and the values."""
+
+VLLM_LIBRARY = "_vllm_fa3_C.abi3.so"
+FLASHINFER_WORKSPACE_BYTES = 256 << 20
+
+
+class Peers(BasePeers):
+    def __init__(self, device: torch.device, vllm_folder: Path | None) -> None:
+        super().__init__()
+        self._device, self._vllm_folder = device, vllm_folder
+
+    def time(self, workload: Attention) -> dict[str, float | None]:
+        """By name, for each peer of the workload's operation. None for one that could not be timed."""
+        peers = {"FA3": self._has_fa3 and _fa3}
+        if isinstance(workload, Decode):
+            peers["FlashInfer"] = self._has_flashinfer and _flashinfer
+        return {
+            name: self._attempt(name, workload, functools.partial(_calls, plan, workload)) if plan else None
+            for name, plan in peers.items()
+        }
+
+    @functools.cached_property
+    def _has_fa3(self) -> bool:
+        return self._load_vllm("FA3", self._vllm_folder, VLLM_LIBRARY)
+
+    @functools.cached_property
+    def _has_flashinfer(self) -> bool:
+        """Asked once, as a compile that fails would take its time again on every shape."""
+        if failure := compile_flashinfer(self._device):
+            self.notes.append(f"FlashInfer was not timed: {failure}")
+        return not failure
+
+
+def compile_flashinfer(device: torch.device) -> str | None:
+    """Make one small call, whose compiled kernel serves the whole grid. Returns what went wrong, if anything."""
+    try:
+        _calls(_flashinfer, Decode(Shape(1, 16), device))[0]()
+        timing.synchronize(device)
+    except Exception as error:
+        return summarize(error)
+    return None
+
+
+def _calls(plan: Callable[[Attention], Peer], workload: Attention) -> timing.Calls:
+    peer = plan(workload)
+    return [functools.partial(peer, q, cache.k, cache.v) for q, cache in workload.inputs]
+
+
+def _fa3(workload: Attention) -> Peer:
+    """Without a precomputed schedule, and with the number of splits left to it."""
+    shape, batch, table = workload.shape, workload.batch, workload.table
+    return lambda q, k, v: torch.ops._vllm_fa3_C.fwd(
+        q, k, v, None, None, None, None, batch.q_starts, None, None, None, batch.kv_lens, shape.queries, shape.keys,
+        table, None, None, None, None, None, None, None, None, shape.head_size**-0.5, True, -1, -1, 0.0,
+        True, None, 0, None, 0, None, 1, 0, None,
+    )  # fmt: skip
+
+
+def _flashinfer(workload: Attention) -> Peer:
+    """Its decode on tensor cores, planned outside the timing."""
+    flashinfer = importlib.import_module("flashinfer")
+    shape, table = workload.shape, workload.table
+    scratch = table.new_zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(scratch, "NHD", use_tensor_cores=True, backend="fa2")
+    starts = torch.arange(shape.batch + 1, dtype=torch.int32, device=table.device) * table.shape[1]
+    in_last_page = table.new_full((shape.batch,), (shape.keys - 1) % shape.page + 1)
+    sizes = shape.heads, shape.kv_heads, shape.head_size, shape.page
+    wrapper.plan(starts, table.flatten(), in_last_page, *sizes, q_data_type=workload.out.dtype)
+    return lambda q, k, v: wrapper.run(q, (k, v))

@@ -1,0 +1,112 @@
+"""A comparison's command line, and the run through its sections. A section is a module with a function `tables`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+
+import hal
+from benchmarks.peers import BasePeers
+from benchmarks.report import Table
+from hal.bench import Workload, timing
+from hal.bench.runner import measure
+from hal.cli.output import versions
+
+FORMAT_VERSION = 1
+
+Peers = TypeVar("Peers", bound=BasePeers)
+
+
+@dataclasses.dataclass
+class BaseRun(Generic[Peers]):
+    """What the sections share."""
+
+    backend: hal.Backend
+    peers: Peers
+
+    def __post_init__(self) -> None:
+        self.limit = timing.measure_limit(self.device)
+        self.failures: list[str] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    def time(self, workload: Workload, what: str = "Gaussian", **options: Any) -> float | None:
+        """The microseconds of hal's call, or None if the kernel declines it or fails."""
+        measured = measure(self.backend, workload, **options)
+        if measured.outcome == "failed":
+            self.failures.append(f"{measured.kernel} on {what} {workload.shape} {options}: {measured.reason}")
+        return measured.us
+
+
+class Driver:
+    """A comparison adds its own flags to `parser`."""
+
+    def __init__(self, package: ModuleType, sections: Mapping[str, ModuleType], vllm_library: str) -> None:
+        self._sections = sections
+        self.parser = parser = argparse.ArgumentParser(
+            prog=f"python -m {package.__name__}",
+            description=package.__doc__,
+            formatter_class=argparse.RawTextHelpFormatter,
+        )
+        listing = "\n".join(f"{name}: {module.__doc__}" for name, module in sections.items())
+        parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"(default: all)\n{listing}")
+        parser.add_argument("--backend", default="cuda", help="(default: cuda)")
+        parser.add_argument("--vllm", type=Path, metavar="LIB_DIR", help=f"the folder of vLLM's {vllm_library}")
+        parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        args = self.parser.parse_intermixed_args(argv)
+        if unknown := set(args.sections) - self._sections.keys():
+            self.parser.error(f"SECTION must be one of {list(self._sections)}, got {sorted(unknown)}")
+        return args
+
+    def drive(self, run: BaseRun[Any], args: argparse.Namespace) -> int:
+        """Print the sections' tables, and return the exit status."""
+        device = run.backend.platform.device_name(run.device)
+        print(f"{device}; {', '.join(f'{name} {version}' for name, version in versions().items())}.")
+        print(f"Limit: {run.limit}.\n")
+
+        tables: list[Table] = []
+        for name in args.sections or self._sections:
+            start = time.perf_counter()
+            try:
+                for table in self._sections[name].tables(run):
+                    tables.append(table)
+                    print(table.markdown(), flush=True)
+            except Exception:
+                run.failures.append(f"section {name}: {traceback.format_exc()}")
+            print(f"({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr)
+            if args.json:  # after each section, so that a run that is cut short leaves what it has
+                args.json.write_text(json.dumps(_report(run, device, tables), indent=1))
+        for line in [*run.peers.notes, *(f"FAILED: {failure}" for failure in run.failures)]:
+            print(f"- {line}")
+        return int(bool(run.failures))
+
+
+def _report(run: BaseRun[Any], device: str, tables: Sequence[Table]) -> dict[str, object]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "device": device,
+        "versions": versions(),
+        "limit": run.limit._asdict(),
+        "tables": [vars(table) | {"floors": [floor._asdict() for floor in table.floors]} for table in tables],
+        "notes": run.peers.notes,
+        "failures": run.failures,
+    }
+
+
+def exit_with(main: Callable[[], int]) -> NoReturn:
+    try:
+        sys.exit(main())
+    except hal.Error as error:
+        sys.exit(str(error))
