@@ -1,5 +1,6 @@
 """One contract for the kernels of LLM inference, with a plugin per kind of hardware."""
 
+from hal import transformers as transformers  # not in `__all__`, where it would shadow the library
 from hal.backend import Backend
 from hal.batch import Batch
 from hal.caches import KVCache
