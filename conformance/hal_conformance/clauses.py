@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+import hal
 from hal_conformance.case import Builder, Case
 from hal_conformance.devices import Stream
-from hal_conformance.memory import same_bits
+from hal_conformance.memory import POISON, canaries, same_bits
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem, Tensors
 from hal_conformance.stage import Stage
@@ -20,8 +21,10 @@ SMALL_WORKSPACE = 4 << 20
 OUTPUT_COPIES = 8  # "a few times the output": the values and int64 positions of a result, twice over, and to spare
 
 
-def general_cases(name: str, sample: Builder) -> Iterator[Case]:
+def general_cases(name: str, sample: Builder, larger: Builder | None = None) -> Iterator[Case]:
     """A case for each clause that any call can show. `sample` gives one layout, with new values and lengths."""
+    if larger:
+        yield Case(f"capture/{name}", [sample, sample, sample, larger], capture)
     for clause, problems in [
         (reruns, 1),
         (autograd, 1),
@@ -63,7 +66,7 @@ def autograd(trial: Trial, problems: Sequence[Problem]) -> None:
             inferred = trial.stage(problems[0])
             inferred.run()
         stage.run(**inferred.inputs)
-        if any(out.requires_grad for out in stage.outputs.values()):
+        if any(out.requires_grad for out in (stage.outputs | stage.updated).values()):
             raise Violation("result", "an output requires grad")
 
 
@@ -133,9 +136,8 @@ def threads(trial: Trial, problems: Sequence[Problem], launches: int = 10) -> No
 
 
 def graph_replay(trial: Trial, problems: Sequence[Problem]) -> None:
-    """A graph captured with one problem solves the others, once they are copied into its tensors."""
-    if trial.target.kernel and not trial.target.kernel.graph_safe:
-        raise Declined("does not claim to be graph-safe")
+    """A graph that the engine captures with one problem solves the others, once they are copied into its tensors."""
+    _needs_graph_safety(trial)
     stages, firsts = _run_serially(trial, problems)
     captured = trial.stage(problems[0])
 
@@ -143,13 +145,55 @@ def graph_replay(trial: Trial, problems: Sequence[Problem]) -> None:
         trial.admit(captured)  # the automatic choice may differ during a capture
         captured.launch()
 
-    replay = trial.device.capture(record)
+    with trial.backend.recording() as recording:
+        replay = trial.device.capture(record)
     with _under("graph replay"):
         for stage, first in reversed(list(zip(stages, firsts, strict=True))):
             captured.load(stage)
+            if "batch" in captured.arguments:
+                recording.update(captured.arguments["batch"])
             replay()
             captured.expect_again(captured.collect(), first)
             stage.run()  # an eager call must not disturb what the graph holds
+
+
+def capture(trial: Trial, problems: Sequence[Problem], exact: bool = True) -> None:
+    """The same through `Backend.capture` and `Batch.update_`, before and after an eager call of the last problem.
+
+    That one is far larger: a kernel that makes room for it must not free what the graph points at. Unless `exact`, a
+    replay need only be right, and may round otherwise than an eager call.
+    """
+    _needs_graph_safety(trial)
+    *problems, larger = problems
+    captured = trial.stage(problems[0])
+    arguments = captured.arguments
+    batch = arguments.get("batch", hal.Batch.from_lengths(None, [], device=trial.device.where))
+
+    def step() -> None:
+        trial.admit(captured)
+        captured.operation(**arguments)
+
+    graph = trial.backend.capture(step, batch)
+    stages, firsts = _run_serially(trial, problems)
+
+    def replay(stage: Stage, first: Tensors) -> None:
+        captured.load(stage)
+        if (new := stage.arguments.get("batch")) is not None:
+            batch.update_(kv_lens=new.host_kv_lens, q_lens=new.host_q_lens)
+        graph.replay()
+        results = captured.collect()
+        captured.expect_again(results, first) if exact else captured.problem.check(results)
+
+    with _under("graph replay"):
+        for stage, first in zip(stages, firsts, strict=True):
+            replay(stage, first)
+        if trial.interpreted:  # where nothing is captured
+            return
+        trial.stage(larger).run()
+        blocks = canaries(trial.device.where)
+        replay(stages[-1], firsts[-1])
+        if any((block != POISON).any() for block in blocks):
+            raise Violation("canaries", "the graph wrote to memory that a later call had freed")
 
 
 def device_guard(trial: Trial, problems: Sequence[Problem]) -> None:
@@ -180,9 +224,14 @@ def bounded_memory(trial: Trial, problems: Sequence[Problem]) -> None:
     stage.run()  # what a first call keeps for good is not temporary
     used = trial.device.peak_bytes(stage.launch)
     stage.verify()
-    allowed = SMALL_WORKSPACE + OUTPUT_COPIES * sum(out.nbytes for out in stage.outputs.values())
+    allowed = SMALL_WORKSPACE + OUTPUT_COPIES * stage.problem.written_bytes
     if used > allowed:
         raise Violation("bounded memory", f"expected at most {allowed} temporary bytes, got {used}")
+
+
+def _needs_graph_safety(trial: Trial) -> None:
+    if trial.target.kernel and not trial.target.kernel.graph_safe:
+        raise Declined("does not claim to be graph-safe")
 
 
 def _run_serially(trial: Trial, problems: Sequence[Problem]) -> tuple[list[Stage], list[Tensors]]:

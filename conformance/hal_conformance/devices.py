@@ -41,6 +41,9 @@ class Device:
         """The most memory that `work` holds at once, of what torch allocates."""
         raise self._lacks("memory statistics")
 
+    def release(self) -> None:
+        """Give back the memory that a large case has left cached, which other processes may need."""
+
     def _lacks(self, feature: str) -> NotRun:
         return NotRun(f"no {feature} on {self.where.type}")
 
@@ -86,6 +89,11 @@ class Cuda(Device):
         before = torch.cuda.memory_stats(self.where)["requested_bytes.all.current"]
         work()
         return int(torch.cuda.memory_stats(self.where)["requested_bytes.all.peak"] - before)
+
+    def release(self) -> None:
+        if torch.cuda.memory_reserved(self.where) > 2 << 30:
+            with contextlib.suppress(RuntimeError):  # a kernel may have left the device unusable
+                torch.cuda.empty_cache()
 
 
 def device_for(where: torch.device) -> Device:

@@ -43,6 +43,11 @@ def poison(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def canaries(device: torch.device) -> list[torch.Tensor]:
+    """Poison in blocks of all sizes, to take up whatever memory has just been freed."""
+    return [poison(torch.empty(1 << bits, dtype=torch.uint8, device=device)) for bits in [*range(24, 8, -1)] * 2]
+
+
 def _guarded(source: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Copies the whole storage, so that a view keeps its neighbours and its misalignment."""
     storage = torch.empty(0, dtype=torch.uint8).set_(source.untyped_storage())
@@ -53,8 +58,10 @@ def _guarded(source: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, 
 
 
 def _spread(source: Spread, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    values, strides, every = source
+    shape = (len(values) - 1) * every + 1, *values.shape[1:]
     try:
-        tensor = torch.empty_strided(source.values.shape, source.strides, dtype=source.values.dtype, device=device)
+        tensor = torch.empty_strided(shape, strides, dtype=values.dtype, device=device)
     except RuntimeError:
         raise NotRun("not enough memory for offsets past 2^31") from None
-    return tensor.copy_(source.values), bytes_of(tensor)
+    return tensor, bytes_of(tensor[::every]).copy_(bytes_of(values))

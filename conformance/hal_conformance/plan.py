@@ -7,13 +7,18 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import hal
+from hal_conformance.attention import cases as attention
 from hal_conformance.case import Case
 from hal_conformance.outcome import CannotRun, Declined, NotRun, Outcome, Status
 from hal_conformance.topk import cases as topk
 from hal_conformance.trial import AUTOMATIC, Target, Trial
 from hal_conformance.violation import Violation
 
-CASES: Mapping[str, Sequence[Case]] = {"topk": topk.CASES}
+CASES: Mapping[str, Sequence[Case]] = {
+    "topk": topk.CASES,
+    "chunked_prefill": attention.CHUNKED_PREFILL,
+    "decode": attention.DECODE,
+}
 
 
 class Selection(NamedTuple):
@@ -42,6 +47,11 @@ class Job:
         trial = Trial(self.target)
         if trial.interpreted and self.target.kernel is None and not self.asked_by_name:
             return Outcome(Status.NOT_RUN, "would repeat a named kernel in the interpreter (ask for it with --kernel)")
+        outcome = self._attempt(trial)
+        trial.device.release()
+        return outcome
+
+    def _attempt(self, trial: Trial) -> Outcome:
         try:
             self.case.run(trial)
         except Declined as reason:

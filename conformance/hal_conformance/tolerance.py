@@ -28,6 +28,10 @@ class Bounded(NamedTuple):
     value: torch.Tensor
     error: torch.Tensor
 
+    def around(self, golden: torch.Tensor) -> "Bounded":
+        """The same bounds about another project's fp32 result, widened by what that may itself be off."""
+        return Bounded(golden.double(), self.error + 1e-6 * (1 + golden.abs().nan_to_num(posinf=0)))
+
     def compare(self, name: str, result: torch.Tensor, rows: Sequence[int] | None = None) -> None:
         """Raise a `Violation` of the clause `name` unless `result` is within bounds. `rows` numbers its first axis."""
         got = result.detach().cpu().double()

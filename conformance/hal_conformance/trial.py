@@ -59,6 +59,8 @@ class Trial:
         """Put `problem` on the device, ready to be run."""
         if self.interpreted and problem.work > INTERPRETED_WORK:
             raise NotRun(TOO_SLOW)
+        if problem.empty and self.target.kernel and self.backend.name != "reference":
+            raise NotRun("an empty call reaches no kernel")
         operation = functools.partial(getattr(self.backend, self.target.op), kernel=self._by_name)
         stage = Stage(problem, operation, self.device.where)
         self.admit(stage)

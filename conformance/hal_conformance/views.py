@@ -1,7 +1,7 @@
 """The same values in awkward memory. The gaps hold poison."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,15 +11,21 @@ from hal_conformance.problem import Spread
 View: TypeAlias = Callable[[torch.Tensor], torch.Tensor | Spread]
 
 
-def padded(before: int, after: int, step: int = 1) -> View:
-    """Every `step`-th element of a longer last axis."""
+def padded(before: int, after: int, step: int = 1, axis: int = -1) -> View:
+    """Every `step`-th element of a longer axis."""
 
     def view(tensor: torch.Tensor) -> torch.Tensor:
-        span = tensor.shape[-1] * step
-        buffer = poison(tensor.new_empty(*tensor.shape[:-1], before + span + after))
-        return buffer[..., before : before + span : step].copy_(tensor)
+        shape, span = list(tensor.shape), tensor.shape[axis] * step
+        shape[axis] = before + span + after
+        buffer = poison(tensor.new_empty(shape)).movedim(axis, -1)
+        return buffer[..., before : before + span : step].movedim(-1, axis).copy_(tensor)
 
     return view
+
+
+def swapped(first: int, second: int) -> View:
+    """Those two axes change places in memory."""
+    return lambda tensor: tensor.transpose(first, second).contiguous().transpose(first, second)
 
 
 def transposed(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,3 +44,7 @@ def folded(rows: int, inner: View = lambda tensor: tensor) -> View:
 
 def spread(*strides: int) -> View:
     return lambda tensor: Spread(tensor, strides)
+
+
+def viewed(parts: Mapping[str, Any], views: Mapping[str, View]) -> dict[str, Any]:
+    return {**parts, **{name: view(parts[name]) for name, view in views.items()}}

@@ -30,6 +30,7 @@ class Entry(NamedTuple):
 class Plan(NamedTuple):
     entries: list[Entry]
     omissions: list[str]
+    broken_plugins: int
 
 
 class Relay:
@@ -70,7 +71,7 @@ def work(selection: Selection, pipe: "Connection[object, object]", scratch: str)
     except CannotRun as error:
         pipe.send(CannotRun("\n".join([str(error), *omitted])))
         return
-    pipe.send(Plan([_entry(job) for job in jobs], omitted))
+    pipe.send(Plan([_entry(job) for job in jobs], omitted, len(registry.failures)))
 
     package = Path(__file__).parent
     isolation = [f"--config-file={os.devnull}", f"--rootdir={package}", f"--confcutdir={package}", "--noconftest"]

@@ -24,7 +24,7 @@ def seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 if all went well and 1 if a case failed. Raises a `hal.Error` if nothing could be checked."""
+    """0 if all went well and 1 if a case or a plugin failed. Raises a `hal.Error` if nothing could be checked."""
     from hal_conformance import runner
     from hal_conformance.outcome import CannotRun, Status
     from hal_conformance.plan import Selection
@@ -36,4 +36,5 @@ def run(args: argparse.Namespace) -> int:
     report.conclude()
     if not report.count(Status.PASSED) and not report.count(Status.FAILED):
         raise CannotRun("nothing passed: every case was declined, fell back or was not run")
-    return 1 if report.count(Status.FAILED) else 0
+    unchecked = plan.broken_plugins and args.backend is None  # their backends were asked for too
+    return 1 if report.count(Status.FAILED) or unchecked else 0

@@ -9,7 +9,7 @@ import torch
 
 from hal_conformance.golden import load_golden
 from hal_conformance.memory import same_bits
-from hal_conformance.problem import Problem, Spread, Tensors
+from hal_conformance.problem import Problem, Tensors, plain
 from hal_conformance.topk.oracle import Row, oracle
 from hal_conformance.topk.verify import compare
 
@@ -21,11 +21,10 @@ class TopkProblem(Problem):
         """`arguments` are those of `Backend.topk`, with `out`, `stable` and `order` among them."""
         self.inputs = {name: value for name, value in arguments.items() if name != "out"}
         self.outputs = {"out": arguments["out"]}
-        self._plain: dict[str, Any] = {
-            name: value.values if isinstance(value, Spread) else value for name, value in arguments.items()
-        }
+        self._plain = {name: plain(value) for name, value in arguments.items()}
         rows, columns = self._plain["scores"].shape
         self.work = rows * (max(columns, ROW_WORK) + arguments["k"])
+        self.empty = not (rows and columns)
         self.repeatable = arguments["stable"]
 
     @functools.cached_property

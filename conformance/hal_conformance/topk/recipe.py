@@ -11,7 +11,7 @@ import torch
 from hal_conformance.topk.oracle import windows
 from hal_conformance.topk.patterns import Pattern, Window, gaussian
 from hal_conformance.topk.problem import TopkProblem
-from hal_conformance.views import View
+from hal_conformance.views import View, viewed
 
 Bounds: TypeAlias = Sequence[int] | Literal["ragged"] | None
 
@@ -51,7 +51,7 @@ class Recipe:
             "out": torch.empty(self.rows, self.k, dtype=torch.int32),
             **{name: getattr(self, name) for name in ("k", "next_n", "stable", "order", "max_len")},
         }
-        return TopkProblem(arguments | {name: view(arguments[name]) for name, view in self.views.items()})
+        return TopkProblem(viewed(arguments, self.views))
 
     def _ragged_ends(self, rng: np.random.Generator) -> list[int]:
         """Mostly long. The first is nearly the whole row, and every fourth is anything from empty up."""

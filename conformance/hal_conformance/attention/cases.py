@@ -1,0 +1,268 @@
+"""The cases of `chunked_prefill` and `decode`. Most serve both: a decode takes the same keys with one query each.
+
+A kernel is compiled for each dtype, head size and alignment, and with or without a soft cap and ALiBi. So the cases
+keep to a few such forms, and vary the rest freely.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hal_conformance import caches, clauses
+from hal_conformance.attention import golden, known_faults, patterns
+from hal_conformance.attention.paging import Paged, Unpaged
+from hal_conformance.attention.patterns import counting, rising, tally
+from hal_conformance.attention.recipe import Recipe
+from hal_conformance.attention.strategies import recipes
+from hal_conformance.case import Case
+from hal_conformance.properties import property_case
+from hal_conformance.views import broadcast, padded, spread, swapped
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+BASE = Recipe([150, 37, 70], [40, 1, 5])  # a chunk, a decode and a short run
+LEAN = BASE.but(heads=(2, 1))
+EXACT = LEAN.but(dtype=FP32)
+FP8 = BASE.but(size=128, fp8="float")
+EVERYTHING: dict[str, Any] = {"scale": 0.2, "window": 50, "softcap": 5.0, "alibi": FP32, "sinks": FP32}
+
+OPTIONS = {
+    "none": BASE.but(lse=False),
+    "lse": BASE,
+    "fp32": BASE.but(dtype=FP32),
+    "scale": EXACT.but(scale=0.31),
+    "scale-negative": LEAN.but(scale=-0.2),
+    "scale-0": LEAN.but(scale=0.0),
+    "scale-tensor": LEAN.but(scale=torch.tensor(0.31)),
+    "softcap": EXACT.but(softcap=4.0),
+    "softcap-wide": EXACT.but(softcap=50.0),
+    "softcap-0": LEAN.but(softcap=0.0),
+    "alibi": BASE.but(dtype=FP32, alibi=FP32),
+    "alibi-bf16": BASE.but(alibi=BF16),
+    "sinks": BASE.but(dtype=FP32, sinks=FP32),
+    "sinks-bf16": BASE.but(sinks=BF16, lse=False),
+    "sinks-huge": LEAN.but(sinks=200.0),
+    "sinks-minus-inf": LEAN.but(kv_lens=[150, 0, 70], sinks=-math.inf),
+    "batch-invariant": LEAN.but(batch_invariant=True),
+    "noncausal": LEAN.but(causal=False),
+    "noncausal-window": EXACT.but(causal=False, window=4),
+    "noncausal-alibi": EXACT.but(causal=False, alibi=FP32),
+    "alibi-sinks": EXACT.but(alibi=FP32, sinks=FP16),
+    "all": BASE.but(**EVERYTHING),
+    "all-fp32": EXACT.but(**EVERYTHING, paging=Paged(1, table_rows=True), batch_invariant=True),
+    "all-fp8": BASE.but(**EVERYTHING, dtype=FP16, fp8="per-head").but(scale=torch.tensor(0.2)),
+    "all-noncausal": LEAN.but(**EVERYTHING, causal=False, paging=Unpaged()).but(window=20),
+}
+WINDOWS = {
+    **{str(window): LEAN.but(pattern=tally, window=window) for window in (1, 2, 16, 64, 65)},
+    "huge": LEAN.but(window=2**31 - 1),
+    "huge-noncausal": LEAN.but(window=2**31 - 1, causal=False),
+    "garbage-behind": LEAN.but(kv_lens=[700, 300, 90], window=33, paging=Paged(garbage=True)),
+    "garbage-behind-tokens": LEAN.but(window=20, paging=Paged(1, table_rows=True, garbage=True), unused=math.inf),
+    "within-a-page": LEAN.but(kv_lens=[700, 300, 90], window=33, paging=Paged(544)),
+    "unpaged": LEAN.but(window=20, paging=Unpaged(gaps=True)),
+    "long-chunk": Recipe([900, 400], [300, 400], tally, heads=(2, 1), window=130),
+    "long-chunk-noncausal": Recipe([900, 400], [300, 400], tally, heads=(2, 1), window=130, causal=False),
+}
+SHAPES = {
+    **{f"group-{group}": BASE.but(heads=(2 * group, 2), q_lens=[20, 1, 2]) for group in (1, 4, 6, 7, 16)},
+    "group-24": BASE.but(heads=(24, 1), q_lens=[7, 1, 2]),
+    "group-71": BASE.but(heads=(71, 1), q_lens=[3, 1, 2], sinks=FP32),
+    "group-130": BASE.but(heads=(260, 2), q_lens=[2, 1, 1]),
+    "size-16": LEAN.but(size=16),
+    "size-80": LEAN.but(size=80, dtype=FP16),
+    "size-96": LEAN.but(size=96),
+    "size-128": BASE.but(size=128, heads=(8, 2)),
+    "size-192-128": LEAN.but(size=192, value_size=128),
+    "size-256": LEAN.but(size=256),
+    "size-256-fp32": EXACT.but(size=256),
+    "size-odd": EXACT.but(size=27, value_size=41, fp8="tensor"),
+}
+CACHES = {
+    "token-table": LEAN.but(paging=Paged(1, table_rows=True)),
+    **{f"page-{size}": LEAN.but(kv_lens=[600, 37, 96], paging=Paged(size)) for size in (3, 48, 544)},
+    "table-rows": LEAN.but(paging=Paged(table_rows=True)),
+    "garbage-entries": LEAN.but(kv_lens=[128, 0, 70], paging=Paged(garbage=True), hints="none"),
+    "shared-pages": LEAN.but(kv_lens=[150, 37, 70], views={"batch.page_table": broadcast(0)}),
+    "unpaged": BASE.but(paging=Unpaged()),
+    "unpaged-gaps": LEAN.but(paging=Unpaged(gaps=True), indices=torch.int64),
+    **{f"fp8-{form}": FP8.but(fp8=form) for form in ("float", "tensor", "per-head")},
+    "fp8-every-value": FP8.but(pattern=patterns.every_fp8, heads=(2, 1)),
+    "fp8-unpaged": FP8.but(paging=Unpaged(), heads=(2, 1)),
+}
+STRIDED = padded(1, 0, step=3)
+VECTORS = ("batch.kv_lens", "batch.page_table", "batch.table_rows", "batch.q_starts")
+LAYOUTS = {
+    **{name: BASE.but(views=views) for name, views in caches.LAYOUTS.items()},
+    "fused-qkv": BASE.but(views={"q": padded(0, 4, axis=1), "out.0": padded(1, 1, axis=1), "out.1": padded(1, 2)}),
+    "head-major-q": BASE.but(views=dict.fromkeys(["q", "out.0", "out.1"], swapped(0, 1))),
+    "misaligned-q": LEAN.but(views={"q": padded(1, 2)}),
+    "misaligned-out": LEAN.but(views={"out.0": padded(3, 0)}),
+    "strided-q": LEAN.but(views=dict.fromkeys(["q", "out.0", "out.1"], STRIDED)),
+    "stride-0": BASE.but(views={"q": broadcast(1), "cache.v": broadcast(2)}),
+    "strided-indices": LEAN.but(paging=Paged(table_rows=True), views=dict.fromkeys(VECTORS, STRIDED)),
+    "transposed-table": LEAN.but(views={"batch.page_table": swapped(0, 1)}),
+    "int64": LEAN.but(paging=Paged(table_rows=True), indices=torch.int64),
+    "int64-table": LEAN.but(views={"batch.page_table": torch.Tensor.long}),
+    "strided-per-head": OPTIONS["all-fp8"].but(
+        views=dict.fromkeys(["sinks", "alibi_slopes", "cache.k_scale", "cache.v_scale"], STRIDED)
+    ),
+}
+# Each stride fits 32 bits, and its product with an index does not.
+FAR = Recipe([40], [3], heads=(3, 3))
+OFFSETS = {
+    "cache-heads": FAR.but(views={"cache.k": spread(1024, 64, 2**30 + 512, 1)}),
+    "pages-past-2^32": FAR.but(views={"cache.v": spread(3 * 2**29 - 1024, 192, 64, 1)}),
+    "token-table": FAR.but(heads=(2, 1), paging=Paged(1, every=900_000), views=caches.sparse(900_000)),
+    "unpaged": FAR.but(paging=Unpaged(), views={"cache.k": spread(2**26, 64, 1)}),
+    "q": LEAN.but(q_lens=[1, 1, 1], views={"q": spread(2**30 + 512, 64, 1)}),
+    "out": LEAN.but(q_lens=[1, 1, 1], views={"out.0": spread(2**30 + 512, 64, 1)}),
+}
+EDGES = [1, 15, 16, 17, 63, 64, 65, 127, 128, 129]
+LENGTHS = {
+    "tile-edges": LEAN.but(kv_lens=EDGES, q_lens=EDGES, pattern=counting),
+    "tile-edges-after-context": LEAN.but(kv_lens=[n + 127 for n in EDGES], q_lens=EDGES[::-1], pattern=tally),
+    "equal-queries": LEAN.but(q_lens=33, hints="none"),
+    "maxima": LEAN.but(hints="maxima"),
+    "no-hints": LEAN.but(hints="none"),
+    "no-keys-with-sinks": BASE.but(kv_lens=[0, 37, 0], sinks=FP32),
+    "more-queries-than-keys": LEAN.but(kv_lens=[30, 0, 2], q_lens=[100, 1, 5], sinks=FP32),
+    "more-queries-noncausal": LEAN.but(kv_lens=[30, 0, 2], q_lens=[100, 1, 5], causal=False, window=9),
+    "clamped": LEAN.but(kv_lens=[97, 2**31 - 1, 70], paging=Paged(width=6)),
+    "clamped-int64": LEAN.but(kv_lens=[2**32 + 5, 2**31, 70], paging=Paged(width=6), indices=torch.int64, hints="none"),
+    "clamped-unpaged": LEAN.but(kv_lens=[90, 37, 500], paging=Unpaged(longest=96)),
+    "negative": LEAN.but(kv_lens=[150, -1000, 70], hints="none"),
+    "no-sequences": LEAN.but(kv_lens=[], q_lens=[]),
+    "no-table": LEAN.but(paging=Paged(width=0), sinks=FP32),
+}
+VALUES = {
+    "rising": EXACT.but(kv_lens=[600, 300, 70], pattern=rising),
+    "far-below-zero": LEAN.but(pattern=patterns.far_below_zero),
+    "far-above-zero": LEAN.but(pattern=patterns.far_above_zero, sinks=FP32),
+    "large-fp16": LEAN.but(kv_lens=[600, 300, 70], size=80, dtype=FP16, pattern=patterns.large_values),
+}
+# Kernels cut the keys of a batch into runs, across sequences too, and merge the parts.
+GAPPED = Recipe([0, 1500, 0, 0, 1, 700, 0, 65, 0], [1, 2, 0, 1, 1, 3, 1, 1, 1], heads=(2, 1), hints="none")
+LONG = Recipe([20_000, *range(0, 240, 8)], [1] * 31, heads=(4, 1))
+SPLITS = {
+    "empty-between-long": GAPPED,
+    "tally": GAPPED.but(pattern=tally, heads=(4, 2), lse=False),
+    "sinks": GAPPED.but(sinks=FP32, dtype=FP32),
+    "window": GAPPED.but(window=515, pattern=tally, paging=Paged(garbage=True)),
+    "rising": GAPPED.but(pattern=rising),
+    "all": GAPPED.but(**EVERYTHING).but(window=515),
+    "fp8": GAPPED.but(size=128, fp8="per-head", heads=(4, 2)),
+    "batch-invariant": GAPPED.but(batch_invariant=True, sinks=FP32),
+    "one-long-many-short": LONG,
+    "long-last": LONG.but(kv_lens=LONG.kv_lens[::-1], pattern=tally, sinks=FP32, hints="maxima"),
+    "long-window": LONG.but(window=4099, pattern=tally),
+    "long-token-table": Recipe([6000, 3], [2, 1], heads=(8, 2), paging=Paged(1, table_rows=True)),
+    "longest": Recipe([70_001], [1], tally, heads=(1, 1), size=16, paging=Paged(128)),
+    "equal-runs": Recipe([512] * 33, [1] * 33, tally, heads=(8, 4), size=16),
+    "1100-sequences": Recipe([b * 7 % 23 for b in range(1100)], [1] * 1100, heads=(2, 1), size=16),
+}
+
+RUNS = list(range(2, 21))
+MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=(4, 1), padding=3)
+PREFILLS = {
+    "mixed/chunks-and-decodes": MIXED,
+    "mixed/no-hints": MIXED.but(hints="none", pattern=tally),
+    "mixed/all": MIXED.but(**EVERYTHING, hints="maxima"),
+    "mixed/noncausal": MIXED.but(causal=False),
+    "mixed/short-runs": Recipe([n * 11 for n in RUNS], RUNS, heads=(1, 1)),
+    "mixed/short-runs-grouped": Recipe([n * 37 for n in RUNS], RUNS, heads=(14, 2), window=200, sinks=FP32),
+    "mixed/chunk-among-64-decodes": Recipe([500] * 65, [1] * 30 + [400] + [1] * 34, heads=(4, 1), size=128),
+    "mixed/1100-sequences": Recipe([70, 9, 5, 0] * 275, [1, 9, 0, 1] * 274 + [70, 1, 2, 1], heads=(2, 1), size=16),
+    "length/long-prompt": Recipe([1100], [1100], heads=(2, 1), dtype=FP32),
+    "length/no-queries": LEAN.but(q_lens=[0, 20, 0]),
+    "length/padding": LEAN.but(padding=150, sinks=FP32, hints="none"),
+    "length/only-padding": LEAN.but(q_lens=[0, 0, 0], padding=5, sinks=FP32),
+}
+DRAFTS = Recipe([300, 3, 65, 0, 129], 4, heads=(4, 1))
+DECODES = {
+    "tokens/2": DRAFTS.but(q_lens=2, heads=(14, 2)),
+    "tokens/4": DRAFTS.but(pattern=tally),
+    "tokens/4-window": DRAFTS.but(window=2, paging=Paged(1, garbage=True)),
+    "tokens/4-group-7": DRAFTS.but(heads=(14, 2), sinks=FP32),
+    "tokens/4-fp8": DRAFTS.but(heads=(8, 1), size=128, fp8="tensor"),
+    "tokens/4-split": DRAFTS.but(kv_lens=[1025, 2, 514], window=700, pattern=tally),
+    "tokens/40": DRAFTS.but(q_lens=40, heads=(3, 1)),
+    "tokens/40-all": DRAFTS.but(q_lens=40, heads=(2, 1), **EVERYTHING).but(window=9),
+    "tokens/40-size-256": DRAFTS.but(kv_lens=[300, 3], q_lens=40, heads=(2, 1), size=256),
+    "tokens/ragged": DRAFTS.but(q_lens=[4, 1, 0, 2, 3], padding=10),
+    "tokens/ragged-40": DRAFTS.but(q_lens=[40, 1, 0, 2, 17], padding=140, heads=(2, 1), hints="none"),
+    "length/padding": DRAFTS.but(q_lens=[1, 1, 1, 0, 0], padding=4, sinks=FP32),
+    "length/only-padding": DRAFTS.but(q_lens=[0] * 5, padding=5, sinks=FP32),
+}
+
+# For the clauses that every operation shares.
+SAMPLES = {
+    "short": LEAN.but(varied=True),
+    "split": MIXED.but(**EVERYTHING, kv_lens=[400, 90, 0, 3000, 60, 900, 64], varied=True).but(window=1000),
+    "fp8": FP8.but(fp8="per-head", scale=torch.tensor(0.1), paging=Paged(1, table_rows=True), varied=True),
+}
+FAR_ABOVE_WORKSPACE = Recipe([36_000, 100], [32, 1], heads=(4, 2), paging=Paged(64))
+MANY_PARTS = Recipe([600] * 16, [2] * 16, heads=(32, 2), size=128)
+REGROUPED = [
+    LEAN.but(kv_lens=kv_lens, q_lens=q_lens, padding=100 - sum(q_lens), paging=Paged(width=16, pages=32))
+    for q_lens, kv_lens in [([1, 1, 1], [9, 9, 9]), ([0, 100, 0], [0, 250, 5]), ([30, 1, 9], [30, 200, 70])]
+]
+PROPERTIES = {"bf16": LEAN, "fp32-softcap-alibi": EXACT.but(softcap=6.0, alibi=FP32)}
+
+
+def _as_decode(recipe: Recipe) -> Recipe:
+    q_lens = [1] * len(recipe.kv_lens) if "batch.q_starts" in recipe.views else 1
+    return recipe.but(q_lens=q_lens, padding=0)
+
+
+def _neighbours(alone: Recipe, queries: int, decode: bool) -> list[Recipe]:
+    """One sequence alone, then first and last among short ones, and then around a longer one."""
+    [keys] = alone.kv_lens
+    alone = alone.but(q_lens=queries, batch_invariant=True)
+    others = 62 if keys > 1000 else 2
+    short = [queries] * others if decode else list(itertools.islice(itertools.cycle([1, 3, 25]), others))
+    return [
+        alone,
+        alone.but(kv_lens=[keys, *range(30, 30 + others), keys], q_lens=[queries, *short, queries], hints="none"),
+        alone.but(kv_lens=[keys, 2 * keys, keys], q_lens=[queries, short[0], queries], hints="maxima"),
+    ]
+
+
+def _table(group: str, table: Mapping[str, Recipe], decode: bool) -> Iterator[Case]:
+    for name, recipe in table.items():
+        if recipe.causal or not decode:
+            yield Case(f"{group}/{name}", [_as_decode(recipe) if decode else recipe], clauses.values)
+
+
+def _cases(decode: bool) -> Iterator[Case]:
+    yield from known_faults.cases(decode)
+    groups = {"option": OPTIONS, "window": WINDOWS, "shape": SHAPES, "cache": CACHES, "layout": LAYOUTS}
+    for group, table in (groups | {"offset": OFFSETS, "length": LENGTHS, "value": VALUES, "split": SPLITS}).items():
+        yield from _table(group, table, decode)
+    for name, recipe in (DECODES if decode else PREFILLS).items():
+        yield Case(name, [recipe], clauses.values)
+    yield from golden.cases(decode)
+
+    fit = _as_decode if decode else Recipe.but
+    for name, sample in SAMPLES.items():
+        larger = known_faults.FAR_LARGER.but(dtype=BF16) if name != "fp8" else None
+        yield from clauses.general_cases(name, fit(sample), larger)
+    if not decode:
+        regrouping = functools.partial(clauses.capture, exact=False)
+        yield Case("capture/new-query-lengths", [*REGROUPED, MIXED], regrouping)
+    for name, alone, queries in [
+        ("one-query", LEAN.but(kv_lens=[5000]), 1),
+        ("short-run", EXACT.but(kv_lens=[330], window=300, sinks=FP32), 4),
+        *([] if decode else [("chunk", LEAN.but(kv_lens=[5000], heads=(1, 1)), 300)]),
+    ]:
+        yield Case(f"batch-invariance/{name}", _neighbours(alone, queries, decode), clauses.batch_invariance)
+    for name, recipe in {"long": FAR_ABOVE_WORKSPACE, "many-parts": MANY_PARTS}.items():
+        yield Case(f"bounded-memory/{name}", [fit(recipe)], clauses.bounded_memory)
+    for name, base in PROPERTIES.items():
+        yield property_case(f"property/{name}", recipes(base, decode))
+
+
+CHUNKED_PREFILL, DECODE = tuple(_cases(decode=False)), tuple(_cases(decode=True))

@@ -1,0 +1,71 @@
+"""Faults that have hurt the users of attention kernels, each on an input whose answer can be worked out by hand."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from hal_conformance import clauses
+from hal_conformance.attention.paging import Paged
+from hal_conformance.attention.patterns import counting, head_numbers, new_tokens_are_one, stated
+from hal_conformance.attention.recipe import Recipe
+from hal_conformance.caches import LAYOUTS, sparse
+from hal_conformance.case import Builder, Case
+from hal_conformance.memory import same_bits
+from hal_conformance.problem import Problem
+from hal_conformance.trial import Trial
+from hal_conformance.violation import Violation
+
+PROBE = Recipe([21], 1, counting, heads=(2, 1))
+EMPTY_SLOTS = PROBE.but(kv_lens=[5, 9, 0, 0], paging=Paged(width=8192))
+SHARED_BUFFER = Recipe([600], 1, head_numbers, size=96, views=LAYOUTS["interleaved-pages"])
+
+
+def _far(every: int) -> Recipe:
+    """Three pages of 64 x 9 x 64, of which the last lies `3 * every` pages into the cache."""
+    return PROBE.but(kv_lens=[150], heads=(9, 9), paging=Paged(64, pages=5, every=every), views=sparse(every))
+
+
+ONE_QUERY = {
+    "padded-requests": EMPTY_SLOTS,
+    "only-padded-requests": EMPTY_SLOTS.but(kv_lens=[0, 0, 0, 0]),
+    "page-past-2^31": _far(19_433),
+    "window-edge": PROBE.but(kv_lens=range(31, 41), window=8),
+    "28-heads-on-4": SHARED_BUFFER.but(heads=(28, 4), paging=Paged(48)),
+    "24-heads-on-4": SHARED_BUFFER.but(heads=(24, 4), paging=Paged(544)),
+    "64-heads-on-4": SHARED_BUFFER.but(heads=(64, 4), paging=Paged(48)),
+    "fp8-scales": Recipe([2], 1, stated([0, 4], [0, 1]), size=128, fp8=(0.25, 0.5), scale=1.0),
+    "softcap-overflow": Recipe([2], 1, stated([6000, 0], [1, 2]), softcap=30.0, scale=1.0),
+    "sink-counts-once": Recipe([4096], 1, stated([0], [1]), heads=(2, 1), sinks=math.log(4096)),
+}
+CHUNKS = {
+    "window-in-a-chunk": PROBE.but(kv_lens=[40], q_lens=10, window=8),
+    "causal-in-a-chunk": PROBE.but(kv_lens=[40], q_lens=10),
+    "lse-base": Recipe([3200, 4], [200, 4], new_tokens_are_one, heads=(1, 1)),
+}
+
+CAPTURED = PROBE.but(dtype=torch.float32, paging=Paged(width=563, pages=600))
+REPLAYS = [CAPTURED.but(kv_lens=lengths) for lengths in ([16, 16, 16, 16], [256, 17, 1, 0], [257, 9000, 3, 3])]
+FAR_LARGER = Recipe([3000, *[40] * 47], heads=(32, 4), dtype=torch.float32)
+
+
+def cases(decode: bool) -> Iterator[Case]:
+    for name, recipe in (ONE_QUERY | CHUNKS).items():
+        if not decode or isinstance(recipe.q_lens, int):
+            yield Case(f"known/{name}", [recipe], clauses.values)
+    for name, queries in {"": 1, "-in-a-chunk": 8 if decode else 21}.items():
+        fillings = [_seeded(PROBE.but(q_lens=queries, unused=unused)) for unused in (0.0, math.nan, math.inf)]
+        yield Case(f"known/unused-cells{name}", fillings, _unused_cells)
+    yield Case("known/replay", [*REPLAYS, FAR_LARGER], clauses.capture)
+
+
+def _seeded(recipe: Recipe) -> Builder:
+    return lambda _: recipe(np.random.default_rng(0))
+
+
+def _unused_cells(trial: Trial, problems: Sequence[Problem]) -> None:
+    """The problems differ only in the cells that no query sees."""
+    first, *others = (trial.stage(problem).run() for problem in problems)
+    if not all(same_bits(first, other) for other in others):
+        raise Violation("unused cells", "the result's bits depend on cells that no query sees")

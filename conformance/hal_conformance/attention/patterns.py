@@ -1,0 +1,89 @@
+"""The queries, keys and values of one sequence. Bland ones would hide a wrong mask or a lost part."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+
+class Tokens(NamedTuple):
+    """In fp32. A pattern gets them standard normal, and changes them in place."""
+
+    q: torch.Tensor  # [queries, H, Dk]
+    k: torch.Tensor  # [keys, kv_heads, Dk]
+    v: torch.Tensor  # [keys, kv_heads, Dv]
+
+
+Pattern: TypeAlias = Callable[[Tokens], object]
+
+
+def peaked(tokens: Tokens) -> None:
+    """A few keys take most of each softmax. Every third query is zero, so that its LSE counts the keys it sees."""
+    tokens.q.mul_(3).flatten(0, 1)[2::3] = 0
+
+
+def counting(tokens: Tokens) -> None:
+    """The result is the mean of the visible positions. bf16 holds them up to 256."""
+    tokens.q.zero_()
+    tokens.v[:] = torch.arange(len(tokens.v))[:, None, None]
+
+
+def tally(tokens: Tokens) -> None:
+    """Each key votes for one channel. That is exact in any dtype and at any length, and a lost vote shows."""
+    tokens.q.zero_()
+    tokens.v[:] = tokens.v == tokens.v.amax(-1, keepdim=True)
+
+
+def head_numbers(tokens: Tokens) -> None:
+    """The result names the cache's head that was read, from 1."""
+    tokens.v[:] = 1 + torch.arange(tokens.v.shape[1])[:, None]
+
+
+def rising(tokens: Tokens) -> None:
+    """Each block of keys brings a new maximum for half of the heads, and the first holds it for the others."""
+    _offset(tokens, torch.linspace(-60, 60, len(tokens.k))[:, None])
+    tokens.q[:, 1::2, 0] *= -1
+
+
+def far_below_zero(tokens: Tokens) -> None:
+    """Every exponential underflows unless the true maximum is taken off."""
+    _offset(tokens, -200)
+
+
+def far_above_zero(tokens: Tokens) -> None:
+    _offset(tokens, 200)
+
+
+def large_values(tokens: Tokens) -> None:
+    """Their mean fits fp16, and the sum of any two does not."""
+    tokens.v.mul_(4000).add_(45_000).clamp_(max=65_000)
+
+
+def every_fp8(tokens: Tokens) -> None:
+    """All finite FP8 numbers, subnormal ones included."""
+    for pool in (tokens.k, tokens.v):
+        pool[:] = (pool * 1e4).long().to(torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+    tokens.q.mul_(0.03)
+
+
+def stated(logits: list[float], values: list[float]) -> Pattern:
+    """These scores before any scale, and these values in every channel. One of either stands for all."""
+
+    def pattern(tokens: Tokens) -> None:
+        tokens.q.zero_()[..., 0] = 1
+        tokens.k[..., 0] = torch.tensor(logits)[:, None]
+        tokens.v[:] = torch.tensor(values)[:, None, None]
+
+    return pattern
+
+
+def new_tokens_are_one(tokens: Tokens) -> None:
+    """The result is the share of the visible keys that belong to the chunk."""
+    tokens.q.zero_()
+    tokens.v.zero_()[len(tokens.v) - len(tokens.q) :] = 1
+
+
+def _offset(tokens: Tokens, scores: torch.Tensor | float) -> None:
+    tokens.q[..., 0] = math.sqrt(tokens.q.shape[-1])
+    tokens.k[..., 0] = scores
