@@ -19,7 +19,7 @@ from hal.dispatch import Dispatcher
 from hal.errors import InvalidInput
 from hal.graphs import Graph, Recording
 from hal.ops import attention, merge_attention, topk, write_kv
-from hal.ops.arguments import Scale, integer
+from hal.ops.arguments import FLOATS, FP8, Scale, integer
 from hal.ops.catalogue import OPERATIONS
 from hal.ops.merge_attention import Parts
 from hal.settings import Settings
@@ -199,6 +199,8 @@ class Backend:
         shape = -(-integer("tokens", tokens, 0, math.inf) // page_size), page_size, integer("kv_heads", kv_heads, 1)
         head_size = integer("head_size", head_size, 1)
         value_size = head_size if value_size is None else integer("value_size", value_size, 1)
+        if dtype not in (*FLOATS, FP8):
+            raise InvalidInput(f"dtype must be {' or '.join(map(str, (*FLOATS, FP8)))}, got {dtype!r}")
         k, v = (torch.zeros(*shape, size, dtype=dtype, device=self.device) for size in (head_size, value_size))
         return KVCache(k, v, k_scale, v_scale)
 

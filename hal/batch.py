@@ -58,7 +58,8 @@ class Batch:
         if page_table is not None:
             check_tensor("page_table", page_table, INDICES, None)
             device = page_table.device
-        keys = _lengths("kv_lens", kv_lens, None, None) or ()
+        if (keys := _lengths("kv_lens", kv_lens, None, None)) is None:
+            raise InvalidInput("kv_lens must be a list of ints, got NoneType")
         queries = _lengths("q_lens", q_lens, len(keys), None)
         if table_rows is not None and not isinstance(table_rows, torch.Tensor):
             table_rows = _tensor(_lengths("table_rows", table_rows, len(keys), None) or (), device)

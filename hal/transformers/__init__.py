@@ -20,5 +20,5 @@ def register() -> None:
 
     # `generate` compiles a model that has a static cache, and neither function can be traced.
     AttentionInterface.register("hal", torch.compiler.disable(attend))
-    reader = functools.partial(torch.compiler.disable(read_mask), AttentionMaskInterface()["sdpa"])
-    AttentionMaskInterface.register("hal", reader)
+    build = AttentionMaskInterface()["sdpa"]  # type: ignore[no-untyped-call]
+    AttentionMaskInterface.register("hal", functools.partial(torch.compiler.disable(read_mask), build))

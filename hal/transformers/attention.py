@@ -50,7 +50,8 @@ def attend(
             out = backend.chunked_prefill(q, cache, batch, causal=mask.causal, **shared)
         return out
 
-    return _WithoutGradient.apply(run, query, key, value, sinks).unflatten(0, (rows, queries)), None
+    result = _WithoutGradient.apply(run, query, key, value, sinks)  # type: ignore[no-untyped-call]
+    return result.unflatten(0, (rows, queries)), None
 
 
 def _check_options(module: torch.nn.Module, options: dict[str, Any]) -> None:

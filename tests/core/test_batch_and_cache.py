@@ -1,0 +1,88 @@
+"""Building the two records that an engine hands to attention."""
+
+import numpy as np
+import pytest
+import torch
+
+import hal
+
+FP8 = torch.float8_e4m3fn
+TABLE, LENGTHS, KEYS = torch.arange(6).view(3, 2), torch.tensor([5, 0, 3]), torch.zeros(4, 2, 3, 8)
+
+
+def test_from_lengths_fills_the_device_and_the_host():
+    batch = hal.Batch.from_lengths(TABLE, np.array([5, 3]), [2, 1], table_rows=[2, 0])
+    assert (batch.kv_lens.tolist(), batch.q_starts.tolist(), batch.table_rows.tolist()) == ([5, 3], [0, 2, 3], [2, 0])
+    assert (len(batch), batch.host_kv_lens, batch.host_q_lens) == (2, (5, 3), (2, 1))
+
+
+def test_without_a_table_the_sequences_lie_end_to_end():
+    assert hal.Batch.from_lengths(None, [5, 0, 3]).kv_starts.tolist() == [0, 5, 5, 8]
+
+
+def test_update_rewrites_in_place_also_what_inference_mode_made():
+    with torch.inference_mode():
+        batch = hal.Batch.from_lengths(TABLE, [5, 3], [2, 1])
+    kv_lens, q_starts = batch.kv_lens, batch.q_starts
+    batch.update_(kv_lens=[6, 4], q_lens=[1, 1])
+    assert (kv_lens.tolist(), q_starts.tolist()) == ([6, 4], [0, 1, 2])
+    assert (batch.host_kv_lens, batch.host_q_lens) == ((6, 4), (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_lens": [1, 2]}, "kv_lens must hold a value for each of 3 sequences, got 2"),
+        ({"kv_lens": [1, 9, 1]}, r"kv_lens\[1\] must be at most 8, got 9"),
+        ({"kv_lens": [1, 1, 1], "q_lens": [1, 1, 1]}, "only in a batch that was built with them"),
+    ],
+)
+def test_a_bad_update_changes_nothing(changes, message):
+    batch = hal.Batch(TABLE, LENGTHS.clone(), max_kv_len=8)
+    with pytest.raises(hal.InvalidInput, match=message):
+        batch.update_(**changes)
+    assert batch.kv_lens.equal(LENGTHS)
+    assert batch.host_kv_lens is None
+
+
+BAD_RECORDS = {
+    "page_table must have dtype .* got torch.float32": lambda: hal.Batch(TABLE.float(), LENGTHS),
+    "page_table must be on cpu": lambda: hal.Batch(TABLE.to("meta"), LENGTHS),
+    "page_table must have a row for each of 3 sequences": lambda: hal.Batch(TABLE[:2], LENGTHS),
+    "kv_lens must be a tensor, got list": lambda: hal.Batch(TABLE, [5, 0, 3]),
+    r"q_starts must have shape \[4\], got \[3\]": lambda: hal.Batch(TABLE, LENGTHS, LENGTHS),
+    "either page_table or": lambda: hal.Batch(None, LENGTHS),
+    "kv_lens must be a list of ints, got Tensor": lambda: hal.Batch.from_lengths(TABLE, LENGTHS),
+    "kv_lens must be a list of ints, got NoneType": lambda: hal.Batch.from_lengths(TABLE, None),
+    r"q_lens\[1\] must be at least 0": lambda: hal.Batch.from_lengths(TABLE, [1, 1], [1, -1]),
+    "v must have dtype torch.float32": lambda: hal.KVCache(KEYS, KEYS.half()),
+    r"v must have shape \[4, 2, 3, Dv\]": lambda: hal.KVCache(KEYS, KEYS[:2]),
+    "k_scale must be None": lambda: hal.KVCache(KEYS, KEYS, 1.0, 1.0),
+    "v_scale must be given": lambda: hal.KVCache(KEYS.to(FP8), KEYS.to(FP8), 1.0),
+    "k_scale must be above 0": lambda: hal.KVCache(KEYS.to(FP8), KEYS.to(FP8), 0.0, 1.0),
+    r"v_scale must have shape \[\] or \[3\]": lambda: hal.KVCache(KEYS.to(FP8), KEYS.to(FP8), 1.0, torch.ones(2)),
+    "page_size must be at least 1": lambda: hal.get_backend("reference").new_kv_cache(8, 1, 8, page_size=0),
+    "dtype must be .* got 'bf16'": lambda: hal.get_backend("reference").new_kv_cache(8, 1, 8, dtype="bf16"),
+}
+
+
+@pytest.mark.parametrize("message", BAD_RECORDS)
+def test_bad_records(message):
+    with pytest.raises(hal.InvalidInput, match=message):
+        BAD_RECORDS[message]()
+
+
+def test_a_new_cache_has_whole_pages_of_the_backend_s_size(acme):
+    acme.platform(page_size=128)
+    cache = acme.backend().new_kv_cache(129, 2, 192, value_size=128)
+    assert (cache.k.shape, cache.v.shape, cache.k.dtype) == ((2, 128, 2, 192), (2, 128, 2, 128), torch.bfloat16)
+    assert not cache.k.any()
+    assert not cache.v.any()
+
+
+def test_a_new_fp8_cache_stores_scaled_and_clamped_values():
+    backend = hal.get_backend("reference")
+    cache = backend.new_kv_cache(4, 2, 1, dtype=FP8, page_size=1, k_scale=0.5, v_scale=torch.tensor([2.0, 4.0]))
+    rows = torch.tensor([[[8.0], [-1024.0]]])
+    backend.write_kv(cache, rows, rows, torch.tensor([3]))
+    assert (cache.k[3].float().flatten().tolist(), cache.v[3].float().flatten().tolist()) == ([16, -448], [4, -256])
