@@ -9,15 +9,19 @@ from typing import NamedTuple
 import hal
 from hal_conformance.attention import cases as attention
 from hal_conformance.case import Case
+from hal_conformance.merge_attention import cases as merge_attention
 from hal_conformance.outcome import CannotRun, Declined, NotRun, Outcome, Status
 from hal_conformance.topk import cases as topk
 from hal_conformance.trial import AUTOMATIC, Target, Trial
 from hal_conformance.violation import Violation
+from hal_conformance.write_kv import cases as write_kv
 
 CASES: Mapping[str, Sequence[Case]] = {
     "topk": topk.CASES,
     "chunked_prefill": attention.CHUNKED_PREFILL,
     "decode": attention.DECODE,
+    "write_kv": write_kv.CASES,
+    "merge_attention": merge_attention.CASES,
 }
 
 

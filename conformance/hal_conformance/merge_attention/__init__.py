@@ -1,0 +1,1 @@
+"""`merge_attention`: the oracle, the cases, and kernels that they must catch."""

@@ -1,0 +1,1 @@
+"""`write_kv`: the oracle, the cases, and kernels that they must catch."""

@@ -1,0 +1,53 @@
+"""A `write_kv` call with its right answer."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import hal
+from hal_conformance.memory import bytes_of
+from hal_conformance.problem import Problem, Spread, Tensors, plain
+from hal_conformance.violation import Violation
+from hal_conformance.write_kv.oracle import oracle
+
+POOLS = ("cache.k", "cache.v")
+ROW_WORK = 100  # what a row costs however short it is
+
+
+class WriteKVProblem(Problem):
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        """`parts` make up the arguments of `Backend.write_kv`."""
+        self.inputs = {name: part for name, part in parts.items() if name not in POOLS}
+        self.updated = {name: parts[name] for name in POOLS}
+        self.classes = {"cache": hal.KVCache}
+        self._plain = {name: plain(part) for name, part in parts.items()}
+        self._slots: list[int] = parts["slots"].tolist()
+        if isinstance(keys := parts["cache.k"], Spread):
+            size = keys.values.shape[1:-2].numel()
+            self._slots = [slot // (size * keys.every) * size + slot % size for slot in self._slots]
+        self.work = len(self._slots) * ROW_WORK
+        self.empty = not (self._slots and len(self._plain["cache.k"]))
+
+    @property
+    def written_bytes(self) -> int:
+        return len(self._slots) * sum(self._plain[name].flatten(0, -3)[0].nbytes for name in POOLS)
+
+    @functools.cached_property
+    def expected(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        parts = self._plain
+        return {name: oracle(parts[name], parts[name[-1]], self._slots, parts.get(f"{name}_scale")) for name in POOLS}
+
+    def check(self, results: Tensors) -> None:
+        for name, (after, written) in self.expected.items():
+            result = results[name].cpu().flatten(0, -3)
+            differs = (bytes_of(result) != bytes_of(after)).any(-1)
+            got, wanted = result.float(), after.float()
+            unequal = (got != wanted) & ~(got.isnan() & wanted.isnan())
+            mask = written[:, None, None]
+            for clause, wrong in {"stored": unequal & mask, "other slots": differs & ~mask}.items():
+                if wrong.any():
+                    at = tuple(wrong.nonzero()[0].tolist())
+                    place = "slot {}, head {}, channel {}".format(*at)
+                    raise Violation(clause, f"expected {wanted[at]:.9g} in {name} at {place}, got {got[at]:.9g}")
