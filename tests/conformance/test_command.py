@@ -83,9 +83,17 @@ def test_a_hang_or_a_crash_ends_the_run_with_the_name_of_the_case(conformance, i
 
 
 def test_a_run_in_which_nothing_passed_is_no_success(conformance):
-    status, table, printed = conformance("--backend", "reference", "--case", "graph-replay/short")
+    status, table, printed = conformance("--backend", "reference", "--op", "topk", "--case", "graph-replay/short")
     assert (status, table) == (2, {"torch": ("cpu", 0, 0, 0, 0, 1)})
     assert "nothing passed" in printed
+
+
+@pytest.mark.parametrize(("selection", "expected"), [([], 1), (["--backend", "reference"], 0)])
+def test_a_broken_plugin_fails_a_run_of_all_backends(conformance, install, selection, expected):
+    install("broken", "raise OSError('no driver')")
+    status, table, printed = conformance(*selection, "--kernel", "torch", "--case", "known/masked")
+    assert (status, table["torch"][2]) == (expected, 0)
+    assert "plugin broken did not load" in printed
 
 
 def test_a_backend_that_cannot_run_says_what_is_missing(conformance, install):

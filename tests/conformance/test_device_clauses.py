@@ -6,9 +6,11 @@ import types
 import pytest
 import torch
 
+import hal
 import hal_reference
-from hal_conformance import trial
+from hal_conformance import clauses, trial
 from hal_conformance.devices import Device
+from hal_conformance.memory import canaries
 from hal_conformance.outcome import Status
 
 CLAUSES = ["no-host-sync", "current-stream", "two-streams", "graph-replay", "device-guard"]
@@ -51,6 +53,47 @@ def stand_in(monkeypatch):
 def test_a_right_kernel_passes(acme, judge, stand_in, clause):
     acme.kernel("right", graph_safe=True)
     assert judge(acme.registry(), "acme", "right", f"{clause}/short") == (Status.PASSED, "")
+
+
+@pytest.mark.parametrize("clause", CLAUSES)
+@pytest.mark.parametrize(("op", "sample"), [("decode", "fp8"), ("write_kv", "fp8"), ("merge_attention", "in-place")])
+def test_the_clauses_take_composite_and_updated_arguments(judge, stand_in, clause, op, sample):
+    assert judge(hal.Registry(), "reference", "torch", f"{clause}/{sample}", op) == (Status.PASSED, "")
+
+
+@pytest.mark.parametrize("case", ["graph-replay/short", "capture/short"])
+@pytest.mark.parametrize("updates", [True, False])
+def test_a_kernel_with_host_lengths_must_take_updates(acme, judge, stand_in, case, updates):
+    recorded = {}
+
+    @hal.kernel("decode", backend="acme", name="hosted", options=["lse"], graph_safe=True, needs_host_lengths=True)
+    def hosted(call):
+        key = call.out.data_ptr()
+        if stand_in.capturing:
+            recorded[key] = call.batch.host_kv_lens
+            if updates:
+                hal.Recording.current().on_update(lambda batch: recorded.update({key: batch.host_kv_lens}))
+        batch = hal.Batch.from_lengths(call.batch.page_table, recorded.get(key, call.batch.host_kv_lens))
+        hal_reference.decode(call._replace(batch=batch))
+
+    acme.plugin.hosted = hosted
+    acme.platform(is_capturing=lambda: stand_in.capturing, capture=lambda step, device: (None, stand_in.capture(step)))
+    status, reason = judge(acme.registry(), "acme", "hosted", case, "decode")
+    assert (status, reason[:12]) == ((Status.PASSED, "") if updates else (Status.FAILED, "graph replay"))
+
+
+def test_a_write_to_freed_memory_is_caught(acme, judge, monkeypatch):
+    blocks = []
+    monkeypatch.setattr(clauses, "canaries", lambda device: blocks.extend(canaries(device)) or blocks)
+
+    @hal.kernel("write_kv", backend="acme", name="stale", graph_safe=True)
+    def stale(call):
+        hal_reference.write_kv(call)
+        for block in blocks[-1:]:
+            block[0] = 0
+
+    acme.plugin.stale = stale
+    assert "canaries" in judge(acme.registry(), "acme", "stale", "capture/plain", "write_kv").reason
 
 
 def test_a_sync_is_caught(acme, judge, stand_in):

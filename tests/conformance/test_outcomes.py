@@ -29,9 +29,18 @@ def test_what_a_kernel_does_not_offer_is_declined(acme, judge, case):
     assert judge(acme.registry(), "acme", "modest", case).status is Status.DECLINED
 
 
+def test_an_empty_call_is_no_pass_of_a_named_kernel(acme, judge):
+    acme.kernel("idle")
+    registry, case = acme.registry(), "size/no-rows-fp32-any"
+    assert judge(registry, "acme", "idle", case) == (Status.NOT_RUN, "an empty call reaches no kernel")
+    assert judge(registry, "acme", "automatic", case).status is Status.PASSED
+    assert judge(registry, "reference", "torch", case).status is Status.PASSED
+    assert not acme.ran
+
+
 def test_a_slow_starter_runs_only_by_name(acme, judge):
     acme.kernel("slow", slow_start=lambda: ["compiles for ages"])
-    job, _automatic = plan(acme.registry(), Selection("acme", case="known/masked-unstable"))
+    job, _automatic = plan(acme.registry(), Selection("acme", "topk", case="known/masked-unstable"))
     assert job.judge() == (Status.NOT_RUN, "compiles for ages (ask for it with --kernel)")
     assert judge(acme.registry(), "acme", "slow", "known/masked").status is Status.PASSED
 

@@ -1,14 +1,18 @@
 """Each deliberately wrong kernel fails the case meant for it, for the right reason, and the reference does not."""
 
+import importlib
+
 import pytest
 
 import hal
+from hal_conformance import wrong
 from hal_conformance.outcome import Status
-from hal_conformance.topk import wrong
 
-REGISTRY = hal.Registry(extra={"wrong": wrong})
+PACKAGES = ["topk", "attention", "write_kv", "merge_attention"]
+KERNELS = {f"wrong_{name}": importlib.import_module(f"hal_conformance.{name}.wrong") for name in PACKAGES}
+REGISTRY = hal.Registry(extra={"wrong": wrong, **KERNELS})
 
-CAUGHT = [
+TOPK = [
     ("compares_in_bf16", "known/clustered-1-row", "selection"),
     ("ties_go_high", "known/ties-rerun", "ties"),
     ("nan_wins", "known/nan", "selection"),
@@ -38,25 +42,88 @@ CAUGHT = [
     ("shares_scratch", "threads/short", "threads"),
     ("cannot_take_parameters", "autograd/short", "raised"),
 ]
+CHUNKED_PREFILL = [
+    ("window_one_too_short", "known/window-in-a-chunk", "out"),
+    ("window_one_too_short", "window/long-chunk", "out"),
+    ("window_one_too_short", "property/bf16", ""),
+    ("always_causal", "option/noncausal", "out"),
+    ("multiplies_in_tf32", "option/fp32", "out"),
+    ("rounds_the_scaled_query", "shape/size-128", ""),
+    ("caps_before_scaling", "option/softcap-wide", "out"),
+    ("slopes_by_cache_head", "option/alibi-bf16", "out"),
+    ("lse_in_base_2", "known/lse-base", "lse"),
+    ("leaves_padding_unwritten", "length/padding", "output written"),
+    ("cleans_the_cache", "window/garbage-behind", "inputs unchanged"),
+    ("holds_all_scores", "bounded-memory/long", "bounded memory"),
+]
+DECODE = [
+    ("drafts_see_each_other", "tokens/4", "out"),
+    ("loses_a_key_when_it_splits", "split/long-last", "lse"),
+    ("truncates_lengths", "length/clamped-int64", "out"),
+    ("stops_at_1024_sequences", "split/1100-sequences", "out"),
+    ("weighs_unused_values_by_zero", "known/unused-cells", "out"),
+    ("counts_the_sink_per_split", "known/sink-counts-once", "out"),
+    ("leaves_the_sink_out_of_the_lse", "option/sinks", "lse"),
+    ("one_scale_for_all_heads", "cache/fp8-per-head", "out"),
+    ("divides_zero_by_zero", "known/padded-requests", "out"),
+    ("ignores_table_rows", "cache/token-table", "out"),
+    ("ignores_table_rows", "golden/token-table-bf16", "out"),
+    ("takes_pages_to_be_packed", "known/28-heads-on-4", "out"),
+    ("wraps_page_offsets", "known/page-past-2^31", "out"),
+    ("serves_64_heads_of_a_group", "shape/group-71", "out"),
+    ("plans_once_per_batch", "known/replay", "graph replay"),
+    ("rounds_by_batch_size", "batch-invariance/one-query", "batch invariance"),
+]
+WRITE_KV = [
+    ("padding_goes_to_the_last_slot", "slots/only-padding", "other slots"),
+    ("truncates_slots", "slots/beyond-int32", "other slots"),
+    ("writes_to_a_copy", "layout/head-major", "stored"),
+    ("writes_past_the_last_page", "slots/outside", "guard bytes"),
+    ("multiplies_by_the_reciprocal", "fp8/near-ties", "stored"),
+    ("rounds_twice", "fp8/ties", "stored"),
+    ("clamps_nan", "fp8/every-bf16", "stored"),
+]
+MERGE_ATTENTION = [
+    ("reads_lses_in_base_2", "known/lse-base", "out"),
+    ("reads_lses_in_base_2", "golden/bf16", "out"),
+    ("takes_off_no_maximum", "value/far-above-zero", "out"),
+    ("plus_inf_wins", "value/plus-inf", "out"),
+    ("weighs_empty_parts_by_zero", "value/all-empty", "out"),
+    ("reads_parts_alike", "known/head-strides", "out"),
+    ("stores_the_lse_first", "in-place/part-0", "out"),
+    ("stacks_its_parts", "bounded-memory/listed", "bounded memory"),
+]
+
+# For each operation, its faults and a case that is too plain to show them.
+FAULTS = {
+    "topk": (TOPK, "value/negative-fp32-unstable"),
+    "chunked_prefill": (CHUNKED_PREFILL, "option/none"),
+    "decode": (DECODE, "option/none"),
+    "write_kv": (WRITE_KV, "slots/first-and-last"),
+    "merge_attention": (MERGE_ATTENTION, "layout/stride-0"),
+}
+CAUGHT = [(op, *fault) for op, (faults, _) in FAULTS.items() for fault in faults]
+NAMES = sorted({fault[:2] for fault in CAUGHT})
+NEVER_RIGHT = {"compares_in_bf16", "reads_lses_in_base_2"}
 
 
-@pytest.mark.parametrize(("kernel", "case", "clause"), CAUGHT)
-def test_it_is_caught(judge, kernel, case, clause):
-    right = judge(REGISTRY, "reference", "torch", case)
+@pytest.mark.parametrize(("op", "kernel", "case", "clause"), CAUGHT)
+def test_it_is_caught(judge, op, kernel, case, clause):
+    right = judge(REGISTRY, "reference", "torch", case, op)
     if right.status is Status.NOT_RUN:
         pytest.skip(right.reason)
     assert right.status is Status.PASSED
-    status, reason = judge(REGISTRY, "wrong", kernel, case)
+    status, reason = judge(REGISTRY, "wrong", kernel, case, op)
     assert status is Status.FAILED
     assert reason.startswith(clause)
     assert reason.startswith("raised") == (clause == "raised")
 
 
-@pytest.mark.parametrize("kernel", sorted({kernel for kernel, *_ in CAUGHT} - {"compares_in_bf16"}))
-def test_it_passes_on_plain_input(judge, kernel):
+@pytest.mark.parametrize(("op", "kernel"), [(op, kernel) for op, kernel in NAMES if kernel not in NEVER_RIGHT])
+def test_it_passes_on_plain_input(judge, op, kernel):
     """So what catches it is the case, and not a kernel that is simply broken."""
-    assert judge(REGISTRY, "wrong", kernel, "value/negative-fp32-unstable").status is Status.PASSED
+    assert judge(REGISTRY, "wrong", kernel, FAULTS[op][1], op) == (Status.PASSED, "")
 
 
 def test_none_is_left_out():
-    assert {kernel.name for kernel in REGISTRY.get_backend("wrong").kernels} == {kernel for kernel, *_ in CAUGHT}
+    assert sorted((kernel.op, kernel.name) for kernel in REGISTRY.get_backend("wrong").kernels) == NAMES

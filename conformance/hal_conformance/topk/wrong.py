@@ -1,34 +1,19 @@
-"""Deliberately wrong kernels, to prove that the suite catches each kind of fault.
-
-`hal.Registry(extra={"wrong": hal_conformance.topk.wrong})` makes them the CPU backend `wrong`. Each is the reference
-with one fault, and most of them are right on plain input.
-"""
+"""Deliberately wrong top-k kernels."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 import hal
 import hal_reference
+from hal_conformance.wrong import declarer
 
-Implementation = Callable[[hal.TopkCall], None]
-
+_wrong = declarer("topk")
 _calls = itertools.count()
 _scratch: dict[torch.Size, torch.Tensor] = {}
-
-
-@hal.hookimpl
-def hal_backend() -> hal.Platform:
-    return hal.Platform(name="wrong", device_type="cpu", preference=hal.Preference.BY_NAME)
-
-
-def _wrong(function: Implementation) -> Implementation:
-    options = ["ends", "starts", "next_n", "stable", "order"]
-    return hal.kernel("topk", backend="wrong", name=function.__name__, options=options, batch_invariant=True)(function)
 
 
 def _right(call: hal.TopkCall) -> None:

@@ -1,0 +1,191 @@
+"""Deliberately wrong kernels for `chunked_prefill` and `decode`."""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+import hal
+import hal_reference
+from hal import AttentionCall
+from hal_conformance.wrong import declarer
+
+_prefill, _decode = declarer("chunked_prefill"), declarer("decode")
+_plans: dict[hal.Batch, torch.Tensor] = {}
+SPLIT = 512
+
+
+def _right(call: AttentionCall, **changes: Any) -> None:
+    hal_reference.chunked_prefill(call._replace(**changes))
+
+
+def _with_batch(call: AttentionCall, **changes: Any) -> None:
+    batch = copy.copy(call.batch)
+    vars(batch).update(changes, host_kv_lens=None, max_kv_len=None)
+    _right(call, batch=batch)
+
+
+def _with_cache(call: AttentionCall, **changes: Any) -> None:
+    _right(call, cache=dataclasses.replace(call.cache, **changes))
+
+
+def _to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(tensor.dtype) if tensor.itemsize == 4 else tensor
+
+
+# Masks
+
+
+@_prefill
+def window_one_too_short(call: AttentionCall) -> None:
+    _right(call, window=call.window and call.window - 1)
+
+
+@_prefill
+def always_causal(call: AttentionCall) -> None:
+    _right(call, causal=True)
+
+
+@_decode
+def drafts_see_each_other(call: AttentionCall) -> None:
+    _right(call, causal=False)
+
+
+@_decode
+def loses_a_key_when_it_splits(call: AttentionCall) -> None:
+    _with_batch(call, kv_lens=call.batch.kv_lens - (call.batch.kv_lens > 16 * SPLIT).int())
+
+
+@_decode
+def truncates_lengths(call: AttentionCall) -> None:
+    _with_batch(call, kv_lens=call.batch.kv_lens.int())
+
+
+@_decode
+def stops_at_1024_sequences(call: AttentionCall) -> None:
+    _with_batch(call, kv_lens=call.batch.kv_lens * (torch.arange(len(call.batch)) < 1024))
+
+
+@_decode
+def weighs_unused_values_by_zero(call: AttentionCall) -> None:
+    _right(call)
+    if (table := call.batch.page_table) is not None and len(call.batch) == 1:
+        call.out.add_(0 * call.cache.v[table[0, (int(call.batch.kv_lens) - 1) // call.cache.page_size]].float().sum())
+
+
+# Options and arithmetic
+
+
+@_prefill
+def multiplies_in_tf32(call: AttentionCall) -> None:
+    _right(call, q=_to_tf32(call.q))
+
+
+@_prefill
+def rounds_the_scaled_query(call: AttentionCall) -> None:
+    _right(call, q=call.q * call.scale, scale=1.0)
+
+
+@_prefill
+def caps_before_scaling(call: AttentionCall) -> None:
+    _right(call, softcap=call.softcap and call.softcap * float(call.scale))
+
+
+@_prefill
+def slopes_by_cache_head(call: AttentionCall) -> None:
+    slopes, group = call.alibi_slopes, call.q.shape[1] // call.cache.kv_heads
+    _right(call, alibi_slopes=slopes if slopes is None else slopes[::group].repeat_interleave(group))
+
+
+@_decode
+def counts_the_sink_per_split(call: AttentionCall) -> None:
+    splits = max(int(call.batch.kv_lens.max()) // SPLIT, 1)
+    _right(call, sinks=call.sinks if call.sinks is None else call.sinks + math.log(splits))
+
+
+@_decode
+def leaves_the_sink_out_of_the_lse(call: AttentionCall) -> None:
+    _right(call)
+    _right(call, sinks=None, out=torch.empty_like(call.out))
+
+
+@_prefill
+def lse_in_base_2(call: AttentionCall) -> None:
+    _right(call)
+    if call.lse is not None:
+        call.lse.div_(math.log(2))
+
+
+@_decode
+def one_scale_for_all_heads(call: AttentionCall) -> None:
+    scale = call.cache.k_scale
+    _with_cache(call, k_scale=scale.flatten()[0] if isinstance(scale, torch.Tensor) else scale)
+
+
+@_decode
+def divides_zero_by_zero(call: AttentionCall) -> None:
+    _right(call)
+    call.out[(call.out == 0).flatten(1).all(1)] = math.nan
+
+
+@_prefill
+def leaves_padding_unwritten(call: AttentionCall) -> None:
+    padding = call.out[int(call.batch.query_starts(len(call.q))[-1]) :]
+    before = padding.clone()
+    _right(call)
+    padding.copy_(before)
+
+
+# Addresses
+
+
+@_decode
+def ignores_table_rows(call: AttentionCall) -> None:
+    _with_batch(call, table_rows=None)
+
+
+@_decode
+def takes_pages_to_be_packed(call: AttentionCall) -> None:
+    k = call.cache.k
+    _with_cache(call, k=k.as_strided(k.shape, (k[0].numel(), *k.stride()[1:])))
+
+
+@_decode
+def wraps_page_offsets(call: AttentionCall) -> None:
+    table, stride = call.batch.page_table, call.cache.k.stride(0)
+    _with_batch(call, page_table=table if table is None else table.long() * stride % 2**31 // stride)
+
+
+@_decode
+def serves_64_heads_of_a_group(call: AttentionCall) -> None:
+    _right(call)
+    call.out.unflatten(1, (call.cache.kv_heads, -1))[:, :, 64:] = 0
+
+
+@_prefill
+def cleans_the_cache(call: AttentionCall) -> None:
+    if call.window:
+        call.cache.v.nan_to_num_()
+    _right(call)
+
+
+# Memory and claims
+
+
+@_prefill
+def holds_all_scores(call: AttentionCall) -> None:
+    torch.zeros(*call.q.shape[:2], int(call.batch.kv_lens.max()))
+    _right(call)
+
+
+@_decode
+def plans_once_per_batch(call: AttentionCall) -> None:
+    _with_batch(call, kv_lens=_plans.setdefault(call.batch, call.batch.kv_lens.clone()))
+
+
+@_decode
+def rounds_by_batch_size(call: AttentionCall) -> None:
+    """Every answer is within bounds. Only its claim of batch invariance is false."""
+    _right(call, scale=call.scale * (1 + 2**-22 * (len(call.batch) > 8)))
