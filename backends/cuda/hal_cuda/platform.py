@@ -53,6 +53,13 @@ def needs_gpu(device: torch.device, least: int) -> Iterator[str]:
         yield f"needs sm{least} or later, got sm{gpu(device).arch}"
 
 
+def needs_triton(device: torch.device) -> Iterator[str]:
+    """A reason unless Triton can use bf16 and the tensor cores on `device`, or interprets."""
+    yield from needs_packages("cuda", "triton")
+    if not interpreting():
+        yield from needs_gpu(device, 80)
+
+
 def describe() -> hal.Platform:
     if interpreting():
         return hal.Platform(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import hal
-from hal_cuda.attention.write import needs_triton
+from hal_cuda import platform
 from hal_cuda.jit import launch
 
 ROWS, WIDTH = 8, 128
@@ -68,6 +68,8 @@ def _stack_and_merge(call: hal.MergeAttentionCall) -> None:
         del outs, lses, piece  # or two pieces would be held at once
 
 
-@hal.kernel("merge_attention", backend="cuda", name="triton", requires=needs_triton, specializes=True, graph_safe=True)
+@hal.kernel(
+    "merge_attention", backend="cuda", name="triton", requires=platform.needs_triton, specializes=True, graph_safe=True
+)
 def merge_attention(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:
     return _bind(call) if len(_stacks(call)) <= MOST_STACKS else _stack_and_merge

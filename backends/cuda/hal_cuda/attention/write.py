@@ -1,7 +1,7 @@
 """`triton`: `write_kv` in one launch. `triton_write` has the device code."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -46,18 +46,12 @@ def specialization(call: hal.WriteKVCall) -> launch.Specialization:
     return launch.Specialization.of(write_rows, _arguments(call), {"ROWS": ROWS, "WIDTH": WIDTH, "ALIGNED": aligned})
 
 
-def needs_triton(device: torch.device) -> Iterator[str]:
-    yield from platform.needs_packages("cuda", "triton")
-    if not platform.interpreting():
-        yield from platform.needs_gpu(device, 80)
-
-
 @hal.kernel(
     "write_kv",
     backend="cuda",
     name="triton",
     options=("unpaged", "fp8"),
-    requires=needs_triton,
+    requires=platform.needs_triton,
     specializes=True,
     graph_safe=True,
 )

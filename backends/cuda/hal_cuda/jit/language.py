@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hal_cuda import platform
 
@@ -16,33 +17,42 @@ def _interpreted_steps(*bounds: Any) -> Iterator[tl.tensor]:
     return (tl.full((), number, tl.int32) for number in range(*numbers))
 
 
-# A loop with run-time bounds. Under numpy 2.4 the interpreter cannot take `range` of them, and `while` is not pipelined.
+# A loop with run-time bounds. Under numpy 2.4 the interpreter has no `range` for them, and `while` is not pipelined.
 steps = _interpreted_steps if platform.interpreting() else tl.range
 
 
 @triton.jit
 def read_index(values: tl.tuple, index: tl.tensor, mask: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """From a `launch.Vector` of ints, as int32 clamped at 0 and at its largest value; else `default`."""
-    words = (values.address + index.to(tl.int64) * values.stride).to(tl.pointer_type(tl.int32))
-    mask &= values.kind != 0
-    low = tl.load(words, mask=mask, other=0)
-    high = tl.load(words + 1, mask=mask & (values.kind == 2), other=0)
-    high = tl.where(values.kind == 2, high, low >> 31)
-    value = tl.where(high < 0, 0, tl.where((high > 0) | (low < 0), 2**31 - 1, low))
-    return tl.where(mask, value, default)
+    """From a `launch.Vector` of ints, clamped to 0 ... 2^31 - 1; `default` if there is none, or outside `mask`."""
+    value = tl.zeros_like(index) + default
+    address = values.address + index.to(tl.uint32).to(tl.int64) * values.stride
+    if values.kind == 1:
+        value = tl.maximum(tl.load(address.to(tl.pointer_type(tl.int32)), mask=mask, other=value), 0)
+    elif values.kind == 2:
+        wide = tl.load(address.to(tl.pointer_type(tl.int64)), mask=mask, other=value)
+        value = tl.minimum(tl.maximum(wide, 0), 2**31 - 1).to(tl.int32)
+    return value
 
 
 @triton.jit
 def read_float(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.tensor:
     """From a `launch.Vector` of floats, as fp32; `default` if there is none."""
-    address = values.address + index.to(tl.int64) * values.stride
-    single = tl.load(address.to(tl.pointer_type(tl.float32)), mask=values.kind == 3, other=0.0)
-    bits = tl.load(address.to(tl.pointer_type(tl.uint16)), mask=values.kind > 3, other=0)
-    brain = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    half = bits.to(tl.float16, bitcast=True).to(tl.float32)
-    return tl.where(
-        values.kind == 0, default, tl.where(values.kind == 3, single, tl.where(values.kind == 4, brain, half))
-    )
+    value = tl.zeros_like(index).to(tl.float32) + default
+    if values.kind != 0:
+        address = values.address + index.to(tl.int64) * values.stride
+        if values.kind == 3:
+            value = tl.load(address.to(tl.pointer_type(tl.float32)))
+        else:
+            bits = tl.load(address.to(tl.pointer_type(tl.uint16)))
+            brain = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+            value = tl.where(values.kind == 4, brain, bits.to(tl.float16, bitcast=True).to(tl.float32))
+    return value
+
+
+@triton.jit
+def divide(n: tl.tensor, by: tl.tuple) -> tl.tensor:
+    """`n // by` for a `launch.Divisor`, in three instructions instead of about twenty."""
+    return (tl.umulhi(n.to(tl.uint32) * 2, by.magic.to(tl.uint32)) >> by.bits.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
@@ -91,3 +101,11 @@ def widen_fp8(bits: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.
         half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256
         half = tl.where((wide & 0x7F) == 0x7F, float("nan"), half).to(tl.float16)
     return half if dtype == tl.float16 else half.to(tl.float32).to(dtype)
+
+
+@triton.jit
+def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Must come before any access to memory in a kernel whose launch overlaps the one before. Lets the next overlap."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

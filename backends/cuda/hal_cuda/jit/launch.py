@@ -1,7 +1,7 @@
 """Compiling and launching Triton kernels by the types of their arguments alone.
 
 Triton's own launcher also compiles anew when an int is 1 or a multiple of 16, or a pointer is aligned, which stalls a
-server at random. Here every int is an int64, and alignment is a constant that a kernel asks for by name.
+server at random. Here an int is an int64 unless marked, and alignment is a constant that a kernel asks for by name.
 """
 
 import functools
@@ -20,20 +20,37 @@ KINDS = {torch.int32: 1, torch.int64: 2, torch.float32: 3, torch.bfloat16: 4, to
 _interpreter_lock = threading.Lock()  # it keeps the program's id in a global
 
 
+class Int32(int):
+    """An argument that a kernel takes in 32 bits."""
+
+
 class Vector(NamedTuple):
     """A small tensor of one axis, or none. Its type is a run-time value, so that it causes no compilation."""
 
     address: int
     stride: int  # in bytes
-    kind: int  # from KINDS, or 0 if there is none
+    kind: Int32  # from KINDS, or 0 if there is none
 
 
 def vector(values: torch.Tensor | None) -> Vector:
     """A tensor of one element serves every index."""
     if values is None:
-        return Vector(0, 0, 0)
+        return Vector(0, 0, Int32(0))
     stride = values.stride(0) * values.itemsize if values.numel() > 1 else 0
-    return Vector(values.data_ptr(), stride, KINDS[values.dtype])
+    return Vector(values.data_ptr(), stride, Int32(KINDS[values.dtype]))
+
+
+class Divisor(NamedTuple):
+    """For `language.divide`: `n // value` is `(n * magic) >> (31 + bits)` for every n from 0 to 2^31 - 1."""
+
+    value: Int32
+    magic: int
+    bits: int
+
+
+def divisor(value: int) -> Divisor:
+    bits = (value - 1).bit_length()
+    return Divisor(Int32(value), -(-(1 << 31 + bits) // value), bits)
 
 
 def is_aligned(*tensors: torch.Tensor) -> bool:
@@ -68,7 +85,10 @@ class Specialization(NamedTuple):
 
         types = dict(zip(self.function.arg_names, [*self.types, *["constexpr"] * len(self.constants)], strict=True))
         source = triton.compiler.ASTSource(self.function, types, dict(self.constants))
-        return triton.compile(source, target=target, options={"num_warps": self.warps, "num_stages": self.stages})
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if ("OVERLAP", True) in self.constants:  # see `language.await_previous_kernel`
+            options["launch_pdl"] = True
+        return triton.compile(source, target=target, options=options)
 
 
 def _type(argument: object) -> Any:
@@ -76,7 +96,7 @@ def _type(argument: object) -> Any:
         return "*" + ELEMENTS[argument.dtype]
     if isinstance(argument, tuple):
         return getattr(argument, "_make", tuple)(map(_type, argument))
-    return "fp32" if isinstance(argument, float) else "i64"
+    return "fp32" if isinstance(argument, float) else "i32" if isinstance(argument, Int32) else "i64"
 
 
 @functools.cache
