@@ -138,6 +138,8 @@ def threads(trial: Trial, problems: Sequence[Problem], launches: int = 10) -> No
 def graph_replay(trial: Trial, problems: Sequence[Problem]) -> None:
     """A graph that the engine captures with one problem solves the others, once they are copied into its tensors."""
     _needs_graph_safety(trial)
+    if trial.interpreted:
+        raise NotRun("an interpreter has no graphs")
     stages, firsts = _run_serially(trial, problems)
     captured = trial.stage(problems[0])
 

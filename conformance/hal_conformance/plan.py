@@ -39,6 +39,7 @@ class Job:
     target: Target
     case: Case
     asked_by_name: bool
+    asked_by_case: bool
 
     def __str__(self) -> str:
         return f"{self.target.backend.name}/{self.target.op}/{self.target.name}/{self.case.name}"
@@ -48,7 +49,7 @@ class Job:
             return Outcome(Status.DECLINED, self.target.unavailable)
         if self.target.slow_start and not self.asked_by_name:
             return Outcome(Status.NOT_RUN, f"{self.target.slow_start} (ask for it with --kernel)")
-        trial = Trial(self.target)
+        trial = Trial(self.target, patient=self.asked_by_case)
         if trial.interpreted and self.target.kernel is None and not self.asked_by_name:
             return Outcome(Status.NOT_RUN, "would repeat a named kernel in the interpreter (ask for it with --kernel)")
         outcome = self._attempt(trial)
@@ -75,7 +76,7 @@ def plan(registry: hal.Registry, selection: Selection) -> list[Job]:
     ops = [op for op in CASES if selection.op in (None, op)]
     targets = _targets(registry, selection, ops)
     jobs = [
-        Job(target, case, asked_by_name=selection.kernel is not None)
+        Job(target, case, asked_by_name=selection.kernel is not None, asked_by_case=selection.case is not None)
         for op in ops
         for case in CASES[op]
         if fnmatch.fnmatchcase(case.name, f"*{selection.case or ''}*")

@@ -13,6 +13,7 @@ AUTOMATIC = "automatic"
 
 # The most `Problem.work` that an interpreter is given. It runs each block's instructions one by one, in Python.
 INTERPRETED_WORK = 50_000
+PATIENT_WORK = 500_000  # for a case that was asked for
 TOO_SLOW = "too slow for an interpreter"
 
 
@@ -44,8 +45,9 @@ class Target:
 
 
 class Trial:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, patient: bool = False) -> None:
         self.target = target
+        self._patient = patient
         self.backend = target.backend
         self.device: Device = device_for(target.backend.device)
         self.interpreted = target.backend.platform.execution == "interpreted"
@@ -57,8 +59,10 @@ class Trial:
 
     def stage(self, problem: Problem) -> Stage:
         """Put `problem` on the device, ready to be run."""
-        if self.interpreted and problem.work > INTERPRETED_WORK:
+        if self.interpreted and problem.work > PATIENT_WORK:
             raise NotRun(TOO_SLOW)
+        if self.interpreted and problem.work > INTERPRETED_WORK and not self._patient:
+            raise NotRun("slow in an interpreter (ask for it with --case)")
         if problem.empty and self.target.kernel and self.backend.name != "reference":
             raise NotRun("an empty call reaches no kernel")
         operation = functools.partial(getattr(self.backend, self.target.op), kernel=self._by_name)

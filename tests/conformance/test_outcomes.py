@@ -54,6 +54,14 @@ def test_an_interpreter_is_named_and_spared_heavy_cases(acme):
     assert heavy.judge() == (Status.NOT_RUN, "too slow for an interpreter")
 
 
+@pytest.mark.parametrize(("pattern", "status"), [(None, Status.NOT_RUN), ("*", Status.PASSED)])
+def test_an_interpreter_takes_a_slow_case_that_is_asked_for(acme, pattern, status):
+    acme.platform(execution="interpreted")
+    acme.kernel("plain")
+    jobs = {job.case.name: job for job in plan(acme.registry(), Selection("acme", "topk", "plain", pattern))}
+    assert jobs["medium/gaussian-fp32-any"].judge().status is status
+
+
 def test_a_missing_golden_file_is_not_run(judge, monkeypatch, tmp_path):
     monkeypatch.setenv("HAL_GOLDEN", str(tmp_path))
     assert judge(hal.Registry(), "reference", "torch", "golden/decode-stable").status is Status.NOT_RUN

@@ -148,6 +148,7 @@ VALUES = {
 GAPPED = Recipe([0, 1500, 0, 0, 1, 700, 0, 65, 0], [1, 2, 0, 1, 1, 3, 1, 1, 1], heads=(2, 1), hints="none")
 LONG = Recipe([20_000, *range(0, 240, 8)], [1] * 31, heads=(4, 1))
 SPLITS = {
+    "small": Recipe([0, 330, 0, 70], [1, 2, 0, 1], heads=(2, 1), window=290, sinks=FP32),
     "empty-between-long": GAPPED,
     "tally": GAPPED.but(pattern=tally, heads=(4, 2), lse=False),
     "sinks": GAPPED.but(sinks=FP32, dtype=FP32),
@@ -190,6 +191,7 @@ DECODES = {
     "tokens/4-fp8": DRAFTS.but(heads=(8, 1), size=128, fp8="tensor"),
     "tokens/4-split": DRAFTS.but(kv_lens=[1025, 2, 514], window=700, pattern=tally),
     "tokens/40": DRAFTS.but(q_lens=40, heads=(3, 1)),
+    "tokens/40-group-7": DRAFTS.but(kv_lens=[130, 3, 50], q_lens=[40, 1, 2], padding=77, heads=(7, 1)),
     "tokens/40-all": DRAFTS.but(q_lens=40, heads=(2, 1), **EVERYTHING).but(window=9),
     "tokens/40-size-256": DRAFTS.but(kv_lens=[300, 3], q_lens=40, heads=(2, 1), size=256),
     "tokens/ragged": DRAFTS.but(q_lens=[4, 1, 0, 2, 3], padding=10),

@@ -11,7 +11,7 @@ from hal_conformance.problem import Problem, Spread, Tensors, plain
 
 OUTPUTS = ("out", "out.0", "out.1")
 TILE = 64
-TILE_WORK = 400  # what a tile of queries and keys costs, however little of it is filled
+TILE_WORK = 3800  # what a tile of queries and keys costs, however little of it is filled
 
 
 class AttentionProblem(Problem):
