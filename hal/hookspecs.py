@@ -55,7 +55,7 @@ def chunked_prefill(call: AttentionCall) -> None:
     """Attend from `q [T, H, Dk]` to each sequence's keys, into `out [T, H, Dv]` and, if it is there, `lse [T, H]`.
 
     Sequences. Sequence b has the queries `[q_starts[b], q_starts[b + 1])`, or T / B of them, and `kv_lens[b]` keys,
-    clamped to what the table or the unpaged cache reaches. Query i of n stands at position `p = kv_lens[b] - n + i`.
+    clamped to 0 and to what the table or the unpaged cache reaches. Query i of n stands at position `p = keys - n + i`.
     Query head h reads the cache's head `h // (H / kv_heads)`.
 
     Scores, in fp32. `s = scale * q . k`, where an FP8 key or value is the stored one times its scale. Then

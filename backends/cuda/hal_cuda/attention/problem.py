@@ -54,8 +54,8 @@ class Problem(NamedTuple):
     each: Int32  # the queries of every sequence, if there are no `q_starts`
     q_starts: Vector
     kv_lens: Vector
-    table_rows: Vector
-    kv_starts: Vector
+    homes: Vector  # `table_rows`, or `kv_starts` if there is no table
+    home_count: Int32
     table: Matrix
     reach: Int32  # of the table, or of a cache without one
     page_size: Divisor
@@ -87,8 +87,8 @@ def describe(call: hal.AttentionCall) -> Problem:
         each=Int32(call.q.shape[0] // len(batch)),
         q_starts=vector(batch.q_starts),
         kv_lens=vector(batch.kv_lens),
-        table_rows=vector(batch.table_rows),
-        kv_starts=vector(batch.kv_starts),
+        homes=vector(batch.kv_starts if table is None else batch.table_rows),
+        home_count=Int32(min(UNBOUNDED, cache.pages if table is None else table.shape[0])),
         table=_matrix(table),
         reach=Int32(min(UNBOUNDED, cache.pages if table is None else table.shape[1] * cache.page_size)),
         page_size=divisor(cache.page_size),

@@ -28,7 +28,7 @@ def _cost(p: tl.tuple, count: tl.tensor, keys: tl.tensor, few: tl.tensor, N: tl.
 
 @triton.jit
 def _work(p: tl.tuple, b: tl.tensor, few: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    _, count, keys = locate(p, b)
+    _, count, keys, _ = locate(p, b)
     return _cost(p, count, keys, few, N)
 
 
@@ -100,7 +100,7 @@ def by_keys(
     zero = tl.full((), 0, tl.int32)
     cut_first, cut_count, later_parts = zero, zero, zero
     while (begin < end) & (at < end):
-        first, count, keys = locate(p, b)
+        first, count, keys, home = locate(p, b)
         work = _cost(p, count, keys, few, N)
         started, goes_on = at < begin, may_cut & (at + work > end)
         if (work > 0) & (may_cut | ~started):
@@ -112,7 +112,7 @@ def by_keys(
 
             rows = tl.arange(0, M)
             kv_head, tile = _tile(p, (first, count, keys), rows, M)
-            sums = attend(p, b, kv_head, tile, low, high, plain, N, DK, DV, ALIGNED, BIASED, NATIVE_FP8, ONCE=True)
+            sums = attend(p, home, kv_head, tile, low, high, plain, N, DK, DV, ALIGNED, BIASED, NATIVE_FP8, ONCE=True)
             if started | goes_on:
                 cells = _cells(parts, 2 * share + tl.where(started, 0, 1), rows, DV)
                 tl.store(spread(cells, 1, padded(DV), True), sums[0], mask=tile[3][:, None])

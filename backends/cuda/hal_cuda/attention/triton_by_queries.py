@@ -40,7 +40,7 @@ def by_queries(
         b += tl.sum(((others < p.sequences) & (_first_tile(p, others, M) <= index)).to(tl.int32))
     b = tl.maximum(b, 0)
 
-    first, count, keys = locate(p, b)
+    first, count, keys, home = locate(p, b)
     row = (index - _first_tile(p, b, M)) * M
     first_query = divide(row, p.group)
     if (count > few) & (row >= 0) & (first_query < count):
@@ -50,5 +50,5 @@ def by_queries(
         low, high = visible(p, earliest, latest, keys)
         plain = visible(p, latest, earliest, keys)
         tile = first + queries, heads, keys - count + queries, queries < count
-        sums = attend(p, b, kv_head, tile, low, high, plain, N, DK, DV, ALIGNED, BIASED, NATIVE_FP8, ONCE=False)
+        sums = attend(p, home, kv_head, tile, low, high, plain, N, DK, DV, ALIGNED, BIASED, NATIVE_FP8, ONCE=False)
         finish(p, kv_head, tile, sums, DV, ALIGNED)

@@ -11,21 +11,40 @@ from hal_cuda.jit.language import divide, read_index
 
 
 @triton.jit
-def query_start(p: tl.tuple, b: tl.tensor) -> tl.tensor:
-    """Where the queries of the sequences `b` start; from the last one on, where the padding does."""
+def _read_start(p: tl.tuple, b: tl.tensor) -> tl.tensor:
     b = tl.minimum(b, p.sequences)
-    even = b * p.each
-    return tl.minimum(read_index(p.q_starts, b, b >= 0, even), p.tokens)
+    return read_index(p.q_starts, b, b >= 0, b * p.each)
 
 
 @triton.jit
-def locate(p: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The first query, the number of queries and the number of keys of the sequences `b`. None past the last."""
+def _within(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(x, most), 0)
+
+
+@triton.jit
+def query_start(p: tl.tuple, b: tl.tensor) -> tl.tensor:
+    """Where the queries of the sequences `b` start; from the last one on, where the padding does."""
+    return _within(_read_start(p, b), p.tokens)
+
+
+@triton.jit
+def locate(p: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the sequences `b`: the first query, the numbers of queries and of keys, and the home of the keys.
+
+    That is a row of the table, or else a first token. A sequence past the last, or with no such home, has no keys.
+    """
     real = b < p.sequences
-    first = query_start(p, b)
-    room = tl.maximum(p.reach - read_index(p.kv_starts, b, real, 0), 0)
-    keys = tl.minimum(read_index(p.kv_lens, b, real, 0), room)
-    return first, tl.maximum(query_start(p, b + 1) - first, 0), keys
+    # All four loads are under way before the first is needed.
+    first, stop = _read_start(p, b), _read_start(p, b + 1)
+    keys, home = read_index(p.kv_lens, b, real, 0), read_index(p.homes, b, real, b)
+    first, stop = _within(first, p.tokens), _within(stop, p.tokens)
+    room = tl.where(p.table.address != 0, p.reach, p.reach - home)
+    return (
+        first,
+        tl.maximum(stop - first, 0),
+        tl.where((home >= 0) & (home < p.home_count), _within(keys, room), 0),
+        home,
+    )
 
 
 @triton.jit

@@ -15,7 +15,6 @@ from hal_cuda.jit.language import (
     narrow,
     padded,
     read_float,
-    read_index,
     spread,
     steps,
     widen_fp8,
@@ -82,7 +81,7 @@ def _pages(
 @triton.jit
 def attend(
     p: tl.tuple,
-    b: tl.tensor,
+    home: tl.tensor,
     kv_head: tl.tensor,
     tile: tl.tuple,
     low: tl.tensor,
@@ -96,17 +95,15 @@ def attend(
     NATIVE_FP8: tl.constexpr,
     ONCE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Over the keys `[low, high)` of sequence b: each row's weighted sum of values, top score and sum of weights.
+    """Over the keys `[low, high)` of a sequence: each row's weighted sum of values, top score and sum of weights.
 
     `tile` has each row's token, head and position, and whether it is real. Every row sees the range `plain`, which
     needs no mask. `ONCE` says that no later tile will want the keys, so L2 need not keep them.
     """
     tokens, heads, positions, real = tile
-    paged = p.table.address != 0
-    table = p.table.address + read_index(p.table_rows, b, paged, b).to(tl.int64) * p.table.row
-    table, first_token = table.to(tl.pointer_type(tl.int32)), read_index(p.kv_starts, b, ~paged, 0)
+    table = (p.table.address + home.to(tl.int64) * p.table.row).to(tl.pointer_type(tl.int32))
     # Pages are looked up one block ahead by hand. Left to Triton, the lookup would take half of the pipeline's stages.
-    next_pages = _pages(p, table, first_token, low // N * N + tl.arange(0, N), low, high)
+    next_pages = _pages(p, table, home, low // N * N + tl.arange(0, N), low, high)
 
     q = p.q.pointer + tokens.to(tl.int64) * p.q.token + heads.to(tl.int64) * p.q.head
     q = _load(q, p.q.channel, real, DK, ALIGNED, False)
@@ -122,7 +119,7 @@ def attend(
         keys = block * N + tl.arange(0, N)
         wanted = (keys >= low) & (keys < high)
         pages, offsets = next_pages, keys - divide(keys, p.page_size) * p.page_size.value
-        next_pages = _pages(p, table, first_token, keys + N, low, high)
+        next_pages = _pages(p, table, home, keys + N, low, high)
         k = _read(p.k, kv_head, pages, offsets, wanted, q.dtype, DK, ALIGNED, NATIVE_FP8, ONCE)
         v = _read(p.v, kv_head, pages, offsets, wanted, q.dtype, DV, ALIGNED, NATIVE_FP8, ONCE)
 
@@ -134,8 +131,11 @@ def attend(
             scores += slopes[:, None] * (keys[None, :] - positions[:, None]).to(tl.float32)
         if (block * N < tl.maximum(plain[0], low)) | (block * N > tl.minimum(plain[1], high) - N):
             first, stop = visible(p, positions, positions, high)
-            first, stop, columns = tl.maximum(first, low) - block * N, stop - block * N, tl.arange(0, N)[None, :]
-            scores = tl.where((columns >= first[:, None]) & (columns < stop[:, None]), scores, NEVER)
+            first = tl.maximum(first, low)
+            past_first = (block * N - first)[:, None] + tl.arange(0, N)[None, :]  # without sign, huge if it is before
+            scores = tl.where(
+                past_first.to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)[:, None], scores, NEVER
+            )
 
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shrink, weights = tl.exp2(top - finite(new_top)), tl.exp2(scores * factor - finite(new_top)[:, None])
@@ -159,7 +159,8 @@ def finish(
     total, top, weight = sums
     sinks = read_float(p.sinks, heads, NEVER) * LOG2_E
     new_top = finite(tl.maximum(top, sinks))
-    shrink = tl.exp2(top - new_top)
+    root = tl.exp2(0.5 * (top - new_top))  # exp2 gives no subnormals, and under a large sink the whole result is one
+    shrink = root * root
     weight = weight * shrink + tl.exp2(sinks - new_top)
     factor = tl.where(weight == 0, 0.0, shrink / weight) * p.v.scale * read_float(p.v.scales, kv_head, 1.0)
     write(p, tokens, heads, real, total * factor[:, None], (new_top + tl.log2(weight)) / LOG2_E, DV, ALIGNED)

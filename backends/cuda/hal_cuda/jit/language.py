@@ -23,14 +23,14 @@ steps = _interpreted_steps if platform.interpreting() else tl.range
 
 @triton.jit
 def read_index(values: tl.tuple, index: tl.tensor, mask: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """From a `launch.Vector` of ints, clamped to 0 ... 2^31 - 1; `default` if there is none, or outside `mask`."""
+    """From a `launch.Vector` of ints, as an int32 with the same sign; `default` if there is none, or outside `mask`."""
     value = tl.zeros_like(index) + default
     address = values.address + index.to(tl.uint32).to(tl.int64) * values.stride
     if values.kind == 1:
-        value = tl.maximum(tl.load(address.to(tl.pointer_type(tl.int32)), mask=mask, other=value), 0)
+        value = tl.load(address.to(tl.pointer_type(tl.int32)), mask=mask, other=value)
     elif values.kind == 2:
         wide = tl.load(address.to(tl.pointer_type(tl.int64)), mask=mask, other=value)
-        value = tl.minimum(tl.maximum(wide, 0), 2**31 - 1).to(tl.int32)
+        value = tl.minimum(tl.maximum(wide, -1), 2**31 - 1).to(tl.int32)
     return value
 
 
