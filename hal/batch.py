@@ -38,7 +38,7 @@ class Batch:
     ) -> None:
         self.page_table, self.kv_lens, self.q_starts = page_table, kv_lens, q_starts
         self.table_rows, self.kv_starts = table_rows, kv_starts
-        self._check_tensors()
+        self.check_tensors()
         self.max_q_len = None if max_q_len is None else integer("max_q_len", max_q_len, 0)
         self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
         self.host_kv_lens = _lengths("host_kv_lens", host_kv_lens, len(self), self.max_kv_len)
@@ -81,10 +81,10 @@ class Batch:
             if queries is not None:
                 if self.q_starts is None:
                     raise InvalidInput("q_lens can be updated only in a batch that was built with them")
-                self.q_starts.copy_(_tensor(_totals(queries), "cpu"))
+                self.q_starts.copy_(_tensor(_totals(queries), "cpu"), non_blocking=True)
                 self.host_q_lens = queries
             if keys is not None:
-                self.kv_lens.copy_(_tensor(keys, "cpu"))
+                self.kv_lens.copy_(_tensor(keys, "cpu"), non_blocking=True)
                 self.host_kv_lens = keys
         return self
 
@@ -134,7 +134,8 @@ class Batch:
             wrong = ((rows < 0) | (rows >= len(table))) & (lengths > 0)
             reject("table_rows", rows, wrong, f"one of page_table's {len(table)} rows", "sequence")
 
-    def _check_tensors(self) -> None:
+    def check_tensors(self) -> None:
+        """Validate their shapes, dtypes and devices."""
         check_tensor("kv_lens", self.kv_lens, INDICES, None)
         check_shape("kv_lens", self.kv_lens, "B")
         vectors = {"q_starts": (self.q_starts, 1), "table_rows": (self.table_rows, 0), "kv_starts": (self.kv_starts, 0)}
@@ -181,4 +182,6 @@ def _totals(lengths: Sequence[int]) -> list[int]:
 
 
 def _tensor(values: Sequence[int], device: torch.device | str | None) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=device)
+    """An upload that does not wait for the device."""
+    on_host = torch.tensor(values, dtype=torch.int32, device="cpu")
+    return on_host.to(torch.get_default_device() if device is None else device, non_blocking=True)

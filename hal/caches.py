@@ -12,7 +12,7 @@ from hal.ops.arguments import FLOATS, FP8, Scale, check_scale, check_shape, chec
 class KVCache:
     """Keys `[pages, page_size, kv_heads, Dk]` and values `[..., Dv]`, or `[tokens, kv_heads, D]` if not paged.
 
-    A cache of `float8_e4m3fn` stores `x / scale`. Each scale is a float, a 0-d fp32 tensor or one of `[kv_heads]`.
+    A cache of `float8_e4m3fn` stores `x / scale`. Each scale is above 0: a float, or fp32 `[]` or `[kv_heads]`.
     """
 
     k: torch.Tensor
@@ -63,6 +63,12 @@ class KVCache:
     def paged(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Views of the keys and values that always have four axes."""
         return (self.k, self.v) if self.is_paged else (self.k[:, None], self.v[:, None])
+
+    def check_values(self) -> None:
+        """Validate the scales that lie on the device. This syncs."""
+        for name, scale in {"k_scale": self.k_scale, "v_scale": self.v_scale}.items():
+            if isinstance(scale, torch.Tensor) and not ((scale > 0) & scale.isfinite()).all():
+                raise InvalidInput(f"{name} must be finite and above 0, got {scale.tolist()}")
 
     def signature(self) -> tuple[object, ...]:
         """All that validation and the choice of a kernel may depend on."""

@@ -6,6 +6,7 @@ during a recording it leaves a function that hands it the new ones.
 
 import contextlib
 import contextvars
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from hal.batch import Batch
+from hal.errors import InvalidInput
 from hal.ops.arguments import check_instance
 
 Capture = Callable[[Callable[[], Any], torch.device], tuple[Any, Callable[[], None]]]
@@ -58,6 +60,8 @@ class Graph:
 
     def __init__(self, function: Callable[..., Any], batch: Batch, capture: Capture | None) -> None:
         check_instance("batch", batch, Batch)
+        if not callable(function):
+            raise InvalidInput(f"function must be callable, got {type(function).__name__}")
         step = (lambda: function(batch)) if _needs_argument(function) else function
         self._batch, self._step = batch, step  # the step keeps alive the tensors that the graph points at
         with recording() as self._recording:
@@ -85,8 +89,17 @@ def _eagerly(step: Callable[[], Any], device: torch.device) -> tuple[Any, Callab
     def replay() -> None:
         fresh = step()
         with torch.inference_mode():
-            for kept, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
-                if isinstance(kept, torch.Tensor) and kept is not new:
+            for kept, new in zip(_tensors(result), _tensors(fresh), strict=True):
+                if kept is not new:
                     kept.copy_(new)
 
     return result, replay
+
+
+def _tensors(result: Any) -> Iterator[torch.Tensor]:
+    """Those in any nest of lists, tuples, dicts and dataclasses."""
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(leaf):
+            yield from _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])

@@ -70,6 +70,7 @@ class AttentionCall(NamedTuple):
 
     def check_values(self) -> None:
         batch, cache = self.batch, self.cache
+        cache.check_values()
         batch.check_values(len(self.q), cache.pages, cache.page_size)
         q_lens = batch.query_starts(len(self.q)).diff()
         if self.op == "decode" and len(batch):
@@ -112,6 +113,7 @@ def _validate(
     check_tensor("q", q, FLOATS, None)
     check_instance("cache", cache, KVCache)
     check_instance("batch", batch, Batch)
+    batch.check_tensors()  # again, as one may have been replaced
     check_tensor("cache", cache.k, (cache.k.dtype if cache.is_fp8 else q.dtype,), q.device)
     check_tensor("batch", batch.kv_lens, (batch.kv_lens.dtype,), q.device)
     check_shape("q", q, "T", "H", cache.k.shape[-1])
@@ -133,6 +135,8 @@ def _check_queries(op: str, tokens: int, batch: Batch) -> None:
             f"q must have as many tokens for each of {len(batch)} sequences, got {tokens}; pass q_starts"
         )
     if batch.host_q_lens:
+        if batch.q_starts is None and set(batch.host_q_lens) != {tokens // len(batch)}:
+            raise InvalidInput(f"host_q_lens must all be T / B without q_starts, got {list(batch.host_q_lens)}")
         if sum(batch.host_q_lens) > tokens:
             raise InvalidInput(f"q must have the batch's {sum(batch.host_q_lens)} tokens or more, got {tokens}")
         if op == "decode" and max(batch.host_q_lens) > tokens // len(batch):

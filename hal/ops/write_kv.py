@@ -37,6 +37,7 @@ class WriteKVCall(NamedTuple):
         return {name: text for name, text in options.items() if text}
 
     def check_values(self) -> None:
+        self.cache.check_values()
         size = self.cache.pages * self.cache.page_size
         reject("slots", self.slots, self.slots.long() >= size, f"below {size}, the cache's size")
         ordered, order = self.slots.sort(stable=True)

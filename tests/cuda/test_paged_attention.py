@@ -1,4 +1,6 @@
-"""The Triton attention kernels without a GPU: they compile, fit, and compile no more often than they must."""
+"""The Triton attention kernels without a GPU: they conform, compile, fit, and compile no more often than they must."""
+
+import re
 
 import pytest
 import torch
@@ -55,7 +57,7 @@ def test_sizes_and_most_options_compile_nothing_new():
     options = {"window": 7, "sinks": torch.zeros(8), "return_lse": True, "batch_invariant": True, "scale": 0.3}
     for sequences, page in [(1, 1), (16, 48), (17, 16)]:
         assert set(kernels(90, "prefill", 16, sequences=sequences, page=page, causal=False, **options)) == usual
-        assert set(kernels(90, "decode", 1, sequences=sequences, page=page, **options)) < usual
+        assert set(kernels(90, "decode", 1, sequences=sequences, page=page, **options)) <= usual
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 16, 48, 544, 2**31 - 1])
@@ -65,3 +67,15 @@ def test_division_by_multiplying_is_exact(value):
     last = (2**31 - 1) // value * value
     for n in {0, value - 1, value, last - 1, last, 2**31 - 1}:
         assert n * magic >> 31 + bits == n // value
+
+
+def test_a_batch_invariant_decode_has_the_same_tiles_whatever_its_neighbours():
+    alone, beside_longer = (set(kernels(90, "decode", each, batch_invariant=True)) for each in (1, 8))
+    assert alone == beside_longer
+
+
+def test_conforms_when_interpreted(fresh_python):
+    command = "-m hal conformance --backend cuda --kernel triton"
+    report = fresh_python(*command.split(), TRITON_INTERPRET="1", COLUMNS="120")
+    for op in ("chunked_prefill", "decode", "write_kv", "merge_attention"):
+        assert re.search(rf"{op} +triton +interpreted +[1-9]", report)

@@ -55,14 +55,13 @@ def plan(call: hal.AttentionCall, gpu: platform.Gpu, compiler: Compiler) -> list
     """The launches for all calls like this one."""
     problem, form = describe(call), Form.of(call, gpu.arch)
     each, few = problem.each, max(1, RAGGED_ROWS // problem.group.value)
-    if call.op == "decode" and each * problem.group.value <= DECODE_ROWS:
-        return [_by_keys(call, problem, form, max(each, 1), gpu, compiler)]
-    steps = []
-    if call.batch.q_starts is not None or each > few:
-        steps.append(_by_queries(call, problem, form, few, gpu, compiler))
-    if call.batch.q_starts is not None or each <= few:
-        steps.append(_by_keys(call, problem, form, few, gpu, compiler))
-    return steps
+    some_many, some_few = (True, True) if call.batch.q_starts is not None else (each > few, each <= few)
+    # With `batch_invariant`, a sequence's way and tiles must follow from its own length alone.
+    if call.op == "decode" and each * problem.group.value <= DECODE_ROWS and not call.batch_invariant:
+        unverified = call.batch.q_starts is not None and call.batch.host_q_lens is None
+        few, some_many, some_few = max(each, 1), unverified, True
+    ways = [way for way, needed in [(_by_queries, some_many), (_by_keys, some_few)] if needed]
+    return [way(call, problem, form, few, gpu, compiler) for way in ways]
 
 
 def _by_queries(

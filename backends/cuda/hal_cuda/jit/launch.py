@@ -56,8 +56,7 @@ def divisor(value: int) -> Divisor:
 def is_aligned(*tensors: torch.Tensor) -> bool:
     """Whether every run along the last axis is contiguous and starts at a multiple of 16 bytes."""
     for tensor in tensors:
-        strides = [stride for stride, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1]
-        offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides)]
+        offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
         if tensor.stride(-1) != 1 or any(offset % VECTOR_BYTES for offset in offsets):
             return False
     return True
