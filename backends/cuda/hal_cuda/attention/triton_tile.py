@@ -131,11 +131,8 @@ def attend(
             scores += slopes[:, None] * (keys[None, :] - positions[:, None]).to(tl.float32)
         if (block * N < tl.maximum(plain[0], low)) | (block * N > tl.minimum(plain[1], high) - N):
             first, stop = visible(p, positions, positions, high)
-            first = tl.maximum(first, low)
-            past_first = (block * N - first)[:, None] + tl.arange(0, N)[None, :]  # without sign, huge if it is before
-            scores = tl.where(
-                past_first.to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)[:, None], scores, NEVER
-            )
+            first, stop, columns = tl.maximum(first, low) - block * N, stop - block * N, tl.arange(0, N)[None, :]
+            scores = tl.where((columns >= first[:, None]) & (columns < stop[:, None]), scores, NEVER)
 
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shrink, weights = tl.exp2(top - finite(new_top)), tl.exp2(scores * factor - finite(new_top)[:, None])
