@@ -98,7 +98,7 @@ class Backend:
         """
         if is_dynamo_compiling() or is_exporting():  # `is_compiling` is also true while another thread compiles
             return tracing.topk(self._handle, kernel, scores, k, ends, starts, next_n, stable, order, max_len, out)
-        try:  # `Dispatcher.call`, spelled out: this kernel is so quick that its host time counts
+        try:  # `Dispatcher.route`, spelled out: this kernel is so quick that its host time counts
             route = self._routes[topk.signature(scores, k, ends, starts, next_n, stable, order, max_len, out), kernel]
         except Exception:
             route = None

@@ -1,7 +1,7 @@
 """The way from a validated call to a kernel's function."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from hal import checking
@@ -34,13 +34,15 @@ class Dispatcher:
         """By a call's signature and its `kernel` argument: the way to its kernel, past validation and choice."""
 
     def call(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
+        route = self.route(operation, name, arguments)
+        return route(**arguments) if route else self.run(operation, name, **arguments)
+
+    def route(self, operation: Operation, name: str | None, arguments: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """The short way for this call, or None if it must `run`."""
         try:
-            route = self.routes[operation.signature(**arguments), name]
+            return None if checking.active.get() else self.routes[operation.signature(**arguments), name]
         except Exception:  # new, or malformed in a way that validation will put into words
-            route = None
-        if route is None or checking.active.get():
-            return self.run(operation, name, **arguments)
-        return route(**arguments)
+            return None
 
     def run(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
         """The whole way, for a call that has no route yet or whose values are to be checked."""

@@ -39,8 +39,12 @@ def _topk(
     kernel: str | None,
     out: torch.Tensor,
 ) -> None:
-    options = {"next_n": next_n, "stable": stable, "order": order, "max_len": max_len}
-    _dispatchers[handle].run(OPERATION, kernel, scores=scores, k=k, ends=ends, starts=starts, out=out, **options)
+    dispatcher, options = _dispatchers[handle], {"k": k, "next_n": next_n, "stable": stable, "order": order}
+    arguments = {"scores": scores, "ends": ends, "starts": starts, "out": out, "max_len": max_len, **options}
+    if route := dispatcher.route(OPERATION, kernel, arguments):
+        route(scores, ends, starts, out)
+    else:
+        dispatcher.run(OPERATION, kernel, **arguments)
 
 
 def topk(handle: int, kernel: str | None, *arguments: Any) -> torch.Tensor:

@@ -72,3 +72,15 @@ def test_calls_go_on_while_another_thread_compiles(scores):
 
     torch.compile(torch.neg, backend=compiler)(scores)
     assert results[0].tolist() == [[1], [0]]
+
+
+def test_compiled_calls_choose_their_kernel_once_and_are_still_checked(acme, scores):
+    asked = []
+    acme.kernel("counted", declines=lambda call: asked.append(call.k) or ())
+    backend, out, ends = acme.backend(), torch.empty(2, 1, dtype=torch.int32), torch.tensor([5, 6])
+    select = compiled(lambda: backend.topk(scores, 1, ends=ends, out=out))
+    for _ in range(20):
+        assert select().tolist() == [[1], [0]]
+    assert len(asked) <= 2  # torch may copy `out` to memory that is aligned in either of two ways
+    with hal.checked(), pytest.raises(hal.InvalidInput, match=r"ends\[1\] must be at most 5"):
+        select()
