@@ -3,24 +3,32 @@
 from hal import transformers as transformers  # not in `__all__`, where it would shadow the library
 from hal.backend import Backend
 from hal.batch import Batch
-from hal.caches import KVCache
+from hal.caches import IndexerCache, KVCache, MLACache
 from hal.checking import checked
 from hal.choice import Explanation
 from hal.declarations import CONTRACT_VERSION, Kernel, Platform, Preference, hookimpl, kernel
 from hal.errors import BackendUnavailable, Error, InvalidInput, Unsupported
 from hal.graphs import Graph, Recording
 from hal.ops.attention import AttentionCall
+from hal.ops.attn_res import AttnResCall
+from hal.ops.candidates import MergeTopkCall, PackTopkCall
+from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
 from hal.ops.merge_attention import MergeAttentionCall
+from hal.ops.mla import MLACall
+from hal.ops.mla_prefill import MLAPrefillCall
+from hal.ops.recurrent_kda import RecurrentKDACall
 from hal.ops.topk import TopkCall
-from hal.ops.write_kv import WriteKVCall
+from hal.ops.writes import WriteIndexerCall, WriteKVCall, WriteMLACall
 from hal.plugins import PluginFailure
 from hal.registry import BackendInfo, Registry, default_registry, get_backend, list_backends
+from hal.shard import Shard
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CONTRACT_VERSION",
     "AttentionCall",
+    "AttnResCall",
     "Backend",
     "BackendInfo",
     "BackendUnavailable",
@@ -28,18 +36,30 @@ __all__ = [
     "Error",
     "Explanation",
     "Graph",
+    "IndexerCache",
+    "IndexerScoresCall",
+    "IndexerTopkCall",
     "InvalidInput",
     "KVCache",
     "Kernel",
+    "MLACache",
+    "MLACall",
+    "MLAPrefillCall",
     "MergeAttentionCall",
+    "MergeTopkCall",
+    "PackTopkCall",
     "Platform",
     "PluginFailure",
     "Preference",
     "Recording",
+    "RecurrentKDACall",
     "Registry",
+    "Shard",
     "TopkCall",
     "Unsupported",
+    "WriteIndexerCall",
     "WriteKVCall",
+    "WriteMLACall",
     "checked",
     "default_registry",
     "get_backend",

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,19 +9,33 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from hal import checking, graphs, tracing
+from hal import caches, checking, graphs, tracing
 from hal.batch import Batch
-from hal.caches import KVCache
+from hal.caches import IndexerCache, KVCache, MLACache
 from hal.choice import Explanation
 from hal.declarations import Kernel, Platform
 from hal.dispatch import Dispatcher
 from hal.errors import InvalidInput
 from hal.graphs import Graph, Recording
-from hal.ops import attention, merge_attention, topk, write_kv
-from hal.ops.arguments import FLOATS, FP8, Scale, integer
+from hal.ops import (
+    attention,
+    attn_res,
+    candidates,
+    indexer,
+    merge_attention,
+    mla,
+    mla_prefill,
+    recurrent_kda,
+    topk,
+    writes,
+)
+from hal.ops.arguments import Scale
 from hal.ops.catalogue import OPERATIONS
 from hal.ops.merge_attention import Parts
+from hal.ops.topk import Order
+from hal.ops.writes import ScaleFormat
 from hal.settings import Settings
+from hal.shard import Shard
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -81,7 +94,7 @@ class Backend:
         starts: torch.Tensor | None = None,
         next_n: int = 1,
         stable: bool = True,
-        order: topk.Order = "any",
+        order: Order = "any",
         max_len: int | None = None,
         kernel: str | None = None,
         out: torch.Tensor | None = None,
@@ -107,6 +120,40 @@ class Backend:
         options = {"next_n": next_n, "stable": stable, "order": order, "max_len": max_len}
         result: torch.Tensor = self._dispatcher.run(
             topk.OPERATION, kernel, scores=scores, k=k, ends=ends, starts=starts, out=out, **options
+        )
+        return result
+
+    def pack_topk(
+        self,
+        scores: torch.Tensor,
+        indices: torch.Tensor,
+        shard: Shard,
+        *,
+        starts: torch.Tensor | None = None,
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """One rank's `topk` as candidates for `merge_topk`: fp32 `[R, k, 2]`, a score and its global position."""
+        result: torch.Tensor = self._dispatcher.call(
+            candidates.PACK, kernel, scores=scores, indices=indices, shard=shard, starts=starts, out=out
+        )
+        return result
+
+    def merge_topk(
+        self,
+        candidates: torch.Tensor,
+        k: int,
+        *,
+        order: Order = "any",
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The positions of the k best candidates, then -1: `[R, count, 2]` or `[ranks, R, count, 2]` to int32 `[R, k]`.
+
+        Ties go to the lower position, so every rank gets the set that a stable `topk` on one device would.
+        """
+        result: torch.Tensor = self._dispatcher.call(
+            OPERATIONS["merge_topk"], kernel, candidates=candidates, k=k, order=order, out=out
         )
         return result
 
@@ -176,11 +223,213 @@ class Backend:
         result: Pair = self._dispatcher.call(merge_attention.OPERATION, kernel, outs=outs, lses=lses, out=out)
         return result
 
+    def mla_prefill(
+        self,
+        q: torch.Tensor,
+        cache: MLACache,
+        kv_b_proj: torch.Tensor | Callable[[torch.Tensor], Any],
+        batch: Batch,
+        *,
+        scale: Scale,
+        causal: bool = True,
+        batch_invariant: bool = False,
+        return_lse: bool = False,
+        kernel: str | None = None,
+        out: torch.Tensor | Pair | None = None,
+    ) -> Any:
+        """Latent attention for prompt chunks, on expanded keys and values: `[T, H, Dn + Dr]` to `[T, H, Dv]`.
+
+        Args:
+            kv_b_proj: What expands a latent: a weight `[H * (Dn + Dv), Dc]`, or a layer to call.
+            scale: The model's own. It follows from no shape, as YaRN changes it.
+        """
+        return self._dispatcher.call(
+            mla_prefill.OPERATION, kernel, q=q, cache=cache, kv_b_proj=mla_prefill.projection(kv_b_proj, q, cache),
+            batch=batch, scale=scale, causal=causal, batch_invariant=batch_invariant, return_lse=return_lse, out=out,
+        )  # fmt: skip
+
+    def mla_decode(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor,
+        cache: MLACache,
+        batch: Batch,
+        *,
+        scale: Scale,
+        causal: bool = True,
+        batch_invariant: bool = False,
+        return_lse: bool = False,
+        kernel: str | None = None,
+        out: torch.Tensor | Pair | None = None,
+    ) -> Any:
+        """Latent attention in its absorbed form, for T // B queries each: `[T, H, Dc]`, `[T, H, Dr]` to `[T, H, Dc]`.
+
+        The caller multiplies the queries by the keys' half of `kv_b_proj`, and the result by the values' half.
+        """
+        return self._dispatcher.call(
+            mla.DECODE, kernel, q_latent=q_latent, q_rope=q_rope, cache=cache, batch=batch, scale=scale, causal=causal,
+            batch_invariant=batch_invariant, return_lse=return_lse, out=out,
+        )  # fmt: skip
+
+    def sparse_mla(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor,
+        cache: MLACache,
+        positions: torch.Tensor,
+        batch: Batch,
+        *,
+        scale: Scale,
+        sinks: torch.Tensor | None = None,
+        batch_invariant: bool = False,
+        return_lse: bool = False,
+        kernel: str | None = None,
+        out: torch.Tensor | Pair | None = None,
+    ) -> Any:
+        """As `mla_decode` for any batch, with each token on the `positions [T, k]` of its sequence. -1 is skipped."""
+        return self._dispatcher.call(
+            mla.SPARSE, kernel, q_latent=q_latent, q_rope=q_rope, cache=cache, positions=positions, batch=batch,
+            scale=scale, sinks=sinks, batch_invariant=batch_invariant, return_lse=return_lse, out=out,
+        )  # fmt: skip
+
+    def indexer_scores(
+        self,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: IndexerCache,
+        batch: Batch,
+        *,
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`sum(weights * relu(q . key))` over the heads: `[T, Hi, D]` and `[T, Hi]` to fp32 `[T, keys]`.
+
+        The result is `max_kv_len` wide, or as wide as the table reaches. A row ends with its query's own key, and holds
+        anything after that.
+        """
+        result: torch.Tensor = self._dispatcher.call(
+            indexer.SCORES, kernel, q=q, weights=weights, cache=cache, batch=batch, out=out
+        )
+        return result
+
+    def indexer_topk(
+        self,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: IndexerCache,
+        batch: Batch,
+        k: int,
+        *,
+        stable: bool = True,
+        order: Order = "any",
+        return_candidates: bool = False,
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`indexer_scores` and `topk` in bounded memory: int32 `[T, k]`, the positions that `sparse_mla` takes.
+
+        Args:
+            return_candidates: Return what `pack_topk` makes of them instead, for the ranks of a sharded batch to merge.
+        """
+        result: torch.Tensor = self._dispatcher.call(
+            indexer.TOPK, kernel, q=q, weights=weights, cache=cache, batch=batch, k=k, stable=stable, order=order,
+            return_candidates=return_candidates, out=out,
+        )  # fmt: skip
+        return result
+
     def write_kv(
         self, cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor, *, kernel: str | None = None
     ) -> None:
         """Store the first `len(slots)` rows of `k` and `v` at `page * page_size + offset`. -1 skips a row."""
-        self._dispatcher.call(write_kv.OPERATION, kernel, cache=cache, k=k, v=v, slots=slots)
+        self._dispatcher.call(writes.KV, kernel, cache=cache, k=k, v=v, slots=slots)
+
+    def write_mla(
+        self,
+        cache: MLACache,
+        latent: torch.Tensor,
+        rope: torch.Tensor,
+        slots: torch.Tensor,
+        *,
+        scale_format: ScaleFormat = "ue8m0",
+        kernel: str | None = None,
+    ) -> None:
+        """As `write_kv`, for `[T, Dc]` and `[T, Dr]`. New FP8 scales are powers of two, or with "fp32" not rounded."""
+        self._dispatcher.call(
+            writes.MLA, kernel, cache=cache, latent=latent, rope=rope, slots=slots, scale_format=scale_format
+        )
+
+    def write_indexer(
+        self,
+        cache: IndexerCache,
+        keys: torch.Tensor,
+        slots: torch.Tensor,
+        *,
+        scale_format: ScaleFormat = "ue8m0",
+        kernel: str | None = None,
+    ) -> None:
+        """As `write_mla`, for the indexer's keys `[T, D]`."""
+        self._dispatcher.call(writes.INDEXER, kernel, cache=cache, keys=keys, slots=slots, scale_format=scale_format)
+
+    def attn_res(
+        self,
+        prefix: torch.Tensor,
+        delta: torch.Tensor | None,
+        blocks: torch.Tensor,
+        norm_weight: torch.Tensor,
+        qk_weight: torch.Tensor,
+        output_norm_weight: torch.Tensor | None,
+        num_blocks: int,
+        block_write_idx: int,
+        eps: float,
+        output_norm_eps: float | None,
+        *,
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Kimi's attention residual: each token's softmax over its first `num_blocks` blocks and its prefix, `[T, D]`.
+
+        Before that, and in place, `delta` is added to `prefix`, which is then saved in `blocks[:, block_write_idx]`
+        unless that index is -1.
+        """
+        result: torch.Tensor = self._dispatcher.call(
+            attn_res.OPERATION, kernel, prefix=prefix, delta=delta, blocks=blocks, norm_weight=norm_weight,
+            qk_weight=qk_weight, output_norm_weight=output_norm_weight, num_blocks=num_blocks,
+            block_write_idx=block_write_idx, eps=eps, output_norm_eps=output_norm_eps, out=out,
+        )  # fmt: skip
+        return result
+
+    def recurrent_kda(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        raw_g: torch.Tensor,
+        raw_beta: torch.Tensor,
+        A_log: torch.Tensor,
+        dt_bias: torch.Tensor | None,
+        lower_bound: float | None,
+        state: torch.Tensor,
+        cu_seqlens: torch.Tensor | None,
+        state_indices: torch.Tensor,
+        num_accepted_tokens: torch.Tensor | None = None,
+        *,
+        kernel: str | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Decode steps of Kimi delta attention: `[T, H, K]` to `[T, H, V]`, or both with a leading axis of 1.
+
+        Args:
+            state: `[slots, H, V, K]`, updated in place. Slots at or below 0 are null.
+            cu_seqlens: `[N + 1]`, where each sequence's tokens start. Without it each has one.
+            state_indices: `[N, Q]` or `[N]`: the slot that gets the state after each of a sequence's tokens.
+            num_accepted_tokens: `[N]`. A sequence starts from the slot of the last token accepted in the step before.
+        """
+        result: torch.Tensor = self._dispatcher.call(
+            recurrent_kda.OPERATION, kernel, q=q, k=k, v=v, raw_g=raw_g, raw_beta=raw_beta, A_log=A_log,
+            dt_bias=dt_bias, lower_bound=lower_bound, state=state, cu_seqlens=cu_seqlens, state_indices=state_indices,
+            num_accepted_tokens=num_accepted_tokens, out=out,
+        )  # fmt: skip
+        return result
 
     def new_kv_cache(
         self,
@@ -195,14 +444,31 @@ class Backend:
         v_scale: Scale | None = None,
     ) -> KVCache:
         """A zeroed cache for at least `tokens`, in this backend's best page size. An FP8 one needs both scales."""
-        page_size = self.platform.page_size if page_size is None else integer("page_size", page_size, 1)
-        shape = -(-integer("tokens", tokens, 0, math.inf) // page_size), page_size, integer("kv_heads", kv_heads, 1)
-        head_size = integer("head_size", head_size, 1)
-        value_size = head_size if value_size is None else integer("value_size", value_size, 1)
-        if dtype not in (*FLOATS, FP8):
-            raise InvalidInput(f"dtype must be {' or '.join(map(str, (*FLOATS, FP8)))}, got {dtype!r}")
-        k, v = (torch.zeros(*shape, size, dtype=dtype, device=self.device) for size in (head_size, value_size))
+        page_size = self.platform.page_size if page_size is None else page_size
+        k, v = caches.kv.allocate(tokens, page_size, kv_heads, head_size, value_size, dtype, self.device)
         return KVCache(k, v, k_scale, v_scale)
+
+    def new_mla_cache(
+        self,
+        tokens: int,
+        latent_size: int = 512,
+        rope_size: int = 64,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        page_size: int | None = None,
+        scale: Scale | None = None,
+    ) -> MLACache:
+        """As `new_kv_cache`. An FP8 one has vLLM's 656 bytes a token, or with a `scale` that one for all its values."""
+        page_size = self.platform.mla_page_size if page_size is None else page_size
+        packed = self.platform.packs_mla_cache
+        return caches.mla.allocate(tokens, page_size, latent_size, rope_size, dtype, scale, self.device, packed)
+
+    def new_indexer_cache(
+        self, tokens: int, head_size: int = 128, *, dtype: torch.dtype = torch.bfloat16, page_size: int | None = None
+    ) -> IndexerCache:
+        """As `new_mla_cache`, and with its page size, so that one table serves both. FP8 takes 132 bytes a token."""
+        page_size = self.platform.mla_page_size if page_size is None else page_size
+        return caches.indexer.allocate(tokens, page_size, head_size, dtype, self.device)
 
     def recording(self) -> AbstractContextManager[Recording]:
         """Put this around a graph capture of your own, and call its `update(batch)` before each replay."""
@@ -224,4 +490,7 @@ class Backend:
         except TypeError as error:
             raise InvalidInput(f"the arguments must be those of {op}: {error}") from None
         bound.apply_defaults()
+        if op == "mla_prefill":
+            q, cache, kv_b_proj, _ = bound.args
+            bound.arguments["kv_b_proj"] = mla_prefill.projection(kv_b_proj, q, cache)
         return self._dispatcher.explain(OPERATIONS[op], bound.arguments.pop("kernel"), **bound.arguments)

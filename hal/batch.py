@@ -1,12 +1,14 @@
 """The sequences of one step: their lengths, and where their keys lie."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from hal.caches import Cache
 from hal.errors import InvalidInput
-from hal.ops.arguments import INDICES, check_shape, check_tensor, describe, integer, reject
+from hal.ops.arguments import INDICES, check_instance, check_shape, check_tensor, describe, integer, reject
+from hal.shard import WHOLE, Shard
 
 
 class Batch:
@@ -19,6 +21,7 @@ class Batch:
         q_starts: `[B + 1]`, ascending from 0. Without it, each sequence has T / B queries.
         table_rows: `[B]`, each sequence's row of the table. By default sequence b has row b.
         kv_starts: `[B]` or `[B + 1]`, where each sequence begins in a cache that is not paged.
+        shard: The table and the cache hold this rank's tokens only. Lengths and positions stay global.
         max_q_len, max_kv_len: Upper bounds. Once captured in a graph, they bind every replay.
         host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there.
     """
@@ -31,13 +34,14 @@ class Batch:
         *,
         table_rows: torch.Tensor | None = None,
         kv_starts: torch.Tensor | None = None,
+        shard: Shard | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
         host_kv_lens: Sequence[int] | None = None,
         host_q_lens: Sequence[int] | None = None,
     ) -> None:
         self.page_table, self.kv_lens, self.q_starts = page_table, kv_lens, q_starts
-        self.table_rows, self.kv_starts = table_rows, kv_starts
+        self.table_rows, self.kv_starts, self.shard = table_rows, kv_starts, shard
         self.check_tensors()
         self.max_q_len = None if max_q_len is None else integer("max_q_len", max_q_len, 0)
         self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
@@ -52,6 +56,7 @@ class Batch:
         q_lens: Sequence[int] | None = None,
         *,
         table_rows: torch.Tensor | Sequence[int] | None = None,
+        shard: Shard | None = None,
         device: torch.device | str | None = None,
     ) -> "Batch":
         """From lengths on the host. Without a table, the sequences lie end to end in a cache on `device`."""
@@ -63,12 +68,17 @@ class Batch:
         queries = _lengths("q_lens", q_lens, len(keys), None)
         if table_rows is not None and not isinstance(table_rows, torch.Tensor):
             table_rows = _tensor(_lengths("table_rows", table_rows, len(keys), None) or (), device)
+        if shard is not None:
+            check_instance("shard", shard, Shard)
         return cls(
             page_table,
             _tensor(keys, device),
             None if queries is None else _tensor(_totals(queries), device),
             table_rows=table_rows,
-            kv_starts=_tensor(_totals(keys), device) if page_table is None else None,
+            kv_starts=_tensor(_totals(map((shard or WHOLE).local_lengths, keys)), device)
+            if page_table is None
+            else None,
+            shard=shard,
             host_kv_lens=keys,
             host_q_lens=queries,
         )
@@ -98,11 +108,26 @@ class Batch:
     def device(self) -> torch.device:
         return self.kv_lens.device
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether other ranks hold some of its tokens."""
+        return self.shard is not None and self.shard.world_size > 1
+
+    def reach(self, cache: Cache) -> int:
+        """How many of a sequence's keys the table, or a cache that is not paged, has room for."""
+        return cache.pages if self.page_table is None else self.page_table.shape[1] * cache.page_size
+
+    def most_keys(self, cache: Cache) -> int:
+        """A bound on a sequence's keys in this cache, which holds for every replay of a graph."""
+        if self.max_kv_len is None:
+            return self.reach(cache)
+        return min(self.reach(cache), (self.shard or WHOLE).local_lengths(self.max_kv_len))
+
     def signature(self) -> tuple[object, ...]:
         """All that validation and the choice of a kernel may depend on."""
         tensors = self.page_table, self.kv_lens, self.q_starts, self.table_rows, self.kv_starts
         queries = self.host_q_lens and (sum(self.host_q_lens), max(self.host_q_lens))
-        return *map(describe, tensors), self.max_q_len, self.max_kv_len, self.host_kv_lens is None, queries
+        return *map(describe, tensors), self.shard, self.max_q_len, self.max_kv_len, self.host_kv_lens is None, queries
 
     def query_starts(self, tokens: int) -> torch.Tensor:
         """`q_starts` as int64, clamped to `tokens`, or what stands for it if there is none."""
@@ -124,11 +149,12 @@ class Batch:
             self._check_table(self.page_table, lengths, pages, page_size)
         elif self.kv_starts is not None:
             first = self.kv_starts[: len(self)].long()
+            ends = first + (self.shard or WHOLE).local_lengths(lengths)
             reject("kv_starts", first, first < 0, "at least 0", "sequence")
-            reject("kv_lens", lengths, first + lengths > pages, f"within the cache's {pages} tokens", "sequence")
+            reject("kv_lens", lengths, ends > pages, f"within the cache's {pages} tokens", "sequence")
 
     def _check_table(self, table: torch.Tensor, lengths: torch.Tensor, pages: int, page_size: int) -> None:
-        reach = table.shape[1] * page_size
+        reach = (self.shard or WHOLE).to_global(table.shape[1] * page_size)
         reject("kv_lens", lengths, lengths > reach, f"at most {reach}, as far as page_table reaches", "sequence")
         if (rows := self.table_rows) is not None:
             wrong = ((rows < 0) | (rows >= len(table))) & (lengths > 0)
@@ -138,6 +164,8 @@ class Batch:
         """Validate their shapes, dtypes and devices."""
         check_tensor("kv_lens", self.kv_lens, INDICES, None)
         check_shape("kv_lens", self.kv_lens, "B")
+        if self.shard is not None:
+            check_instance("shard", self.shard, Shard)
         vectors = {"q_starts": (self.q_starts, 1), "table_rows": (self.table_rows, 0), "kv_starts": (self.kv_starts, 0)}
         for name, (vector, more) in vectors.items():
             if vector is not None:
@@ -177,7 +205,7 @@ def _check_lengths(name: str, lengths: torch.Tensor, most: int | None, on_host: 
         reject(name, lengths, lengths != lengths.new_tensor(on_host), f"the same as in host_{name}", "sequence")
 
 
-def _totals(lengths: Sequence[int]) -> list[int]:
+def _totals(lengths: Iterable[int]) -> list[int]:
     return [0, *itertools.accumulate(lengths)]
 
 

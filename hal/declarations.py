@@ -51,6 +51,10 @@ class Platform:
     """What `Backend.capture` records with. Without it, a replay is an eager call."""
     page_size: int = 16
     """The page size that its attention runs fastest on."""
+    mla_page_size: int = 64
+    """The same for MLA and the indexer."""
+    packs_mla_cache: bool = True
+    """Whether a new MLA cache has each token's latent and rope part side by side, or in two tensors."""
     execution: Literal["native", "interpreted", "simulated"] = "native"
 
 

@@ -14,9 +14,15 @@ import pluggy
 
 from hal.declarations import Platform
 from hal.ops.attention import AttentionCall
+from hal.ops.attn_res import AttnResCall
+from hal.ops.candidates import MergeTopkCall, PackTopkCall
+from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
 from hal.ops.merge_attention import MergeAttentionCall
+from hal.ops.mla import MLACall
+from hal.ops.mla_prefill import MLAPrefillCall
+from hal.ops.recurrent_kda import RecurrentKDACall
 from hal.ops.topk import TopkCall
-from hal.ops.write_kv import WriteKVCall
+from hal.ops.writes import WriteIndexerCall, WriteKVCall, WriteMLACall
 
 hookspec = pluggy.HookspecMarker("hal")
 
@@ -51,6 +57,25 @@ def topk(call: TopkCall) -> None:
 
 
 @hookspec
+def pack_topk(call: PackTopkCall) -> None:
+    """Make candidates of one rank's top-k: `out[r, i] = (scores[r, starts[r] + l], shard.to_global(l))`, both as fp32.
+
+    Here l is `indices[r, i]`, and a start is clamped to the row, or 0. An index below 0, or one that points past the
+    row, gives the padding `(-inf, -1)`. A score is copied as it is, also NaN and -0.0.
+    """
+
+
+@hookspec
+def merge_topk(call: MergeTopkCall) -> None:
+    """Write the positions of each row's k best candidates, from all ranks, and then -1.
+
+    A candidate is a score and a whole position below 2^24, in any order. The positions of a row are distinct. One below
+    0 is padding, whatever its score. The set is that of a stable `topk`: ties go to the lower position, -0.0 equals
+    0.0, and NaN ranks as -inf, which still beats padding. `order` is as in `topk`.
+    """
+
+
+@hookspec
 def chunked_prefill(call: AttentionCall) -> None:
     """Attend from `q [T, H, Dk]` to each sequence's keys, into `out [T, H, Dv]` and, if it is there, `lse [T, H]`.
 
@@ -69,6 +94,9 @@ def chunked_prefill(call: AttentionCall) -> None:
     padding, and give 0 and -inf.
 
     Cache cells and table entries that no query of the sequence sees may hold anything, NaN included.
+
+    Shard. The table and the cache hold only this rank's tokens, the one at position j at `shard.to_local(j)`, and no
+    other is visible. Lengths and positions stay global, so a length is clamped to `shard.to_global(reach)`.
 
     With `batch_invariant`, a sequence's bits do not depend on the other sequences, the maxima or the table's width.
     """
@@ -89,9 +117,112 @@ def merge_attention(call: MergeAttentionCall) -> None:
 
 
 @hookspec
+def mla_prefill(call: MLAPrefillCall) -> None:
+    """As `chunked_prefill`, on keys and values that are expanded from the latents.
+
+    `kv_b_proj` takes a token's latent to `[H, Dn + Dv]`. Head h has the first Dn of its row and then the token's rope
+    part for a key, and the last Dv for a value. The latent and these may be rounded to the queries' dtype, as a model's
+    own layer does. An FP8 part of the cache is read as the stored value times its scale.
+
+    A layer gets `[n, Dc]` for any n, with finite values in rows that no query sees. It must treat its rows alike.
+    """
+
+
+@hookspec
+def mla_decode(call: MLACall) -> None:
+    """As `decode`, with one head in the cache, and causal or not.
+
+    A token's key is its latent and its rope part: `s = scale * (q_latent . latent + q_rope . rope)`. Its value is the
+    latent. An FP8 part is read as the stored value times its scale, and a part may be rounded to the queries' dtype.
+    """
+
+
+@hookspec
+def sparse_mla(call: MLACall) -> None:
+    """As `mla_decode`, for any number of queries, where query t sees exactly the keys at `positions[t]`.
+
+    Those are positions in the query's own sequence. An entry below 0, at or past the sequence's length, or of another
+    rank is skipped wherever it stands. One that is repeated counts twice. There is no causal mask. Cache cells and
+    table entries that no position names may hold anything. Sinks and padding rows are as in `chunked_prefill`.
+    """
+
+
+@hookspec
+def indexer_scores(call: IndexerScoresCall) -> None:
+    """Score each key for each query: `out[t, j] = scale_j * sum_h weights[t, h] * max(0, q[t, h] . key_j)`.
+
+    Sums are in fp32, but where both are FP8, the products `q . key` may be added up in the narrower format of FP8
+    matrix units. `scale_j` is 1 unless the cache is FP8.
+
+    Sequences are as in `chunked_prefill`, with lengths also clamped to `max_kv_len`. Query i of n scores the positions
+    below `keys - n + i + 1`. With a shard it scores those that lie here, and position j is column `shard.to_local(j)`.
+    The rest of its row, and all of a padding row, may be left as it is or filled with anything.
+
+    A score's bits depend on its query, weights and key alone: not on the batch, the column or the shard. That makes a
+    sharded top-k the same as one device's.
+    """
+
+
+@hookspec
+def indexer_topk(call: IndexerTopkCall) -> None:
+    """A `topk` of what `indexer_scores` defines, whose scores never take more than `workspace_bytes`.
+
+    The positions are global, so with a shard they are the best k of this rank. A padding row holds -1. With
+    `return_candidates` the result is what `pack_topk` makes of them.
+    """
+
+
+@hookspec
 def write_kv(call: WriteKVCall) -> None:
     """Store row i of `k` and `v` at `slots[i]`, which is `page * page_size + offset`, for each of the N slots.
 
     A slot outside the cache is skipped; -1 is the usual padding. The others are distinct. An FP8 cache stores
     `x / scale`, divided in fp32, clamped to +-448 and rounded to the nearest even. NaN stays NaN.
+    """
+
+
+@hookspec
+def write_mla(call: WriteMLACall) -> None:
+    """As `write_kv`, for `latent` and `rope`. A rope part that is not FP8 is rounded to its dtype.
+
+    If each token has its own scales, they are written too. For each 128 channels, with `a` their largest magnitude, the
+    scale is `max(a / 448, 1e-4)` in fp32, and with "ue8m0" the least power of two that is not below that. Channels
+    that share a scale with a value that is not finite read back as anything.
+    """
+
+
+@hookspec
+def write_indexer(call: WriteIndexerCall) -> None:
+    """As `write_mla`, for `keys`. An FP8 key has one scale, whose floor comes first: `max(a, 1e-4) / 448`."""
+
+
+@hookspec
+def attn_res(call: AttnResCall) -> None:
+    """Mix each token's saved blocks and its prefix by a softmax over depth. In this order, and in fp32:
+
+    1. With a delta, `prefix += delta` in place, rounded to its dtype. Later steps use the rounded value.
+    2. With a `block_write_idx` of 0 or more, `blocks[:, block_write_idx] = prefix`, also if that block is then read.
+    3. The sources x are the first `num_blocks` blocks, and the prefix. Later blocks may hold anything.
+    4. A source's score is `sum(x * norm_weight * qk_weight) / sqrt(mean(x * x) + eps)`.
+    5. `y` is the sum of the sources, weighted by the softmax of their scores.
+    6. `out = y / sqrt(mean(y * y) + output_norm_eps) * output_norm_weight`, or `y` without that weight.
+    """
+
+
+@hookspec
+def recurrent_kda(call: RecurrentKDACall) -> None:
+    """Run each sequence's tokens through the gated delta rule. Per token and head, in fp32, with the state `S [V, K]`:
+
+    1. `q` and `k` are divided by `sqrt(sum(x * x) + 1e-6)`, and `q` also by `sqrt(K)`.
+    2. With `x = raw_g + dt_bias` and `a = exp(A_log)`, the log of the decay is `g = -a * softplus(x)`, or with a lower
+       bound `g = lower_bound * sigmoid(a * x)`.
+    3. `S *= exp(g)` along K, then `S += outer(sigmoid(raw_beta) * (v - S @ k), k)`, and then `out = S @ q`.
+
+    Sequence n has the tokens `[cu_seqlens[n], cu_seqlens[n + 1])`, clamped to T, and of those the first Q. It starts
+    from the slot `state_indices[n, a - 1]`, where `a` is its accepted count clamped to 1...Q, or 1 without counts.
+    After its token t, S is stored in the slot `state_indices[n, t]`, which may be the starting one. The recurrence goes
+    on from the fp32 value. Sequences share no slot that they use.
+
+    A slot at or below 0, or past the state's end, is null, and neither read nor written. A sequence with a null start
+    writes no state. Its rows of `out` are 0, like every row that is no sequence's token.
     """

@@ -15,7 +15,7 @@ from hal.errors import summarize
 from hal.ops.catalogue import OPERATIONS
 
 # Listed here and not as entry points, so that a bare copy of the tree works.
-BUILT_IN = ("hal_reference", "hal_cuda")
+BUILT_IN = ("hal_reference", "hal_cuda", "hal_npu")
 
 Source = tuple[str, Callable[[], object]]
 """A plugin's name, and the function that imports it."""

@@ -8,20 +8,37 @@ from typing import NamedTuple
 
 import hal
 from hal_conformance.attention import cases as attention
+from hal_conformance.attn_res import cases as attn_res
+from hal_conformance.candidates import cases as candidates
 from hal_conformance.case import Case
+from hal_conformance.indexer import cases as indexer
 from hal_conformance.merge_attention import cases as merge_attention
+from hal_conformance.mla import cases as mla
 from hal_conformance.outcome import CannotRun, Declined, NotRun, Outcome, Status
+from hal_conformance.recurrent_kda import cases as recurrent_kda
 from hal_conformance.topk import cases as topk
 from hal_conformance.trial import AUTOMATIC, Target, Trial
 from hal_conformance.violation import Violation
 from hal_conformance.write_kv import cases as write_kv
+from hal_conformance.write_latent import cases as write_latent
 
 CASES: Mapping[str, Sequence[Case]] = {
     "topk": topk.CASES,
+    "pack_topk": candidates.PACK_TOPK,
+    "merge_topk": candidates.MERGE_TOPK,
     "chunked_prefill": attention.CHUNKED_PREFILL,
     "decode": attention.DECODE,
-    "write_kv": write_kv.CASES,
     "merge_attention": merge_attention.CASES,
+    "mla_prefill": mla.MLA_PREFILL,
+    "mla_decode": mla.MLA_DECODE,
+    "sparse_mla": mla.SPARSE_MLA,
+    "indexer_scores": indexer.INDEXER_SCORES,
+    "indexer_topk": indexer.INDEXER_TOPK,
+    "write_kv": write_kv.CASES,
+    "write_mla": write_latent.WRITE_MLA,
+    "write_indexer": write_latent.WRITE_INDEXER,
+    "attn_res": attn_res.CASES,
+    "recurrent_kda": recurrent_kda.CASES,
 }
 
 

@@ -46,6 +46,11 @@ class Operation(NamedTuple):
     """From a first call, its kernel's function and its arguments: what runs later calls like it."""
 
 
+def those_set(**options: str | bool) -> dict[str, str]:
+    """For `Call.options`, from each option's words, or False if the call does not set it."""
+    return {name: text for name, text in options.items() if isinstance(text, str)}
+
+
 def operation(
     name: str, options: tuple[str, ...], validate: Callable[..., None], assemble: Callable[..., Call]
 ) -> Operation:

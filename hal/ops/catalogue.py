@@ -1,11 +1,33 @@
 """The operations, by the name of their hook and of their `Backend` method."""
 
-from hal.ops import attention, merge_attention, topk, write_kv
+from hal.ops import (
+    attention,
+    attn_res,
+    candidates,
+    indexer,
+    merge_attention,
+    mla,
+    mla_prefill,
+    recurrent_kda,
+    topk,
+    writes,
+)
 
 OPERATIONS = {
     "topk": topk.OPERATION,
+    "pack_topk": candidates.PACK,
+    "merge_topk": candidates.MERGE,
     "chunked_prefill": attention.CHUNKED_PREFILL,
     "decode": attention.DECODE,
     "merge_attention": merge_attention.OPERATION,
-    "write_kv": write_kv.OPERATION,
+    "mla_prefill": mla_prefill.OPERATION,
+    "mla_decode": mla.DECODE,
+    "sparse_mla": mla.SPARSE,
+    "indexer_scores": indexer.SCORES,
+    "indexer_topk": indexer.TOPK,
+    "write_kv": writes.KV,
+    "write_mla": writes.MLA,
+    "write_indexer": writes.INDEXER,
+    "attn_res": attn_res.OPERATION,
+    "recurrent_kda": recurrent_kda.OPERATION,
 }

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from hal.errors import InvalidInput
-from hal.ops import Operation
+from hal.ops import Operation, those_set
 from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_outputs, check_tensor, flag, integer, reject
 
 Order: TypeAlias = Literal["any", "index"]
@@ -40,14 +40,13 @@ class TopkCall(NamedTuple):
         return self.out
 
     def options(self) -> dict[str, str]:
-        options = {
-            "ends": self.ends is not None and "ends",
-            "starts": self.starts is not None and "starts",
-            "next_n": self.next_n > 1 and f"next_n={self.next_n}",
-            "stable": self.stable and "stable=True",
-            "order": self.order != "any" and f"order={self.order!r}",
-        }
-        return {name: text for name, text in options.items() if text}
+        return those_set(
+            ends=self.ends is not None and "ends",
+            starts=self.starts is not None and "starts",
+            next_n=self.next_n > 1 and f"next_n={self.next_n}",
+            stable=self.stable and "stable=True",
+            order=self.order != "any" and f"order={self.order!r}",
+        )
 
     def windows(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's clamped start and its window's length, as int64 `[R]`, computed on the device."""
@@ -103,8 +102,7 @@ def prepare(
     next_n = integer("next_n", next_n, 1)
     max_len = columns if max_len is None else min(columns, 1 << _bucket(integer("max_len", max_len, 0, math.inf)))
     flag("stable", stable)
-    if order not in ("any", "index"):
-        raise InvalidInput(f"order must be 'any' or 'index', got {order!r}")
+    check_order(order)
 
     if ends is not None:
         check_tensor("ends", ends, INDICES, device)
@@ -123,6 +121,11 @@ def prepare(
     if out is None:
         out = torch.empty(rows, k, dtype=torch.int32, device=device)
     return TopkCall(scores, k, _flat(ends), _flat(starts), next_n, stable, order, max_len, out, workspace_bytes)
+
+
+def check_order(order: Order) -> None:
+    if order not in ("any", "index"):
+        raise InvalidInput(f"order must be 'any' or 'index', got {order!r}")
 
 
 def _bucket(max_len: int) -> int:

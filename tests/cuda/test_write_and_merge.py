@@ -14,7 +14,8 @@ import hal
 from hal.ops.arguments import FLOATS, FP8
 from hal.ops.catalogue import OPERATIONS
 from hal_cuda import platform
-from hal_cuda.attention import merge, write
+from hal_cuda.attention import merge
+from hal_cuda.writes import kv as write
 
 compiler = pytest.importorskip("triton.backends.compiler")
 

@@ -1,36 +1,57 @@
 """The CUDA backend. Importing it declares the kernels; each imports its compiler on its first call."""
 
 import hal
+import hal_reference
 from hal_cuda import platform
 from hal_cuda.attention.merge import merge_attention
 from hal_cuda.attention.paged import chunked_prefill, decode
-from hal_cuda.attention.write import write_kv
-from hal_cuda.reference import torch_chunked_prefill, torch_decode, torch_merge_attention, torch_topk, torch_write_kv
+from hal_cuda.indexer.scores import indexer_scores
+from hal_cuda.indexer.topk import indexer_topk
+from hal_cuda.kimi.attn_res import attn_res
+from hal_cuda.kimi.kda import recurrent_kda
+from hal_cuda.mla.absorbed import mla_decode, sparse_mla
+from hal_cuda.mla.prefill import mla_prefill
 from hal_cuda.topk.cooperative import cooperative
 from hal_cuda.topk.deep_select import deep_select
 from hal_cuda.topk.flashinfer import flashinfer
+from hal_cuda.topk.merge import merge_topk, triton_merge_topk
+from hal_cuda.topk.pack import pack_topk
 from hal_cuda.topk.per_row import per_row
 from hal_cuda.topk.persistent import persistent
+from hal_cuda.warmup import warmup
+from hal_cuda.writes.kv import write_kv
+from hal_cuda.writes.latent import write_indexer, write_mla
 
 HAL_CONTRACT = 1
 
 __all__ = [
+    "attn_res",
     "chunked_prefill",
     "cooperative",
     "decode",
     "deep_select",
     "flashinfer",
     "hal_backend",
+    "indexer_scores",
+    "indexer_topk",
     "merge_attention",
+    "merge_topk",
+    "mla_decode",
+    "mla_prefill",
+    "pack_topk",
     "per_row",
     "persistent",
-    "torch_chunked_prefill",
-    "torch_decode",
-    "torch_merge_attention",
-    "torch_topk",
-    "torch_write_kv",
+    "recurrent_kda",
+    "sparse_mla",
+    "triton_merge_topk",
+    "warmup",
+    "write_indexer",
     "write_kv",
+    "write_mla",
 ]
+
+# Without that name they are reached as the fallback, which warns.
+globals().update(hal_reference.borrow(backend="cuda", name="torch", preference=hal.Preference.BY_NAME))
 
 
 @hal.hookimpl

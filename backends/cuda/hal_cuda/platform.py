@@ -18,8 +18,14 @@ class Gpu(NamedTuple):
     shared_bytes: int  # that one block may have
 
 
+# What the interpreter plans for: enough programs to cut sequences, and few enough to be quick.
+INTERPRETER = Gpu(arch=80, multiprocessors=4, shared_bytes=227 << 10)
+
+
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
+    if interpreting():
+        return INTERPRETER
     properties = torch.cuda.get_device_properties(device)
     arch = 10 * properties.major + properties.minor
     shared_bytes = getattr(properties, "shared_memory_per_block_optin", 48 << 10)  # ROCm builds lack it

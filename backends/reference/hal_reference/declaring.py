@@ -1,6 +1,8 @@
-"""What every kernel of the reference declares."""
+"""What every kernel of the reference declares, and how another backend offers them as its own."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import hal
 
@@ -12,3 +14,17 @@ kernel = functools.partial(
     graph_safe=True,
     batch_invariant=True,
 )
+
+
+def borrow(*, backend: str, name: str, preference: int) -> dict[str, Callable[[Any], Any]]:
+    """The reference's kernels under another backend and name, to be added to that plugin's `globals()`."""
+    import hal_reference
+
+    def again(declared: hal.Kernel) -> Callable[[Any], Any]:
+        claims = ("options", "declines", "specializes", "graph_safe", "batch_invariant")
+        same = {claim: getattr(declared, claim) for claim in claims}
+        declare = hal.kernel(declared.op, backend=backend, name=name, preference=preference, **same)
+        return declare(lambda call: declared.function(call))
+
+    kernels = [function.hal_kernel for function in vars(hal_reference).values() if hasattr(function, "hal_kernel")]
+    return {f"{name}_{declared.op}": again(declared) for declared in kernels}

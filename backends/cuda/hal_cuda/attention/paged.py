@@ -36,9 +36,6 @@ RAGGED_ROWS, DECODE_ROWS = 16, 256
 
 JOIN_ROWS, JOIN_PARTS = 4, 16  # rows that are joined side by side, and parts that are added in one step
 
-# What the interpreter plans for: enough programs to cut sequences, and few enough to be quick.
-INTERPRETER = platform.Gpu(arch=80, multiprocessors=4, shared_bytes=227 << 10)
-
 Step = Callable[[Problem], None]
 Compiler = Callable[[Specialization], Callable[..., None]]
 
@@ -121,7 +118,7 @@ def _shares(most: int, sequences: int) -> int:
 
 
 def _specialize(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
-    gpu = INTERPRETER if platform.interpreting() else platform.gpu(call.device)
+    gpu = platform.gpu(call.device)
     steps = plan(call, gpu, functools.partial(launcher, device=call.device))
 
     def run(call: hal.AttentionCall) -> None:

@@ -14,7 +14,8 @@ import torch
 from hal_cuda import platform
 
 VECTOR_BYTES = 16
-ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "u8", torch.int32: "i32"}
+ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+ELEMENTS |= {torch.uint8: "u8", torch.int32: "i32", torch.int64: "i64"}
 KINDS = {torch.int32: 1, torch.int64: 2, torch.float32: 3, torch.bfloat16: 4, torch.float16: 5}
 
 _interpreter_lock = threading.Lock()  # it keeps the program's id in a global

@@ -39,7 +39,7 @@ def _arguments(call: hal.WriteKVCall) -> tuple[object, ...]:
 
 
 def specialization(call: hal.WriteKVCall) -> launch.Specialization:
-    from hal_cuda.attention.triton_write import write_rows
+    from hal_cuda.writes.triton_kv import write_rows
 
     tensors = call.k, call.v, call.cache.k, call.cache.v
     aligned = launch.is_aligned(*tensors) and all(tensor.shape[-1] % 8 == 0 for tensor in tensors)

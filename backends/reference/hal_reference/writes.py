@@ -39,3 +39,6 @@ def _quantize(rows: torch.Tensor, scale: float | torch.Tensor, dtype: torch.dtyp
         scale = rows.new_full((), scale, dtype=torch.float32)
     most = torch.finfo(dtype).max
     return (rows.float() / scale.reshape(-1, 1)).clamp_(-most, most).to(dtype)
+
+
+write_mla = write_indexer = None

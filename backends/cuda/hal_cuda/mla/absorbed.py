@@ -1,0 +1,3 @@
+"""To be written."""
+
+mla_decode = sparse_mla = None

@@ -1,0 +1,3 @@
+"""To be written."""
+
+merge_topk = triton_merge_topk = None

@@ -1,0 +1,3 @@
+"""To be written."""
+
+write_mla = write_indexer = None

@@ -1,0 +1,3 @@
+"""To be written."""
+
+PACK_TOPK = MERGE_TOPK = ()

@@ -1,0 +1,3 @@
+"""To be written."""
+
+INDEXER_SCORES = INDEXER_TOPK = ()

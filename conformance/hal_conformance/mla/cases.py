@@ -1,0 +1,3 @@
+"""To be written."""
+
+MLA_PREFILL = MLA_DECODE = SPARSE_MLA = ()

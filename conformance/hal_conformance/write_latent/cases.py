@@ -1,0 +1,3 @@
+"""To be written."""
+
+WRITE_MLA = WRITE_INDEXER = ()

@@ -1,0 +1,109 @@
+"""What all kinds of cache have in common."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import torch
+
+from hal.errors import InvalidInput
+from hal.ops.arguments import FLOATS, FP8, check_tensor, describe, integer
+
+STORED = (*FLOATS, FP8)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cache:
+    """Its parts have the axes `[pages, page_size]`, or `[tokens]` if it is not paged, and then their own."""
+
+    _OWN_AXES: ClassVar[tuple[str, ...]]  # those of its first part
+
+    @property
+    def _first(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return self._first.device
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of its first part."""
+        return self._first.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._first.dtype
+
+    @property
+    def is_fp8(self) -> bool:
+        return self._first.dtype == FP8
+
+    @property
+    def is_paged(self) -> bool:
+        return self._first.ndim == len(self._OWN_AXES) + 2
+
+    @property
+    def pages(self) -> int:
+        """A cache that is not paged counts as one with pages of one token."""
+        return self._first.shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self._first.shape[1] if self.is_paged else 1
+
+    def check_values(self) -> None:
+        """Validate the scales that lie on the device and serve all tokens. This syncs."""
+
+    def signature(self) -> tuple[object, ...]:
+        """All that validation and the choice of a kernel may depend on."""
+        return tuple(map(describe, vars(self).values()))
+
+    def _with_pages(self, part: torch.Tensor) -> torch.Tensor:
+        return part if self.is_paged else part[:, None]
+
+    def _check_first(self, name: str) -> None:
+        check_tensor(name, self._first, STORED, None)
+        if self._first.ndim - len(self._OWN_AXES) not in (1, 2) or 0 in self._first.shape[1:]:
+            own = ", ".join(self._OWN_AXES)
+            raise InvalidInput(
+                f"{name} must have shape [pages, page_size, {own}] or [tokens, {own}], got {list(self._first.shape)}"
+            )
+
+    def _check_given_for_fp8(self, name: str, scale: object) -> None:
+        if (scale is None) == self.is_fp8:
+            wanted = "given for" if self.is_fp8 else "None for"
+            got = "a tensor" if isinstance(scale, torch.Tensor) else repr(scale)
+            raise InvalidInput(f"{name} must be {wanted} a cache of {self.dtype}, got {got}")
+
+
+def check_scale_values(name: str, scale: object) -> None:
+    if isinstance(scale, torch.Tensor) and not ((scale > 0) & scale.isfinite()).all():
+        raise InvalidInput(f"{name} must be finite and above 0, got {scale.tolist()}")
+
+
+def paged_shape(tokens: int, page_size: int, dtype: torch.dtype) -> tuple[int, int]:
+    """The first two axes of a new cache."""
+    if dtype not in STORED:
+        raise InvalidInput(f"dtype must be {' or '.join(map(str, STORED))}, got {dtype!r}")
+    page_size = integer("page_size", page_size, 1)
+    return -(-integer("tokens", tokens, 0, math.inf) // page_size), page_size
+
+
+def without_head_axis(packed: Any) -> torch.Tensor:
+    """A packed cache as `[pages, page_size, width]` or `[tokens, width]`. Some engines give it a head axis of 1."""
+    check_tensor("the packed cache", packed, (*STORED, torch.uint8), None)
+    if packed.ndim not in (2, 3) and (packed.ndim != 4 or packed.shape[2] != 1):
+        raise InvalidInput(f"the packed cache must have shape [pages, page_size, width], got {list(packed.shape)}")
+    result: torch.Tensor = packed[:, :, 0] if packed.ndim == 4 else packed
+    return result
+
+
+def reinterpret(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A view of bytes as wider elements."""
+    if raw.stride(-1) != 1 or any(step % dtype.itemsize for step in (raw.storage_offset(), *raw.stride()[:-1])):
+        raise InvalidInput(
+            "the packed cache must have contiguous rows that start at multiples of 4 bytes, "
+            f"got strides {raw.stride()} and an offset of {raw.storage_offset()}"
+        )
+    return raw.view(dtype)

@@ -1,0 +1,126 @@
+"""The cache of multi-head latent attention: one row per token, shared by all heads."""
+
+import dataclasses
+
+import torch
+
+from hal.caches.base import STORED, Cache, check_scale_values, paged_shape, reinterpret, without_head_axis
+from hal.errors import InvalidInput
+from hal.ops.arguments import FLOATS, FP8, Scale, check_scale, check_shape, check_tensor, integer
+
+TILE = 128  # channels of an FP8 latent that share a scale
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MLACache(Cache):
+    """`latent [pages, page_size, Dc]` and `rope [pages, page_size, Dr]`, or `[tokens, D]` if not paged. Dr may be 0.
+
+    A part of `float8_e4m3fn` stores `x / scale`. There are two such formats:
+
+    - One scale above 0, a float or fp32 `[]`, for the latent, and for `rope` if that is FP8 too.
+    - fp32 `[pages, page_size, Dc / 128]`: a scale for each 128 channels of each latent. `rope` is not FP8.
+    """
+
+    latent: torch.Tensor
+    rope: torch.Tensor
+    scales: Scale | None = None
+
+    _OWN_AXES = ("Dc",)
+
+    def __post_init__(self) -> None:
+        self._check_first("latent")
+        self._check_given_for_fp8("scales", self.scales)
+        tokens = self.latent.shape[:-1]
+        if (tile_scales := self.tile_scales) is not None:
+            check_tensor("scales", tile_scales, (torch.float32,), self.device)
+            check_shape("scales", tile_scales, *tokens, _tiles(self.latent_size))
+        elif self.scales is not None:
+            check_scale("scales", self.scales, self.device, positive=True)
+        allowed = (self.dtype,) if not self.is_fp8 else STORED if tile_scales is None else FLOATS
+        check_tensor("rope", self.rope, allowed, self.device)
+        check_shape("rope", self.rope, *tokens, "Dr")
+
+    @classmethod
+    def from_packed(
+        cls, packed: torch.Tensor, scales: Scale | None = None, *, latent_size: int = 512, rope_size: int = 64
+    ) -> "MLACache":
+        """Views of a cache whose rows are the latent and then the rope part, 576 wide. An FP8 one needs its scale.
+
+        uint8 rows of 656 are vLLM's `fp8_ds_mla`: 512 FP8 values, their four fp32 scales, and 64 bf16 values.
+        """
+        packed = without_head_axis(packed)
+        sizes = integer("latent_size", latent_size, 1), integer("rope_size", rope_size, 0)
+        width, tiled = packed.shape[-1], (latent_size, 4 * (latent_size // TILE), 2 * rope_size)
+        if packed.itemsize == 1 and width == sum(tiled) and latent_size % TILE == 0:
+            if scales is not None:
+                raise InvalidInput(f"scales must be None for rows of {width} bytes, which hold their own")
+            latent, tile_scales, rope = packed.view(torch.uint8).split(tiled, -1)
+            return cls(latent.view(FP8), reinterpret(rope, torch.bfloat16), reinterpret(tile_scales, torch.float32))
+        if width != sum(sizes):
+            raise InvalidInput(
+                f"the packed cache must be {sum(sizes)} wide, or {sum(tiled)} in uint8, got {width} in {packed.dtype}"
+            )
+        latent, rope = (packed.view(FP8) if packed.itemsize == 1 else packed).split(sizes, -1)
+        return cls(latent, rope, scales)
+
+    @property
+    def _first(self) -> torch.Tensor:
+        return self.latent
+
+    @property
+    def latent_size(self) -> int:
+        return self.latent.shape[-1]
+
+    @property
+    def rope_size(self) -> int:
+        return self.rope.shape[-1]
+
+    @property
+    def tile_scales(self) -> torch.Tensor | None:
+        """`scales`, if each token has its own."""
+        return self.scales if isinstance(self.scales, torch.Tensor) and self.scales.ndim > 1 else None
+
+    def paged(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Views of the latent, the rope part and any `tile_scales` that always have three axes."""
+        scales = None if self.tile_scales is None else self._with_pages(self.tile_scales)
+        return self._with_pages(self.latent), self._with_pages(self.rope), scales
+
+    def options(self) -> dict[str, str | bool]:
+        """Its share of a call's options. Those that it does not set are False."""
+        return {
+            "fp8": self.is_fp8 and self.tile_scales is None and "an FP8 cache with one scale",
+            "fp8_tiles": self.tile_scales is not None and "an FP8 cache with scales for each token",
+        }
+
+    def check_values(self) -> None:
+        if self.tile_scales is None:
+            check_scale_values("scales", self.scales)
+
+
+def allocate(
+    tokens: int,
+    page_size: int,
+    latent_size: int,
+    rope_size: int,
+    dtype: torch.dtype,
+    scale: Scale | None,
+    device: torch.device,
+    packed: bool,
+) -> MLACache:
+    shape = paged_shape(tokens, page_size, dtype)
+    sizes = {"latent_size": integer("latent_size", latent_size, 1), "rope_size": integer("rope_size", rope_size, 0)}
+    if dtype == FP8 and scale is None:
+        width = latent_size + 4 * _tiles(latent_size) + 2 * rope_size
+        rows = torch.zeros(*shape, width + -width % 4, dtype=torch.uint8, device=device)[..., :width]
+        return MLACache.from_packed(rows, **sizes)
+    if packed:
+        rows = torch.zeros(*shape, latent_size + rope_size, dtype=dtype, device=device)
+        return MLACache.from_packed(rows, scale, **sizes)
+    latent, rope = (torch.zeros(*shape, size, dtype=dtype, device=device) for size in sizes.values())
+    return MLACache(latent, rope, scale)
+
+
+def _tiles(latent_size: int) -> int:
+    if latent_size % TILE:
+        raise InvalidInput(f"a latent with scales for each token must be a multiple of {TILE} wide, got {latent_size}")
+    return latent_size // TILE

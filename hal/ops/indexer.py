@@ -1,0 +1,183 @@
+"""The records of `indexer_scores` and `indexer_topk`, and their validation. `hal.hookspecs` has the contracts."""
+
+from typing import NamedTuple
+
+import torch
+
+from hal.batch import Batch
+from hal.caches import IndexerCache
+from hal.ops import candidates, operation, sequences, those_set
+from hal.ops.arguments import FLOATS, FP8, check_instance, check_outputs, check_shape, check_tensor, flag, integer
+from hal.ops.topk import Order, check_order
+from hal.shard import WHOLE
+
+
+class IndexerScoresCall(NamedTuple):
+    """A validated call. Read its fields by name, as later versions add more."""
+
+    q: torch.Tensor  # [T, Hi, D]: FP8, bf16, fp16 or fp32, and the cache's dtype unless either is FP8
+    weights: torch.Tensor  # fp32 [T, Hi]
+    cache: IndexerCache
+    batch: Batch
+    out: torch.Tensor  # fp32 [T, C]
+    workspace_bytes: int
+
+    @property
+    def op(self) -> str:
+        return "indexer_scores"
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def result(self) -> torch.Tensor:
+        return self.out
+
+    def options(self) -> dict[str, str]:
+        return those_set(**_options(self.q, self.cache, self.batch))
+
+    def check_values(self) -> None:
+        sequences.check_values(len(self.q), self.cache, self.batch)
+
+    def is_empty(self) -> bool:
+        return _is_empty(self.q, self.cache, self.batch)
+
+    def fill_empty(self) -> None:
+        """Every row ends at 0."""
+
+
+class IndexerTopkCall(NamedTuple):
+    """A validated call. Read its fields by name, as later versions add more."""
+
+    q: torch.Tensor  # as in `IndexerScoresCall`
+    weights: torch.Tensor
+    cache: IndexerCache
+    batch: Batch
+    k: int
+    stable: bool
+    order: Order
+    return_candidates: bool
+    out: torch.Tensor  # int32 [T, k], or with `return_candidates` fp32 [T, k, 2]
+    workspace_bytes: int
+
+    @property
+    def op(self) -> str:
+        return "indexer_topk"
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def result(self) -> torch.Tensor:
+        return self.out
+
+    def options(self) -> dict[str, str]:
+        return those_set(
+            **_options(self.q, self.cache, self.batch),
+            stable=self.stable and "stable=True",
+            order=self.order != "any" and f"order={self.order!r}",
+            candidates=self.return_candidates and "return_candidates=True",
+        )
+
+    def check_values(self) -> None:
+        sequences.check_values(len(self.q), self.cache, self.batch)
+
+    def is_empty(self) -> bool:
+        return _is_empty(self.q, self.cache, self.batch)
+
+    def fill_empty(self) -> None:
+        with torch.inference_mode():
+            candidates.fill_with_padding(self.out) if self.return_candidates else self.out.fill_(-1)
+
+
+def _options(q: torch.Tensor, cache: IndexerCache, batch: Batch) -> dict[str, str | bool]:
+    return sequences.options(batch) | {
+        "fp8": cache.is_fp8 and "an FP8 cache",
+        "fp8_q": q.dtype == FP8 and "FP8 queries",
+    }
+
+
+def _is_empty(q: torch.Tensor, cache: IndexerCache, batch: Batch) -> bool:
+    return sequences.is_empty(len(q), cache, batch) or not batch.most_keys(cache)
+
+
+def _check_inputs(q: torch.Tensor, weights: torch.Tensor, cache: IndexerCache, batch: Batch) -> None:
+    check_instance("cache", cache, IndexerCache)
+    check_tensor("q", q, (FP8, *FLOATS) if cache.is_fp8 else (FP8, cache.dtype), None)
+    check_shape("q", q, "T", "Hi", cache.head_size)
+    integer("the number of heads in q", q.shape[1], 1)
+    check_tensor("weights", weights, (torch.float32,), q.device)
+    check_shape("weights", weights, *q.shape[:2])
+    sequences.check_batch(q, cache, batch)
+
+
+def _width(cache: IndexerCache, batch: Batch) -> int:
+    return batch.reach(cache) if batch.max_kv_len is None else batch.max_kv_len
+
+
+def _validate_scores(
+    q: torch.Tensor, weights: torch.Tensor, cache: IndexerCache, batch: Batch, out: torch.Tensor | None
+) -> None:
+    _check_inputs(q, weights, cache, batch)
+    check_outputs(out, [((len(q), _width(cache, batch)), torch.float32)], q.device)
+
+
+def _assemble_scores(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: IndexerCache,
+    batch: Batch,
+    out: torch.Tensor | None,
+    workspace_bytes: int,
+) -> IndexerScoresCall:
+    if out is None:
+        out = weights.new_empty(q.shape[0], _width(cache, batch))
+    return IndexerScoresCall(q, weights, cache, batch, out, workspace_bytes)
+
+
+def _selection(tokens: int, k: int, return_candidates: bool) -> tuple[tuple[int, ...], torch.dtype]:
+    return ((tokens, k, 2), torch.float32) if return_candidates else ((tokens, k), torch.int32)
+
+
+def _validate_topk(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: IndexerCache,
+    batch: Batch,
+    k: int,
+    stable: bool,
+    order: Order,
+    return_candidates: bool,
+    out: torch.Tensor | None,
+) -> None:
+    _check_inputs(q, weights, cache, batch)
+    flag("stable", stable)
+    check_order(order)
+    if flag("return_candidates", return_candidates):
+        candidates.check_packable("batch (its table, or max_kv_len)", batch.most_keys(cache), batch.shard or WHOLE)
+    check_outputs(out, [_selection(len(q), integer("k", k, 1), return_candidates)], q.device)
+
+
+def _assemble_topk(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    cache: IndexerCache,
+    batch: Batch,
+    k: int,
+    stable: bool,
+    order: Order,
+    return_candidates: bool,
+    out: torch.Tensor | None,
+    workspace_bytes: int,
+) -> IndexerTopkCall:
+    if out is None:
+        shape, dtype = _selection(q.shape[0], k, return_candidates)
+        out = weights.new_empty(shape, dtype=dtype)
+    return IndexerTopkCall(q, weights, cache, batch, int(k), stable, order, return_candidates, out, workspace_bytes)
+
+
+OPTIONS = (*sequences.OPTIONS, "fp8", "fp8_q")
+SCORES = operation("indexer_scores", OPTIONS, _validate_scores, _assemble_scores)
+TOPK = operation("indexer_topk", (*OPTIONS, "stable", "order", "candidates"), _validate_topk, _assemble_topk)

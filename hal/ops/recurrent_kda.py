@@ -1,0 +1,183 @@
+"""The record of a `recurrent_kda` call, and its validation. `hal.hookspecs.recurrent_kda` has the contract."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from hal.errors import InvalidInput
+from hal.ops import operation, those_set
+from hal.ops.arguments import (
+    FLOATS,
+    INDICES,
+    check_outputs,
+    check_shape,
+    check_tensor,
+    check_writable,
+    integer,
+    real,
+    reject,
+)
+
+
+class RecurrentKDACall(NamedTuple):
+    """A validated call. No tensor has a leading axis of 1. Read its fields by name, as later versions add more."""
+
+    q: torch.Tensor  # [T, H, K]: bf16, fp16 or fp32
+    k: torch.Tensor  # [T, H, K], in q's dtype
+    v: torch.Tensor  # [T, H, V], in q's dtype
+    raw_g: torch.Tensor  # [T, H, K]: bf16, fp16 or fp32
+    raw_beta: torch.Tensor  # [T, H]: likewise
+    A_log: torch.Tensor  # [H]: likewise
+    dt_bias: torch.Tensor | None  # [H, K]: likewise
+    lower_bound: float | None  # below 0
+    state: torch.Tensor  # [slots, H, V, K]: likewise
+    cu_seqlens: torch.Tensor | None  # [N + 1]: int32 or int64. Without it, N is T
+    state_indices: torch.Tensor  # [N, Q]: int32 or int64
+    num_accepted_tokens: torch.Tensor | None  # [N]: int32 or int64
+    out: torch.Tensor  # [T, H, V], in q's dtype
+    result: torch.Tensor  # `out`, with the leading axis of 1 if the caller's tensors have it
+    workspace_bytes: int
+
+    @property
+    def op(self) -> str:
+        return "recurrent_kda"
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    def options(self) -> dict[str, str]:
+        return those_set(
+            dt_bias=self.dt_bias is not None and "dt_bias",
+            lower_bound=self.lower_bound is not None and f"lower_bound={self.lower_bound}",
+            cu_seqlens=self.cu_seqlens is not None and "cu_seqlens",
+            num_accepted_tokens=self.num_accepted_tokens is not None and "num_accepted_tokens",
+        )
+
+    def check_values(self) -> None:
+        (sequences, steps), slots = self.state_indices.shape, self.state_indices.long()
+        lengths = slots.new_ones(sequences)
+        if self.cu_seqlens is not None:
+            starts, lengths = self.cu_seqlens, self.cu_seqlens.long().diff()
+            reject("cu_seqlens", starts[:1], starts[:1] != 0, "0")
+            reject("cu_seqlens", starts, starts > len(self.q), f"at most {len(self.q)}, the number of tokens")
+            allowed = f"between 0 and {steps}, the width of state_indices"
+            reject("the length", lengths, (lengths < 0) | (lengths > steps), allowed, "sequence")
+        columns = torch.arange(steps, device=self.device)
+        first = 0 if self.num_accepted_tokens is None else self.num_accepted_tokens.clamp(1, steps)[:, None] - 1
+        starts_there = columns == first
+        is_live = (lengths > 0) & ((slots > 0) & starts_there).any(1)
+        used = slots.masked_fill(~(is_live[:, None] & ((columns < lengths[:, None]) | starts_there)), 0).clamp(min=0)
+        largest = used.amax(1)
+        outside = (largest > 0) & (largest >= len(self.state))
+        reject("state_indices", largest, outside, f"below {len(self.state)}, the state's size", "sequence")
+        ordered, order = used.flatten().sort(stable=True)
+        if (shared := (ordered[1:] > 0) & (ordered.diff() == 0) & ((order // steps).diff() != 0)).any():
+            at = int(shared.nonzero()[0])
+            one, other = (order[at : at + 2] // steps).tolist()
+            raise InvalidInput(
+                f"state_indices of sequences {one} and {other} must differ, got {int(ordered[at])} twice"
+            )
+
+    def is_empty(self) -> bool:
+        return not (len(self.q) and len(self.state_indices) and len(self.state))
+
+    def fill_empty(self) -> None:
+        with torch.inference_mode():
+            self.out.zero_()
+
+
+def _validate(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    raw_g: torch.Tensor,
+    raw_beta: torch.Tensor,
+    A_log: torch.Tensor,
+    dt_bias: torch.Tensor | None,
+    lower_bound: float | None,
+    state: torch.Tensor,
+    out: torch.Tensor | None,
+    **sequences: Any,
+) -> None:
+    check_tensor("q", q, FLOATS, None)
+    check_shape("q", q, *[1] * (q.ndim == 4), "T", "H", "K")
+    *rows, size = q.shape
+    heads, device = integer("the number of heads in q", rows[-1], 1), q.device
+    for name, tensor, dtypes, axes in [
+        ("k", k, (q.dtype,), (*rows, integer("the head size of q", size, 1))),
+        ("v", v, (q.dtype,), (*rows, "V")),
+        ("raw_g", raw_g, FLOATS, (*rows, size)),
+        ("raw_beta", raw_beta, FLOATS, (*rows,)),
+    ]:
+        check_tensor(name, tensor, dtypes, device)
+        check_shape(name, tensor, *axes)
+    _check_parameter("A_log", A_log, [heads], device)
+    if dt_bias is not None:
+        _check_parameter("dt_bias", dt_bias, [heads, size], device)
+    if lower_bound is not None and real("lower_bound", lower_bound) >= 0:
+        raise InvalidInput(f"lower_bound must be below 0, or None, got {lower_bound}")
+    check_tensor("state", state, FLOATS, device)
+    check_shape("state", state, "slots", heads, integer("the head size of v", v.shape[-1], 1), size)
+    check_writable("state", state)
+    _check_sequences(rows[-2], device, **sequences)
+    check_outputs(out, [(tuple(v.shape), q.dtype)], device)
+
+
+def _check_parameter(name: str, values: torch.Tensor, shape: list[int], device: torch.device) -> None:
+    """It may be flat, or have the axes of 1 that checkpoints give it."""
+    check_tensor(name, values, FLOATS, device)
+    axes, *allowed = ([n for n in sizes if n != 1] for sizes in (values.shape, shape, [math.prod(shape)]))
+    if axes not in allowed:
+        raise InvalidInput(f"{name} must have shape [{math.prod(shape)}], got {list(values.shape)}")
+
+
+def _check_sequences(
+    tokens: int,
+    device: torch.device,
+    cu_seqlens: torch.Tensor | None,
+    state_indices: torch.Tensor,
+    num_accepted_tokens: torch.Tensor | None,
+) -> None:
+    if cu_seqlens is not None:
+        check_tensor("cu_seqlens", cu_seqlens, INDICES, device)
+        check_shape("cu_seqlens", cu_seqlens, "N + 1")
+    count = tokens if cu_seqlens is None else integer("the length of cu_seqlens", len(cu_seqlens), 1) - 1
+    check_tensor("state_indices", state_indices, INDICES, device)
+    check_shape("state_indices", state_indices, count, *["Q"] * (state_indices.ndim != 1))
+    if state_indices.ndim == 2:
+        integer("the width of state_indices", state_indices.shape[1], 1)
+    if num_accepted_tokens is not None:
+        check_tensor("num_accepted_tokens", num_accepted_tokens, INDICES, device)
+        check_shape("num_accepted_tokens", num_accepted_tokens, count)
+
+
+def _assemble(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    raw_g: torch.Tensor,
+    raw_beta: torch.Tensor,
+    A_log: torch.Tensor,
+    dt_bias: torch.Tensor | None,
+    lower_bound: float | None,
+    state: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    state_indices: torch.Tensor,
+    num_accepted_tokens: torch.Tensor | None,
+    out: torch.Tensor | None,
+    workspace_bytes: int,
+) -> RecurrentKDACall:
+    result = out = v.new_empty(v.shape) if out is None else out
+    if q.ndim == 4:
+        q, k, v, raw_g, raw_beta, out = q[0], k[0], v[0], raw_g[0], raw_beta[0], out[0]
+    bias = None if dt_bias is None else dt_bias.reshape(q.shape[1:])
+    gate = raw_g, raw_beta, A_log.flatten(), bias, None if lower_bound is None else float(lower_bound)
+    slots = state_indices[:, None] if state_indices.ndim == 1 else state_indices
+    return RecurrentKDACall(q, k, v, *gate, state, cu_seqlens, slots, num_accepted_tokens, out, result, workspace_bytes)
+
+
+OPERATION = operation(
+    "recurrent_kda", ("dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"), _validate, _assemble
+)

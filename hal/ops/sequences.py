@@ -1,0 +1,105 @@
+"""What the operations on a batch and a cache have in common."""
+
+import math
+from typing import Any
+
+import torch
+
+from hal.batch import Batch
+from hal.caches import Cache, MLACache
+from hal.errors import InvalidInput
+from hal.ops.arguments import INT32_MAX, check_instance, check_outputs, flag, reject
+from hal.shard import WHOLE
+
+OPTIONS = ("unpaged", "table_rows", "shard")
+
+
+def options(batch: Batch) -> dict[str, str | bool]:
+    """The batch's share of a call's options. Those that it does not set are False."""
+    return {
+        "unpaged": batch.page_table is None and "keys that are not paged",
+        "table_rows": batch.table_rows is not None and "table_rows",
+        "shard": batch.is_sharded and "a sharded batch",
+    }
+
+
+def check_batch(q: torch.Tensor, cache: Cache, batch: Batch, *, decode: bool = False) -> None:
+    """That the batch fits the queries and the cache."""
+    check_instance("batch", batch, Batch)
+    batch.check_tensors()  # again, as one may have been replaced
+    for name, device in {"cache": cache.device, "batch": batch.device}.items():
+        if device != q.device:
+            raise InvalidInput(f"{name} must be on {q.device} like the other tensors, got {device}")
+    if cache.is_paged != (batch.page_table is not None):
+        axes = len(cache.shape) + (-1 if cache.is_paged else 1)
+        wanted = f"{axes} axes for a batch {'without' if cache.is_paged else 'with'} a page_table"
+        raise InvalidInput(f"cache must have {wanted}, got shape {list(cache.shape)}")
+    tokens = len(q)
+    if batch.q_starts is None and (tokens % len(batch) if len(batch) else tokens):
+        raise InvalidInput(
+            f"q must have as many tokens for each of {len(batch)} sequences, got {tokens}; pass q_starts"
+        )
+    if batch.host_q_lens:
+        if batch.q_starts is None and set(batch.host_q_lens) != {tokens // len(batch)}:
+            raise InvalidInput(f"host_q_lens must all be T / B without q_starts, got {list(batch.host_q_lens)}")
+        if sum(batch.host_q_lens) > tokens:
+            raise InvalidInput(f"q must have the batch's {sum(batch.host_q_lens)} tokens or more, got {tokens}")
+        if decode and max(batch.host_q_lens) > tokens // len(batch):
+            raise InvalidInput(
+                f"batch must have T // B = {tokens // len(batch)} queries per sequence in a decode, "
+                f"got {max(batch.host_q_lens)}; use {'mla' if isinstance(cache, MLACache) else 'chunked'}_prefill"
+            )
+
+
+def check_values(tokens: int, cache: Cache, batch: Batch, *, decode: bool = False, window: int | None = None) -> None:
+    """Validate the lengths and the table. This syncs."""
+    cache.check_values()
+    batch.check_values(tokens, cache.pages, cache.page_size)
+    q_lens = batch.query_starts(tokens).diff()
+    if decode and len(batch):
+        each = tokens // len(batch)
+        reject("q_lens", q_lens, q_lens > each, f"at most T // B = {each} in a decode", "sequence")
+    if batch.page_table is None or not batch.page_table.numel():
+        return
+    # Only the pages that some query sees must be real: an engine may have freed those behind the window.
+    table = batch.page_table[: len(batch)]
+    if batch.table_rows is not None:
+        table = batch.page_table[batch.table_rows.long().clamp(0, len(batch.page_table) - 1)]
+    ends = torch.where(q_lens > 0, batch.kv_lens.long(), 0)[:, None]
+    starts, ends = map((batch.shard or WHOLE).local_lengths, (ends - q_lens[:, None] - (window or INT32_MAX) + 1, ends))
+    first = torch.arange(table.shape[1], device=batch.device) * cache.page_size
+    seen = (first < ends) & (first + cache.page_size > starts) & (starts < ends)
+    if (wrong := seen & ((table < 0) | (table >= cache.pages))).any():
+        sequence, column = wrong.nonzero()[0].tolist()
+        raise InvalidInput(
+            f"page_table of sequence {sequence} must name one of the cache's {cache.pages} pages, "
+            f"got {int(table[sequence, column])} in column {column}"
+        )
+
+
+def is_empty(tokens: int, cache: Cache, batch: Batch) -> bool:
+    return not (tokens and len(batch) and cache.pages and batch.reach(cache))
+
+
+def check_attention_outputs(q: torch.Tensor, value_size: int, return_lse: bool, out: Any) -> None:
+    shapes = [((*q.shape[:2], value_size), q.dtype), (tuple(q.shape[:2]), torch.float32)]
+    check_outputs(out, shapes if flag("return_lse", return_lse) else shapes[:1], q.device)
+
+
+def attention_outputs(q: torch.Tensor, value_size: int, return_lse: bool, out: Any) -> tuple[torch.Tensor, Any]:
+    """The caller's `out`, or else new tensors, as the output and the LSE or None."""
+    if out is not None:
+        return out if return_lse else (out, None)
+    tokens, heads, _ = q.shape
+    lse = q.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None
+    return q.new_empty(tokens, heads, value_size), lse
+
+
+def attend_to_nothing(out: torch.Tensor, lse: torch.Tensor | None, sinks: torch.Tensor | None, batch: Batch) -> None:
+    with torch.inference_mode():
+        out.zero_()
+        if lse is not None:
+            lse.fill_(-math.inf)
+            if sinks is not None:
+                is_query = torch.arange(len(out), device=out.device) < batch.query_starts(len(out))[-1]
+                lse.copy_(torch.where(is_query[:, None], sinks, lse))

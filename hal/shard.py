@@ -1,0 +1,70 @@
+"""Context parallelism: which of a sequence's tokens lie on which rank."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+
+from hal.errors import InvalidInput
+from hal.ops.arguments import INDICES, INT32_MAX, check_tensor, integer
+
+Ints = TypeVar("Ints", int, torch.Tensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One rank's share of every sequence. Tokens are dealt to the ranks in turn, in runs of `interleave`.
+
+    The methods take an int, or a tensor of ints in any shape, and return the same kind. None of them syncs.
+    """
+
+    rank: int
+    world_size: int
+    interleave: int = 1
+
+    def __post_init__(self) -> None:
+        world_size = integer("world_size", self.world_size, 1)
+        if (rank := integer("rank", self.rank, 0)) >= world_size:
+            raise InvalidInput(f"rank must be below the world_size of {world_size}, got {rank}")
+        interleave = integer("interleave", self.interleave, 1, INT32_MAX // world_size)
+        vars(self).update(rank=rank, world_size=world_size, interleave=interleave)  # as plain ints
+
+    def local_lengths(self, lengths: Ints) -> Ints:
+        """How many of a sequence's first `lengths` tokens lie here. A length below 0 counts as 0."""
+        _check("lengths", lengths)
+        rounds, rest = lengths // self._round, lengths % self._round - self.rank * self.interleave
+        last_run = _where(rest < 0, 0, _where(rest > self.interleave, self.interleave, rest))
+        return _where(lengths < 0, 0, rounds * self.interleave + last_run)
+
+    def to_local(self, positions: Ints) -> Ints:
+        """Where those tokens lie among this rank's. Another rank's token gives -1, and so does -1."""
+        _check("positions", positions)
+        foreign = (positions < 0) | (positions // self.interleave % self.world_size != self.rank)
+        return _where(foreign, -1, positions // self._round * self.interleave + positions % self.interleave)
+
+    def to_global(self, positions: Ints) -> Ints:
+        """Where those of this rank's tokens stand in their sequence. -1 stays -1."""
+        _check("positions", positions)
+        runs = positions // self.interleave * self.world_size + self.rank
+        return _where(positions < 0, -1, runs * self.interleave + positions % self.interleave)
+
+    @property
+    def _round(self) -> int:
+        return self.world_size * self.interleave
+
+
+WHOLE = Shard(0, 1)
+"""What stands for no shard: all positions stay as they are."""
+
+
+def _check(name: str, values: object) -> None:
+    if isinstance(values, torch.Tensor):
+        check_tensor(name, values, INDICES, None)
+    elif isinstance(values, bool) or not hasattr(values, "__index__"):
+        raise InvalidInput(f"{name} must be an int or a tensor of ints, got {type(values).__name__}")
+
+
+def _where(condition: Any, instead: int, values: Ints) -> Ints:
+    if isinstance(values, torch.Tensor):
+        return values.masked_fill(condition, instead)
+    return instead if condition else values
