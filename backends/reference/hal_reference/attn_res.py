@@ -1,3 +1,35 @@
-"""To be written."""
+"""The attention residual, for as many tokens at a time as the workspace holds."""
 
-attn_res = None
+import torch
+
+import hal
+from hal_reference.declaring import kernel
+
+BYTES_PER_ELEMENT = 16  # a source as stored, in fp32, and in a product
+
+
+@kernel("attn_res", options=["delta", "block_write", "output_norm"], batch_invariant=False)
+def attn_res(call: hal.AttnResCall) -> None:
+    tokens, size = call.prefix.shape
+    height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * (call.num_blocks + 2) * size))
+    with torch.inference_mode():
+        if call.delta is not None:
+            call.prefix.add_(call.delta)
+        if call.block_write_idx >= 0:
+            call.blocks[:, call.block_write_idx].copy_(call.prefix)
+        for first in range(0, tokens, height):
+            _mix(call, slice(first, first + height))
+
+
+def _mix(call: hal.AttnResCall, rows: slice) -> None:
+    sources = torch.cat([call.blocks[rows, : call.num_blocks], call.prefix[rows, None]], 1).float()
+    query = call.norm_weight.float() * call.qk_weight.float()
+    scores = (sources * query).sum(-1, keepdim=True) / _root_mean_square(sources, call.eps)
+    mixed = sources.mul_(scores.softmax(1)).sum(1)
+    if call.output_norm_weight is not None:
+        mixed = mixed / _root_mean_square(mixed, call.output_norm_eps) * call.output_norm_weight
+    call.out[rows].copy_(mixed)
+
+
+def _root_mean_square(x: torch.Tensor, eps: float) -> torch.Tensor:
+    return ((x * x).mean(-1, keepdim=True) + eps).sqrt()

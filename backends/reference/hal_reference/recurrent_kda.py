@@ -1,3 +1,67 @@
-"""To be written."""
+"""Recurrent KDA, one token of many sequences at a time.
 
-recurrent_kda = None
+Every sequence takes every step, as dropping those that have ended would sync. Their outputs go to a spare row, and
+in place of a state they store in slot 0 what it holds already. There is no matrix product, which might run in TF32.
+"""
+
+import torch
+from torch.nn.functional import softplus
+
+import hal
+from hal_reference.declaring import kernel
+
+BYTES_PER_ELEMENT = 20  # a state in fp32, a product, and two copies on the way to its slot
+NORM_EPS = 1e-6
+
+
+@kernel("recurrent_kda", options=["dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"], batch_invariant=False)
+def recurrent_kda(call: hal.RecurrentKDACall) -> None:
+    _, heads, values, keys = call.state.shape
+    height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * heads * (values + 2) * (keys + 2)))
+    with torch.inference_mode():
+        schedule = _schedule(call)
+        out = call.out.new_zeros(len(call.out) + 1, heads, values)
+        for piece in zip(*(part.split(height) for part in schedule), strict=True):
+            _advance(call, out, *piece)
+        call.out.copy_(out[:-1])
+
+
+def _schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each sequence's starting slot, and for each step its token, or T for none, and its slot, or 0 for none."""
+    tokens, slots = len(call.q), call.state_indices.long()
+    slots = slots.masked_fill((slots < 0) | (slots >= len(call.state)), 0)
+    origins = slots[:, :1]
+    if call.num_accepted_tokens is not None:
+        origins = slots.gather(1, call.num_accepted_tokens.long().clamp(1, slots.shape[1])[:, None] - 1)
+    if call.cu_seqlens is None:
+        bounds, steps = torch.arange(tokens + 1, device=call.device), 1
+    else:
+        bounds, steps = call.cu_seqlens.long().clamp(0, tokens), min(slots.shape[1], tokens)
+    rows = bounds[:-1, None] + torch.arange(steps, device=call.device)
+    is_idle = (rows >= bounds[1:, None]) | (origins == 0)
+    return origins[:, 0], rows.masked_fill(is_idle, tokens), slots[:, :steps].masked_fill(is_idle, 0)
+
+
+def _advance(
+    call: hal.RecurrentKDACall, out: torch.Tensor, origins: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor
+) -> None:
+    state = call.state[origins].float()
+    for row, slot in zip(rows.unbind(1), slots.unbind(1), strict=True):
+        token = row.clamp(max=len(call.q) - 1)
+        q, k, v, raw_g, raw_beta = (x[token].float() for x in (call.q, call.k, call.v, call.raw_g, call.raw_beta))
+        q, k = _unit(q)[:, :, None] * q.shape[-1] ** -0.5, _unit(k)[:, :, None]
+        state *= _log_decay(call, raw_g).exp()[:, :, None]
+        update = raw_beta.sigmoid()[..., None] * (v - (state * k).sum(-1))
+        state.addcmul_(update[..., None], k)
+        out[row] = (state * q).sum(-1).to(out.dtype)
+        call.state[slot] = state.to(call.state.dtype).where((slot > 0)[:, None, None, None], call.state[0])
+
+
+def _unit(x: torch.Tensor) -> torch.Tensor:
+    return x / ((x * x).sum(-1, keepdim=True) + NORM_EPS).sqrt()
+
+
+def _log_decay(call: hal.RecurrentKDACall, raw_g: torch.Tensor) -> torch.Tensor:
+    x = raw_g if call.dt_bias is None else raw_g + call.dt_bias
+    rate = call.A_log.float().exp()[:, None]
+    return -rate * softplus(x) if call.lower_bound is None else call.lower_bound * (rate * x).sigmoid()
