@@ -1,8 +1,12 @@
-"""Writing to the cache by one scatter.
+"""Writing to the cache by one scatter for each of its parts.
 
 torch has no scatter that skips rows, and dropping them would sync. So a padding row becomes a twin of a real one, and
 both store the same bytes in the same slot. If no row is real, they store what slot 0 holds already.
 """
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -10,35 +14,91 @@ import hal
 from hal_reference.declaring import kernel
 
 BYTES_PER_ELEMENT = 32  # the gathered rows, and their copies on the way to FP8
+FP8 = torch.float8_e4m3fn
+FP8_MAX = torch.finfo(FP8).max
+FLOOR = 1e-4  # keeps the scale of zeros above 0
 
 
 @kernel("write_kv", options=["unpaged", "fp8"])
 def write_kv(call: hal.WriteKVCall) -> None:
     cache = call.cache
     with torch.inference_mode():
-        slots = call.slots.long()
-        is_real = (slots >= 0) & (slots < cache.pages * cache.page_size)
-        twin = is_real.int().argmax(0, keepdim=True)
-        any_real = is_real[twin]
-        sources = torch.arange(len(slots), device=call.device).where(is_real, twin)
-        slots = slots[sources].masked_fill(~any_real, 0)
-        pages, places = slots // cache.page_size, slots % cache.page_size
         for stored, rows, scale in zip(cache.paged(), (call.k, call.v), (cache.k_scale, cache.v_scale), strict=True):
-            target = stored.view(torch.uint8) if cache.is_fp8 else stored
-            height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * rows[0].numel()))
-            for first in range(0, len(slots), height):
-                part = slice(first, first + height)
-                block = rows[sources[part]]
-                if scale is not None:
-                    block = _quantize(block, scale, stored.dtype).view(torch.uint8)
-                target[pages[part], places[part]] = block.where(any_real, target[0, 0])
+            for block, scatter in _blocks(call, rows):
+                scatter.store(stored, block, scale)
 
 
-def _quantize(rows: torch.Tensor, scale: float | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if not isinstance(scale, torch.Tensor):  # given a float, CUDA multiplies by its reciprocal, which rounds otherwise
-        scale = rows.new_full((), scale, dtype=torch.float32)
-    most = torch.finfo(dtype).max
-    return (rows.float() / scale.reshape(-1, 1)).clamp_(-most, most).to(dtype)
+@kernel("write_mla", options=["unpaged", "fp8", "fp8_tiles", "fp32_scales"])
+def write_mla(call: hal.WriteMLACall) -> None:
+    with torch.inference_mode():
+        latent, rope, scales = call.cache.paged()
+        for block, scatter in _blocks(call, call.latent):
+            if scales is None:
+                scatter.store(latent, block, call.cache.scales)
+            else:
+                tiles = block.unflatten(1, (scales.shape[2], -1))
+                scale = _in_format(_divide(_largest(tiles), FP8_MAX).clamp_(min=FLOOR), call.scale_format)
+                scatter.store(latent.unflatten(2, tiles.shape[1:]), tiles, scale)
+                scatter.store(scales, scale)
+        for block, scatter in _blocks(call, call.rope):
+            scatter.store(rope, block, call.cache.scales)
 
 
-write_mla = write_indexer = None
+@kernel("write_indexer", options=["unpaged", "fp8", "fp32_scales"])
+def write_indexer(call: hal.WriteIndexerCall) -> None:
+    with torch.inference_mode():
+        keys, scales = call.cache.paged()
+        for block, scatter in _blocks(call, call.keys):
+            scale = None
+            if scales is not None:
+                scale = _in_format(_divide(_largest(block).clamp_(min=FLOOR), FP8_MAX), call.scale_format)
+                scatter.store(scales, scale)
+            scatter.store(keys, block, scale)
+
+
+class _Scatter(NamedTuple):
+    """Where a block of rows goes."""
+
+    pages: torch.Tensor
+    places: torch.Tensor
+    any_real: torch.Tensor
+
+    def store(self, target: torch.Tensor, rows: torch.Tensor, scale: float | torch.Tensor | None = None) -> None:
+        """`scale` counts only for a target of FP8, and has no axis for the channels."""
+        if scale is not None and target.dtype == FP8:
+            rows = _divide(rows.float(), scale[..., None] if isinstance(scale, torch.Tensor) else scale)
+            target, rows = target.view(torch.uint8), rows.clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+        target[self.pages, self.places] = rows.to(target.dtype).where(self.any_real, target[0, 0])
+
+
+def _blocks(
+    call: hal.WriteKVCall | hal.WriteMLACall | hal.WriteIndexerCall, rows: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, _Scatter]]:
+    """Copies of the rows, as many at a time as the workspace holds."""
+    if not (width := math.prod(rows.shape[1:])):
+        return
+    page_size, slots = call.cache.page_size, call.slots.long()
+    is_real = (slots >= 0) & (slots < call.cache.pages * page_size)
+    twin = is_real.int().argmax(0, keepdim=True)
+    any_real = is_real[twin]
+    height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * width))
+    for sources in torch.arange(len(slots), device=call.device).where(is_real, twin).split(height):
+        targets = slots[sources].masked_fill(~any_real, 0)
+        yield rows[sources], _Scatter(targets // page_size, targets % page_size, any_real)
+
+
+def _divide(values: torch.Tensor, by: float | torch.Tensor) -> torch.Tensor:
+    """Given a float, CUDA would multiply by its reciprocal, which rounds otherwise."""
+    return values / (by if isinstance(by, torch.Tensor) else values.new_full((), by))
+
+
+def _largest(channels: torch.Tensor) -> torch.Tensor:
+    return channels.abs().amax(-1).float()
+
+
+def _in_format(scale: torch.Tensor, scale_format: str) -> torch.Tensor:
+    """Rounds up in the bits. Just above a power of two, a logarithm would round down to it."""
+    if scale_format == "fp32":
+        return scale
+    octave = 1 << 23
+    return ((scale.view(torch.int32) + (octave - 1)) // octave * octave).view(torch.float32)
