@@ -1,3 +1,139 @@
-"""To be written."""
+"""The indexer, in steps of a few queries and a block of keys for each.
 
-indexer_scores = indexer_topk = None
+Torch orders a sum by the shapes of its operands. So that a score's bits do not depend on the batch, the column or the
+shard, every step has the same shape, which follows only from the heads and the workspace.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+import hal
+from hal_reference.declaring import kernel
+from hal_reference.topk import topk
+
+Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
+
+OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_q"]
+WHOLE = hal.Shard(0, 1)
+CPU_STEP, DEVICE_STEP = (8, 256), (32, 1024)  # the most queries and keys
+
+
+class Queries(NamedTuple):
+    """Those of one step. The last query of the call fills up the last step."""
+
+    rows: slice  # of the output
+    q: torch.Tensor  # fp32 [queries, Hi, D]
+    weights: torch.Tensor  # [queries, Hi, 1]
+    origins: torch.Tensor  # [queries, 1]: the row of the table, or the first token of a cache that is not paged
+    ends: torch.Tensor  # [queries, 1]: how many of this rank's keys it scores
+    blocks: range  # the first column of each block of keys
+
+
+@kernel("indexer_scores", options=OPTIONS)
+def indexer_scores(call: hal.IndexerScoresCall) -> None:
+    with torch.inference_mode():
+        for queries in _queries(call):
+            for first in queries.blocks:
+                out = call.out[queries.rows, first : first + queries.blocks.step]
+                out.copy_(_score(call, queries, first)[: out.shape[0], : out.shape[1]])
+
+
+@kernel("indexer_topk", options=[*OPTIONS, "stable", "order", "candidates"])
+def indexer_topk(call: hal.IndexerTopkCall) -> None:
+    with torch.inference_mode():
+        call.fill_empty()
+        for queries in _queries(call):
+            scores, columns = _best(call, queries)
+            positions = (call.batch.shard or WHOLE).to_global(columns.masked_fill(columns >= queries.ends, -1))
+            out = call.out[queries.rows, : columns.shape[1]]
+            out.copy_(
+                (torch.stack([scores, positions.float()], -1) if call.return_candidates else positions)[: len(out)]
+            )
+
+
+def _best(call: hal.IndexerTopkCall, queries: Queries) -> tuple[torch.Tensor, torch.Tensor]:
+    """Up to k scores of each query and their columns, ascending. A column past the row's end loses every tie.
+
+    The columns are taken in pieces, each behind the best so far, where it loses ties too.
+    """
+    count, keys, share = len(queries.q), queries.blocks.step, call.workspace_bytes // 4
+    per_piece = max(1, share // (count * keys * 24))  # a score and its column, twice
+    scores, columns = queries.q.new_empty(count, 0), queries.ends.new_empty(count, 0)
+    for start in range(0, len(queries.blocks), per_piece):
+        piece = queries.blocks[start : start + per_piece]
+        scores = torch.cat([scores, *(_score(call, queries, first) for first in piece)], 1)
+        columns = torch.cat(
+            [columns, torch.arange(piece[0], piece[-1] + keys, device=call.device).expand(count, -1)], 1
+        )
+        if (width := scores.shape[1]) > call.k:
+            picks = columns.new_empty(count, call.k, dtype=torch.int32)
+            topk(hal.TopkCall(scores, call.k, None, None, 1, True, "index", width, picks, share))
+            scores, columns = scores.gather(1, picks.long()), columns.gather(1, picks.long())
+    return scores, columns
+
+
+def _score(call: Call, queries: Queries, first: int) -> torch.Tensor:
+    """`[queries, keys]` from that column on, with -inf past each row's end."""
+    keys, scales = call.cache.paged()
+    columns = torch.arange(first, first + queries.blocks.step, device=call.device)
+    cells = _locate(call, queries.origins, columns.minimum(queries.ends - 1).clamp(min=0))
+    block = _rows_in_fp32(keys, cells)
+    products = block.new_empty(*queries.q.shape[:2], len(columns))
+    torch.bmm(queries.q, block.mT, out=products)  # with `out`, autocast leaves it in fp32
+    scores = products.relu_().mul_(queries.weights).sum(1)
+    if scales is not None:
+        scores.mul_(scales[cells])
+    return scores.masked_fill_(columns >= queries.ends, -math.inf)
+
+
+def _queries(call: Call) -> Iterator[Queries]:
+    count, keys = _step(call)
+    batch, tokens = call.batch, len(call.q)
+    starts = batch.query_starts(tokens)
+    origins, lengths = _origins_and_lengths(call)
+    if batch.max_kv_len is not None:
+        lengths = lengths.clamp(max=batch.max_kv_len)
+    for first in range(0, tokens, count):
+        rows = torch.arange(first, first + count, device=call.device).clamp(max=tokens - 1)
+        sequences = (torch.searchsorted(starts, rows, right=True) - 1).clamp(0, len(batch) - 1)
+        later = starts[sequences + 1] - rows - 1  # queries of its sequence, or below 0 in a padding row
+        ends = (batch.shard or WHOLE).local_lengths((lengths[sequences] - later).masked_fill(later < 0, 0))
+        longest = int(ends.max()) if call.device.type == "cpu" else batch.most_keys(call.cache)
+        q, weights = _rows_in_fp32(call.q, (rows,)), call.weights[rows, :, None]
+        yield Queries(
+            slice(first, first + count), q, weights, origins[sequences, None], ends[:, None], range(0, longest, keys)
+        )
+
+
+def _step(call: Call) -> tuple[int, int]:
+    queries, keys = CPU_STEP if call.device.type == "cpu" else DEVICE_STEP
+    _, heads, size = call.q.shape
+    per_score = 8 * size + 4 * heads + 80  # its key as stored and in fp32, its products and its address
+    while queries * keys > 1 and queries * keys * per_score > call.workspace_bytes // 4:
+        queries, keys = (queries // 2, keys) if queries > 1 else (1, keys // 2)
+    return queries, keys
+
+
+def _rows_in_fp32(stored: torch.Tensor, index: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    rows = stored.view(torch.uint8)[index].view(stored.dtype) if stored.itemsize == 1 else stored[index]
+    return rows.float().contiguous()
+
+
+def _locate(call: Call, origins: torch.Tensor, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    table, page_size = call.batch.page_table, call.cache.page_size
+    pages = origins + columns if table is None else table[origins, columns // page_size].long()
+    return pages.clamp(0, call.cache.pages - 1), columns % page_size
+
+
+def _origins_and_lengths(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, reach, shard = call.batch, call.batch.reach(call.cache), call.batch.shard or WHOLE
+    lengths = batch.kv_lens.long().clamp(0, shard.to_global(reach))
+    if batch.kv_starts is not None:
+        starts = batch.kv_starts[: len(batch)].long().clamp(0, reach)
+        return starts, lengths.minimum(shard.to_global(reach - starts))
+    if batch.table_rows is None or batch.page_table is None:
+        return torch.arange(len(batch), device=call.device), lengths
+    return batch.table_rows.long().clamp(0, len(batch.page_table) - 1), lengths
