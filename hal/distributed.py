@@ -1,0 +1,251 @@
+"""Context parallelism on torch.distributed: top-k and attention over sequences that are dealt out to several ranks.
+
+Every operation runs a kernel on this rank's tokens, exchanges the results in one all-gather, and merges them. The
+kernel writes straight into this rank's row of the gathered buffer, so nothing is copied on the way.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hal.backend import Backend
+from hal.batch import Batch
+from hal.caches import IndexerCache, KVCache, MLACache
+from hal.errors import InvalidInput
+from hal.ops import mla, mla_prefill, sequences
+from hal.ops.arguments import FLOATS, FP8, INDICES, check_instance, check_outputs, check_shape, check_tensor, integer
+from hal.ops.candidates import EXACT_POSITIONS, check_packable
+from hal.ops.topk import Order, check_order
+from hal.shard import Shard
+
+__all__ = ["ContextParallel"]
+
+
+class ContextParallel:
+    """A backend's operations over the ranks of a process group. Each rank gets the result for the whole sequences.
+
+    All ranks make the same calls, on the same queries and global lengths, with batches that have their own `shard`.
+    The methods take the options of their namesakes in `hal.Backend`, and `kernel=` names the one before the exchange.
+
+    Args:
+        group: One whose library serves the tensors' device: NCCL, HCCL or Gloo. By default, all processes.
+        interleave: How many tokens in a row lie on one rank.
+    """
+
+    def __init__(self, backend: Backend, group: "dist.ProcessGroup | None" = None, *, interleave: int = 1) -> None:
+        check_instance("backend", backend, Backend)
+        if not (dist.is_available() and dist.is_initialized()):
+            raise InvalidInput("there is no process group: call torch.distributed.init_process_group first")
+        if not (group is None or isinstance(group, dist.ProcessGroup)):  # outsiders get an int from `new_group`
+            raise InvalidInput(f"group must be a process group that this process belongs to, got {group!r}")
+        self.backend, self.group = backend, group
+        self.shard = Shard(dist.get_rank(group), dist.get_world_size(group), interleave)
+        # Its positions reach furthest. Were it alone to refuse them, the other ranks would wait for it.
+        self._last = dataclasses.replace(self.shard, rank=self.shard.world_size - 1)
+
+    def __repr__(self) -> str:
+        return f"<hal.distributed.ContextParallel {self.shard} of backend {self.backend.name}>"
+
+    def topk(
+        self,
+        scores: torch.Tensor,
+        k: int,
+        *,
+        lengths: torch.Tensor | None = None,
+        starts: torch.Tensor | None = None,
+        next_n: int = 1,
+        order: Order = "any",
+        max_len: int | None = None,
+        out: torch.Tensor | None = None,
+        **options: Any,
+    ) -> torch.Tensor:
+        """The global positions of each row's k best scores, from this rank's `[R, C]`: int32 `[R, k]`.
+
+        Args:
+            lengths: How many tokens a row sees on all ranks together: R values, or R / `next_n` sequence lengths.
+            starts: The column of each row's first local token. By default 0.
+            max_len: An upper bound on `lengths`.
+        """
+        check_tensor("scores", scores, FLOATS, None)
+        check_shape("scores", scores, "R", "C")
+        check_packable("scores", scores.shape[1], self._last)
+        ends = None if lengths is None else self._local_ends(scores, lengths, starts, integer("next_n", next_n, 1))
+        if max_len is not None:
+            max_len = self.shard.local_lengths(integer("max_len", max_len, 0, math.inf))
+
+        def propose(out: torch.Tensor) -> None:
+            indices = self.backend.topk(scores, k, ends=ends, starts=starts, max_len=max_len, **options)
+            self.backend.pack_topk(scores, indices, self.shard, starts=starts, out=out)
+
+        return self._select(propose, scores, k, order, out)
+
+    def indexer_topk(
+        self,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: IndexerCache,
+        batch: Batch,
+        k: int,
+        *,
+        order: Order = "any",
+        out: torch.Tensor | None = None,
+        **options: Any,
+    ) -> torch.Tensor:
+        """The global positions that `sparse_mla` takes: int32 `[T, k]`."""
+        _check_queries(q, (FP8, *FLOATS))
+        check_instance("cache", cache, IndexerCache)
+        self._check_batch(batch)
+        if batch.max_kv_len is None or batch.max_kv_len > EXACT_POSITIONS:
+            check_packable("batch (its table, or max_kv_len)", batch.reach(cache), self._last)
+        propose = functools.partial(self.backend.indexer_topk, q, weights, cache, batch, k, **options)
+        return self._select(lambda out: propose(return_candidates=True, out=out), q, k, order, out)
+
+    def chunked_prefill(self, q: torch.Tensor, cache: KVCache, batch: Batch, **options: Any) -> Any:
+        """`Backend.chunked_prefill` over the keys of all ranks."""
+        return self._attend(self.backend.chunked_prefill, (q, cache), batch, _value_size(q, cache), **options)
+
+    def decode(self, q: torch.Tensor, cache: KVCache, batch: Batch, **options: Any) -> Any:
+        """`Backend.decode` over the keys of all ranks."""
+        return self._attend(self.backend.decode, (q, cache), batch, _value_size(q, cache), **options)
+
+    def mla_prefill(
+        self,
+        q: torch.Tensor,
+        cache: MLACache,
+        kv_b_proj: torch.Tensor | Callable[[torch.Tensor], Any],
+        batch: Batch,
+        **options: Any,
+    ) -> Any:
+        """`Backend.mla_prefill` over the latents of all ranks."""
+        mla.check_queries("q", q, cache)
+        projection = mla_prefill.projection(kv_b_proj, q, cache)
+        rows, *_ = getattr(projection, "shape", ()) or (0,)  # the backend reports one that does not fit
+        value_size = max(0, rows // q.shape[1] - q.shape[2] + cache.rope_size)
+        return self._attend(self.backend.mla_prefill, (q, cache, projection), batch, value_size, **options)
+
+    def mla_decode(
+        self, q_latent: torch.Tensor, q_rope: torch.Tensor, cache: MLACache, batch: Batch, **options: Any
+    ) -> Any:
+        """`Backend.mla_decode` over the latents of all ranks."""
+        mla.check_queries("q_latent", q_latent, cache)
+        return self._attend(self.backend.mla_decode, (q_latent, q_rope, cache), batch, cache.latent_size, **options)
+
+    def sparse_mla(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor,
+        cache: MLACache,
+        positions: torch.Tensor,
+        batch: Batch,
+        **options: Any,
+    ) -> Any:
+        """`Backend.sparse_mla` on global `positions`, of which each rank reads those that it holds."""
+        mla.check_queries("q_latent", q_latent, cache)
+        inputs = q_latent, q_rope, cache, positions
+        return self._attend(self.backend.sparse_mla, inputs, batch, cache.latent_size, **options)
+
+    def _select(
+        self, propose: Callable[[torch.Tensor], Any], rows: torch.Tensor, k: int, order: Order, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Every rank proposes a full k, as all of the best may lie on one."""
+        shape = len(rows), integer("k", k, 1)
+        check_order(order)
+        check_outputs(out, [(shape, torch.int32)], rows.device)
+        candidates = rows.new_empty(self.shard.world_size, *shape, 2, dtype=torch.float32)
+        propose(candidates[self.shard.rank])
+        self._exchange(candidates)
+        return self.backend.merge_topk(candidates, k, order=order, out=out)
+
+    def _attend(
+        self,
+        operation: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        batch: Batch,
+        value_size: int,
+        /,
+        *,
+        return_lse: bool = False,
+        out: Any = None,
+        **options: Any,
+    ) -> Any:
+        """`inputs` are the operation's arguments before the batch, and begin with the queries."""
+        q, rank = inputs[0], self.shard.rank
+        self._check_batch(batch)
+        sequences.check_attention_outputs(q, value_size, return_lse, out)
+        if (sinks := options.get("sinks")) is not None and rank > 0:
+            # A sink counts once, on rank 0. The others must still refuse what that one does.
+            check_tensor("sinks", sinks, FLOATS, q.device)
+            check_shape("sinks", sinks, q.shape[1])
+            options["sinks"] = None
+
+        buffer, outs, lses = _parts(self.shard.world_size, q, value_size)
+        operation(*inputs, batch, return_lse=True, out=(outs[rank], lses[rank]), **options)
+        self._exchange(buffer)
+        if out is not None and not return_lse:
+            out = out, lses[rank]
+        result = self.backend.merge_attention(outs, lses, out=out)
+        return result if return_lse else result[0]
+
+    def _exchange(self, buffer: torch.Tensor) -> None:
+        """Send this rank's row, and receive the others. On a device, it is the current stream that waits."""
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+        all_gather(buffer.flatten(), buffer[self.shard.rank].flatten(), group=self.group)
+
+    def _check_batch(self, batch: Batch) -> None:
+        check_instance("batch", batch, Batch)
+        if batch.shard != self.shard and (batch.is_sharded or self.shard.world_size > 1):
+            raise InvalidInput(f"batch must have this process's shard in the group, {self.shard}, got {batch.shard}")
+
+    def _local_ends(
+        self, scores: torch.Tensor, lengths: torch.Tensor, starts: torch.Tensor | None, next_n: int
+    ) -> torch.Tensor:
+        rows, device = len(scores), scores.device
+        check_tensor("lengths", lengths, INDICES, device)
+        if lengths.numel() != rows:
+            if lengths.numel() * next_n != rows:
+                raise InvalidInput(
+                    "lengths must hold one value per row or per next_n rows, "
+                    f"got {lengths.numel()} for {rows} rows and {next_n=}"
+                )
+            # Drafts count back from the global length: the newest tokens do not lie on every rank.
+            lengths = lengths.reshape(-1, 1).clamp(min=0) + torch.arange(1 - next_n, 1, device=device)
+        ends = self.shard.local_lengths(lengths.flatten())
+        if starts is None:
+            return ends
+        check_tensor("starts", starts, INDICES, device)
+        check_shape("starts", starts.flatten(), rows)
+        return ends.long() + starts.flatten().clamp(0, scores.shape[1])
+
+
+def _check_queries(q: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    """As much as is needed to size the buffer. The backend checks the rest."""
+    check_tensor("q", q, dtypes, None)
+    check_shape("q", q, "T", "H", "D")
+
+
+def _value_size(q: torch.Tensor, cache: KVCache) -> int:
+    _check_queries(q, FLOATS)
+    check_instance("cache", cache, KVCache)
+    return cache.v.shape[-1]
+
+
+def _parts(ranks: int, q: torch.Tensor, value_size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A buffer with a row for each rank, and its views as the outputs `[ranks, T, H, Dv]` and the LSEs."""
+    tokens, heads, _ = q.shape
+    out_room = _aligned(tokens * heads * value_size * q.itemsize)
+    row = out_room + _aligned(tokens * heads * 4)
+    buffer = q.new_empty(ranks * row // 4, dtype=torch.float32)  # a dtype that every library carries
+    out_strides = row // q.itemsize, heads * value_size, value_size, 1
+    outs = buffer.view(q.dtype).as_strided((ranks, tokens, heads, value_size), out_strides)
+    lses = buffer.as_strided((ranks, tokens, heads), (row // 4, heads, 1), out_room // 4)
+    return buffer.view(ranks, row // 4), outs, lses
+
+
+def _aligned(size: int) -> int:
+    """Results start at multiples of 128 bytes, as in tensors of their own, so that they take the same kernels."""
+    return size + -size % 128
