@@ -1,1 +1,1 @@
-"""To be written."""
+"""The suite for `indexer_scores` and `indexer_topk`."""

@@ -1,0 +1,31 @@
+"""The clauses that make a sharded top-k the same as one device's."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hal_conformance.indexer.problem import IndexerProblem
+from hal_conformance.memory import bytes_of
+from hal_conformance.problem import Problem
+from hal_conformance.trial import Trial
+from hal_conformance.violation import Violation
+
+
+def same_scores(trial: Trial, problems: Sequence[Problem]) -> None:
+    """Every problem's last query is the same, over the same keys or a rank's share. The first has them all."""
+    whole, *others = (trial.stage(problem).run()["out"][-1].cpu() for problem in problems)
+    for problem, scores in zip(problems[1:], others, strict=True):
+        assert isinstance(problem, IndexerProblem)
+        *_, (positions, _) = problem.expected.values()
+        if not torch.equal(bytes_of(scores[: len(positions)]), bytes_of(whole[positions])):
+            raise Violation("same scores", "a score's bits change with its batch, its column or its shard")
+
+
+def same_selection(trial: Trial, problems: Sequence[Problem]) -> None:
+    """The first problem is one device's, and the others are its ranks'. All give candidates in order of position."""
+    whole, *ranks = (trial.stage(problem).run()["out"].cpu() for problem in problems)
+    for index, (row, gathered) in enumerate(zip(whole, torch.cat(ranks, 1).tolist(), strict=True)):
+        real = sorted((-score, position) for score, position in gathered if position >= 0)
+        merged = sorted((position, -negated) for negated, position in real[: len(row)])
+        if merged != [(position, score) for score, position in row.tolist() if position >= 0]:
+            raise Violation("same selection", f"row {index}: the best of the ranks' candidates are not one device's")

@@ -1,0 +1,64 @@
+"""Whether a result of `indexer_scores` or `indexer_topk` keeps the contract. `bounds` argues the tolerances."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from hal_conformance.indexer.oracle import Row
+from hal_conformance.tolerance import Bounded
+from hal_conformance.violation import Violation
+
+
+def compare_scores(out: torch.Tensor, expected: Mapping[int, Row]) -> None:
+    """Raise a `Violation` unless the rows that `oracle` was asked for are right up to their ends."""
+    for index, row in expected.items():
+        _compare("scores", index, row.scores, out[index, : len(row.positions)])
+
+
+def compare_selection(out: torch.Tensor, expected: Mapping[int, Row], *, stable: bool, order: str) -> None:
+    """The same for positions or candidates. Any set will do that is the best for some scores within the tolerance."""
+    for index, row in expected.items():
+        got = out[index].cpu()
+        positions = got[:, 1] if got.ndim == 2 else got
+        for clause, detail in _faults(positions.double(), row, stable, order):
+            raise Violation(clause, f"row {index} ({len(row.positions)} keys, k={len(got)}): {detail}")
+        if got.ndim == 2:
+            columns = torch.searchsorted(row.positions, positions[positions >= 0].long())
+            _compare("candidates", index, Bounded(*(part[columns] for part in row.scores)), got[: len(columns), 0])
+            if not (got[len(columns) :, 0] == -math.inf).all():
+                raise Violation("padding", f"row {index}: expected a score of -inf with each position of -1")
+
+
+def _compare(clause: str, index: int, bounded: Bounded, got: torch.Tensor) -> None:
+    Bounded(bounded.value[None], bounded.error[None]).compare(clause, got[None], [index])
+
+
+def _faults(got: torch.Tensor, row: Row, stable: bool, order: str) -> Iterator[tuple[str, str]]:
+    """The clauses that one row breaks. Each test takes for granted that those before it found nothing."""
+    chosen = got[got != -1]
+    if len(foreign := chosen[~torch.isin(chosen, row.positions)]):
+        yield "range", f"expected -1 or the position of a key that it scores, got {foreign[0]:.0f}"
+    taken = torch.isin(row.positions, chosen)
+    if int(taken.sum()) != len(chosen):
+        yield "distinct", "expected each position once"
+    if len(chosen) != (count := min(len(got), len(row.positions))):
+        yield "count", f"expected {count} positions, got {len(chosen)}"
+    if (got[:count] == -1).any():
+        yield "padding", "expected -1 only after the positions"
+    if not taken.all():
+        yield from _wrong_choices(taken, row, stable)
+    if order == "index" and (chosen.diff() < 0).any():
+        yield "order", "expected the positions to ascend"
+
+
+def _wrong_choices(taken: torch.Tensor, row: Row, stable: bool) -> Iterator[tuple[str, str]]:
+    """The weakest key that was taken, at its best, against the strongest that was left, at its worst."""
+    value, error = row.scores
+    best, worst = (value + error).masked_fill(~taken, math.inf), (value - error).masked_fill(taken, -math.inf)
+    weakest, strongest = int((best == best.min()).nonzero()[-1]), int(worst.argmax())
+    left, kept = (f"{row.positions[at]} (score {value[at]:.9g} +- {error[at]:.2g})" for at in (strongest, weakest))
+    if worst[strongest] > best[weakest]:
+        yield "selection", f"expected {left}, got {kept}"
+    if stable and worst[strongest] == best[weakest] and strongest < weakest:
+        yield "ties", f"expected {left}, got {kept}"
