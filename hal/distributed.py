@@ -194,7 +194,8 @@ class ContextParallel:
     def _exchange(self, buffer: torch.Tensor) -> None:
         """Send this rank's row, and receive the others. On a device, it is the current stream that waits."""
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
-        all_gather(buffer.flatten(), buffer[self.shard.rank].flatten(), group=self.group)
+        if buffer.numel():
+            all_gather(buffer.flatten(), buffer[self.shard.rank].flatten(), group=self.group)
 
     def _check_batch(self, batch: Batch) -> None:
         check_instance("batch", batch, Batch)

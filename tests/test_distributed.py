@@ -116,7 +116,8 @@ def work(process, folder):
 
     def record(name, call):
         before = sum(group._get_sequence_number_for_group() for group in mine)  # Gloo's own count
-        result = call()
+        with torch.inference_mode(len(saved) % 2 == 1):  # engines run both ways
+            result = call()
         saved[name] = result, sum(group._get_sequence_number_for_group() for group in mine) - before
 
     for world, interleave in LAYOUTS:
