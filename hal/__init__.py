@@ -1,5 +1,7 @@
 """One contract for the kernels of LLM inference, with a plugin per kind of hardware."""
 
+from hal import autoload as _autoload  # noqa: F401  # isort: skip
+from hal import distributed as distributed
 from hal import transformers as transformers  # not in `__all__`, where it would shadow the library
 from hal.backend import Backend
 from hal.batch import Batch
@@ -7,8 +9,9 @@ from hal.caches import IndexerCache, KVCache, MLACache
 from hal.checking import checked
 from hal.choice import Explanation
 from hal.declarations import CONTRACT_VERSION, Kernel, Platform, Preference, hookimpl, kernel
-from hal.errors import BackendUnavailable, Error, InvalidInput, Unsupported
+from hal.errors import BackendUnavailable, CompileAfterWarmup, Error, InvalidInput, Unsupported
 from hal.graphs import Graph, Recording
+from hal.model.spec import ModelSpec
 from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import MergeTopkCall, PackTopkCall
@@ -22,6 +25,8 @@ from hal.ops.writes import WriteIndexerCall, WriteKVCall, WriteMLACall
 from hal.plugins import PluginFailure
 from hal.registry import BackendInfo, Registry, default_registry, get_backend, list_backends
 from hal.shard import Shard
+from hal.warmup.records import Prepared, WarmupCall, WarmupReport
+from hal.warmup.watch import compiling
 
 __version__ = "0.1.0"
 
@@ -33,6 +38,7 @@ __all__ = [
     "BackendInfo",
     "BackendUnavailable",
     "Batch",
+    "CompileAfterWarmup",
     "Error",
     "Explanation",
     "Graph",
@@ -47,21 +53,27 @@ __all__ = [
     "MLAPrefillCall",
     "MergeAttentionCall",
     "MergeTopkCall",
+    "ModelSpec",
     "PackTopkCall",
     "Platform",
     "PluginFailure",
     "Preference",
+    "Prepared",
     "Recording",
     "RecurrentKDACall",
     "Registry",
     "Shard",
     "TopkCall",
     "Unsupported",
+    "WarmupCall",
+    "WarmupReport",
     "WriteIndexerCall",
     "WriteKVCall",
     "WriteMLACall",
     "checked",
+    "compiling",
     "default_registry",
+    "distributed",
     "get_backend",
     "hookimpl",
     "kernel",

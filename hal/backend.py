@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,6 +18,7 @@ from hal.declarations import Kernel, Platform
 from hal.dispatch import Dispatcher
 from hal.errors import InvalidInput
 from hal.graphs import Graph, Recording
+from hal.model.spec import ModelSpec
 from hal.ops import (
     attention,
     attn_res,
@@ -36,6 +38,9 @@ from hal.ops.topk import Order
 from hal.ops.writes import ScaleFormat
 from hal.settings import Settings
 from hal.shard import Shard
+from hal.warmup import watch
+from hal.warmup.records import WarmupReport
+from hal.warmup.run import Hook, Warmer
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -55,6 +60,7 @@ class Backend:
         kernels: Sequence[Kernel],
         reference: Sequence[Kernel],
         settings: Settings,
+        warmups: Sequence[Hook] = (),
     ) -> None:
         self.name = platform.name
         self.platform = platform
@@ -63,6 +69,7 @@ class Backend:
         self._settings = settings
         self._dispatcher = Dispatcher(platform, kernels, reference, settings)
         self._routes: Mapping[Hashable, Callable[..., torch.Tensor]] = self._dispatcher.routes
+        self._warmer = Warmer(platform, kernels, warmups, settings)
         self._handle = tracing.enrol(self._dispatcher)
 
     @property
@@ -469,6 +476,32 @@ class Backend:
         """As `new_mla_cache`, and with its page size, so that one table serves both. FP8 takes 132 bytes a token."""
         page_size = self.platform.mla_page_size if page_size is None else page_size
         return caches.indexer.allocate(tokens, page_size, head_size, dtype, self.device)
+
+    def warmup(
+        self,
+        spec: ModelSpec,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        jobs: int | None = None,
+        progress: bool = True,
+    ) -> WarmupReport:
+        """Compile or load all that serving `spec` on `device` can reach. A later compilation then logs a warning.
+
+        It runs no kernel, and needs none of the engine's tensors.
+
+        Args:
+            cache_dir: Where compiled kernels are kept, instead of `HAL_CACHE_DIR` or the default.
+            jobs: The most processes to compile in. By default one for each core.
+            progress: Show a bar on stderr while it compiles.
+        """
+        return self._warmer.run(spec, device=self.device, cache_dir=cache_dir, jobs=jobs, progress=progress)
+
+    def frozen(self) -> AbstractContextManager[None]:
+        """While this is open, a call in any thread that would compile raises `hal.CompileAfterWarmup` instead.
+
+        So does one that would load a kernel from the disk cache, since another machine's may not have it.
+        """
+        return watch.frozen(self.name)
 
     def recording(self) -> AbstractContextManager[Recording]:
         """Put this around a graph capture of your own, and call its `update(batch)` before each replay."""

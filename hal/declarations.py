@@ -56,6 +56,8 @@ class Platform:
     packs_mla_cache: bool = True
     """Whether a new MLA cache has each token's latent and rope part side by side, or in two tensors."""
     execution: Literal["native", "interpreted", "simulated"] = "native"
+    caveat: str | None = None
+    """What its users should know on any machine, such as that it has not met its hardware."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

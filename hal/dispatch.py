@@ -10,6 +10,7 @@ from hal.declarations import Kernel, Platform
 from hal.errors import InvalidInput, Unsupported
 from hal.ops import Call, Operation
 from hal.settings import Settings
+from hal.warmup import watch
 
 logger = logging.getLogger("hal")
 
@@ -47,14 +48,19 @@ class Dispatcher:
     def run(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
         """The whole way, for a call that has no route yet or whose values are to be checked."""
         call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
-        function = self._resolve(call, name)
+        kernel = self._insist(call, name, capturing=False)
+        token = watch.serving.set((kernel.name, call))
+        try:
+            function = self._bind(kernel, call, name)
+            if (self._always_check or checking.active.get()) and not self._platform.is_capturing():
+                call.check_values()
+            function(call)
+        finally:
+            watch.serving.reset(token)
         if not self._always_check:
             if len(self.routes) >= MAX_ROUTES:
                 self.routes.clear()
             self.routes[operation.signature(**arguments), name] = operation.repeater(call, function, arguments)
-        if (self._always_check or checking.active.get()) and not self._platform.is_capturing():
-            call.check_values()
-        function(call)
         return call.result
 
     def explain(self, operation: Operation, name: str | None, **arguments: Any) -> Explanation:
@@ -74,9 +80,8 @@ class Dispatcher:
             capturing=capturing,
         )
 
-    def _resolve(self, call: Call, name: str | None) -> Callable[[Any], None]:
+    def _bind(self, kernel: Kernel, call: Call, name: str | None) -> Callable[[Any], None]:
         """The function for every call of this signature, whether or not a graph captures it."""
-        kernel = self._insist(call, name, capturing=False)
         if call.is_empty():
             return type(call).fill_empty
         function = kernel.bind(call)

@@ -17,6 +17,10 @@ class BackendUnavailable(Error):
     """The backend cannot run on this machine. The message says what is missing and how to get it."""
 
 
+class CompileAfterWarmup(Error):
+    """A call inside `Backend.frozen` needs a compilation. The message names the kernel and the argument at fault."""
+
+
 def summarize(error: BaseException) -> str:
     """An exception from a plugin, as a reason that can be shown later."""
     return f"{type(error).__name__}: {error}"

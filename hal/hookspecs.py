@@ -10,6 +10,8 @@ Every operation's hook takes one validated, immutable record and writes its resu
 - An empty call never reaches a kernel.
 """
 
+from collections.abc import Iterable
+
 import pluggy
 
 from hal.declarations import Platform
@@ -23,6 +25,7 @@ from hal.ops.mla_prefill import MLAPrefillCall
 from hal.ops.recurrent_kda import RecurrentKDACall
 from hal.ops.topk import TopkCall
 from hal.ops.writes import WriteIndexerCall, WriteKVCall, WriteMLACall
+from hal.warmup.records import Prepared, WarmupCall
 
 hookspec = pluggy.HookspecMarker("hal")
 
@@ -32,6 +35,24 @@ def hal_backend() -> Platform | None:
     """Add a backend. A plugin that only adds kernels to an existing backend leaves this hook out.
 
     It is called once, when plugins load, and must neither start a device context nor import a compiler.
+    """
+
+
+@hookspec
+def warmup(call: WarmupCall) -> Iterable[Prepared] | None:
+    """Make ready all that this plugin's kernels need to serve `call.spec`, so that none of them compiles later.
+
+    It is called for each backend that the plugin adds, or adds kernels to, and returns what it made ready. It touches
+    no cache or state of the engine's, and allocates next to nothing. Without `call.device` it only fills its cache on
+    disk, for `call.arch`, and raises `hal.InvalidInput` if it does not know that name.
+
+    `call.reachable(keys_of)` makes calls of the model on the meta device, puts them through dispatch's own choice, and
+    gives those that fall to this plugin to `keys_of(kernel, record)`. Let that be the function from which the kernel
+    takes its compile keys when it runs. A key may depend on what `hal.kernel` allows, but on sizes only through
+    buckets, and on addresses and strides only as aligned to 16 bytes or not. A bucket of sequences or tokens must hold
+    one of 1 to 8, 12, 16, 24, 32, 48 and so on, and one of lengths a power of two.
+
+    A plugin with a compiler also calls `hal.compiling` before each compilation, which is what `Backend.frozen` hears.
     """
 
 

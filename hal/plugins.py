@@ -1,18 +1,23 @@
 """Finding plugins, and loading them so that a broken one harms no other."""
 
+import collections
 import dataclasses
 import functools
 import importlib
 import importlib.metadata
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import pluggy
+import torch
 
 from hal import hookspecs
-from hal.declarations import CONTRACT_VERSION, Kernel, Platform, ask
+from hal.declarations import CONTRACT_VERSION, Kernel, Platform
 from hal.errors import summarize
 from hal.ops.catalogue import OPERATIONS
+from hal.warmup.run import Hook
 
 # Listed here and not as entry points, so that a bare copy of the tree works.
 BUILT_IN = ("hal_reference", "hal_cuda", "hal_npu")
@@ -41,6 +46,7 @@ class Plugins:
     def __init__(self, sources: Iterable[Source]) -> None:
         self.platforms: dict[str, Platform] = {}
         self.kernels: dict[tuple[str, str, str], Kernel] = {}  # by backend, operation and name
+        self.warmups: dict[str, list[Hook]] = collections.defaultdict(list)  # by backend
         self.failures: list[PluginFailure] = []
         owners: dict[str, list[Kernel]] = {}
         for name, load in sources:
@@ -75,25 +81,33 @@ class Plugins:
         for kernel in own:
             if kernels.setdefault((kernel.backend, kernel.op, kernel.name), kernel) is not kernel:
                 raise ValueError(f"backend {kernel.backend} already has a {kernel.op} kernel named {kernel.name!r}")
+        backends = (platforms.keys() - self.platforms.keys()) | {kernel.backend for kernel in own}
+        for backend, warmup in itertools.product(backends, list(_functions(manager.hook.warmup))):
+            self.warmups[backend].append(Hook(warmup, [kernel for kernel in own if kernel.backend == backend]))
         self.platforms, self.kernels = platforms, kernels
         return own
 
 
+def _functions(hook: pluggy.HookCaller) -> Iterator[Any]:
+    """pluggy's copies, which are bound if the plugin is an object."""
+    for function in (implementation.function for implementation in hook.get_hookimpls()):
+        if list(inspect.signature(function).parameters) != ["call"]:
+            raise TypeError(f"{function.__name__} must take one argument, `call`, got {inspect.signature(function)}")
+        yield function
+
+
 def _kernels(manager: pluggy.PluginManager, plugin: object) -> Iterator[Kernel]:
     for hook in dict.fromkeys(manager.get_hookcallers(plugin) or ()):
-        if hook.name == "hal_backend":
-            continue
-        for implementation in hook.get_hookimpls():
-            function = implementation.function
+        for function in _functions(hook) if hook.name in OPERATIONS else ():
             if not hasattr(function, "hal_kernel"):
                 raise TypeError(f"{function.__name__} implements {hook.name}, so it must be declared with @hal.kernel")
-            if list(inspect.signature(function).parameters) != ["call"]:
-                raise TypeError(
-                    f"{function.__name__} must take one argument, `call`, got {inspect.signature(function)}"
-                )
             known = OPERATIONS[hook.name].options
             if unknown := sorted(function.hal_kernel.options.difference(known)):
                 raise ValueError(f"the options of {function.__name__} must be among {list(known)}, got {unknown}")
-            # pluggy's copy of the function is bound if the plugin is an object. What a device lacks is asked only once.
-            requires = functools.cache(functools.partial(ask, function.hal_kernel.requires))
-            yield dataclasses.replace(function.hal_kernel, function=function, requires=requires)
+            yield dataclasses.replace(function.hal_kernel, function=function, requires=_once(function.hal_kernel))
+
+
+def _once(kernel: Kernel) -> Callable[[torch.device], list[str]]:
+    """What a device lacks is asked only once. But the meta device stands for another one in each warmup."""
+    remembered = functools.cache(kernel.unavailable)
+    return lambda device: kernel.unavailable(device) if device.type == "meta" else remembered(device)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 
 import torch
@@ -9,8 +10,11 @@ import torch
 from hal.backend import Backend
 from hal.declarations import Kernel, Platform, Preference, ask
 from hal.errors import BackendUnavailable, InvalidInput
+from hal.model.spec import ModelSpec
 from hal.plugins import PluginFailure, Plugins, Source, installed
 from hal.settings import Settings, read_settings
+from hal.warmup.records import WarmupReport
+from hal.warmup.run import Warmer
 
 WORKSPACE_BYTES = 512 << 20
 
@@ -22,6 +26,7 @@ class BackendInfo:
     reason: str | None
     """What is missing, if it is not available."""
     kernels: tuple[Kernel, ...]
+    caveat: str | None = None
 
 
 class Registry:
@@ -52,10 +57,30 @@ class Registry:
             self._check_forced(settings)
             platform, device = self._find(which)
             reference = [kernel for kernel in self._kernels("reference") if kernel.name == "torch"]
-            self._backends[which, settings] = Backend(
-                platform, device, self._kernels(platform.name), reference, settings
-            )
+            kernels, warmups = self._kernels(platform.name), self._plugins.warmups[platform.name]
+            self._backends[which, settings] = Backend(platform, device, kernels, reference, settings, warmups)
         return self._backends[which, settings]
+
+    def precompile(
+        self,
+        spec: ModelSpec,
+        arch: str,
+        *,
+        backend: str = "cuda",
+        cache_dir: str | os.PathLike[str] | None = None,
+        jobs: int | None = None,
+        progress: bool = True,
+        workspace_bytes: int = WORKSPACE_BYTES,
+    ) -> WarmupReport:
+        """Fill the disk cache as `Backend.warmup` would on a device of `arch`, which this machine need not have."""
+        if backend not in self._plugins.platforms:
+            raise self._no_such(backend)
+        if not isinstance(arch, str):
+            raise InvalidInput(f"arch must be a name such as 'sm90', got {arch!r}")
+        self._check_forced(settings := read_settings(False, workspace_bytes))
+        platform, hooks = self._plugins.platforms[backend], self._plugins.warmups[backend]
+        warmer = Warmer(platform, self._kernels(backend), hooks, settings)
+        return warmer.run(spec, arch=arch, cache_dir=cache_dir, jobs=jobs, progress=progress)
 
     def _find(self, which: str | torch.device | None) -> tuple[Platform, torch.device]:
         device, platforms = None, self._by_preference()
@@ -82,10 +107,11 @@ class Registry:
         try:
             return torch.device(which)
         except RuntimeError:
-            message = (
-                f"there is no backend {which!r}: install its plugin, or take one of {list(self._plugins.platforms)}"
-            )
-            raise BackendUnavailable("\n".join([message, *self._load_errors()])) from None
+            raise self._no_such(which) from None
+
+    def _no_such(self, which: object) -> BackendUnavailable:
+        message = f"there is no backend {which!r}: install its plugin, or take one of {list(self._plugins.platforms)}"
+        return BackendUnavailable("\n".join([message, *self._load_errors()]))
 
     def _load_errors(self) -> list[str]:
         return [f"plugin {failure.plugin} did not load: {failure.reason}" for failure in self.failures]
@@ -104,7 +130,8 @@ class Registry:
 
     def _describe(self, platform: Platform) -> BackendInfo:
         missing = ask(platform.missing)
-        return BackendInfo(platform.name, not missing, "; ".join(missing) or None, self._kernels(platform.name))
+        reason = "; ".join(missing) or None
+        return BackendInfo(platform.name, not missing, reason, self._kernels(platform.name), platform.caveat)
 
 
 def _present(device: torch.device, platform: Platform) -> torch.device:

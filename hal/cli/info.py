@@ -46,6 +46,7 @@ def _backend(info: hal.BackendInfo) -> dict[str, Any]:
         "available": reason is None,
         "reason": reason,
         "execution": execution,
+        "caveat": info.caveat,
         "devices": devices,
         "kernels": [_kernel(kernel, list(devices)) for kernel in info.kernels],
     }
@@ -91,9 +92,12 @@ def _show(report: dict[str, Any]) -> None:
 
 def _state(backend: dict[str, Any]) -> Text:
     if not backend["available"]:
-        return plain(f"unavailable: {backend['reason']}", "yellow")
+        aside = f" ({backend['caveat']})" if backend["caveat"] else ""
+        return plain(f"unavailable: {backend['reason']}{aside}", "yellow")
     devices = [device if name == device else f"{device} ({name})" for device, name in backend["devices"].items()]
     how = "available" if backend["execution"] == "native" else backend["execution"]
+    if backend["caveat"]:
+        how += f"; {backend['caveat']},"
     return plain(f"{how} on {', '.join(devices)}", "green")
 
 

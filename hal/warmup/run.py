@@ -1,0 +1,134 @@
+"""One warmup: each plugin's hook in turn, on the calls that its own kernels would get."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from hal.choice import choose
+from hal.declarations import Kernel, Platform
+from hal.model.spec import ModelSpec
+from hal.ops import Call
+from hal.ops.arguments import check_instance, integer
+from hal.ops.catalogue import OPERATIONS
+from hal.settings import Settings
+from hal.warmup import search, spaces, watch
+from hal.warmup.records import Key, Prepared, WarmupCall, WarmupReport
+from hal.warmup.sketch import Sketch
+
+
+class Hook(NamedTuple):
+    """A plugin's `warmup`, and that plugin's kernels for one backend."""
+
+    function: Callable[[WarmupCall], Iterable[Prepared] | None]
+    kernels: Sequence[Kernel]
+
+
+@dataclasses.dataclass(frozen=True)
+class Warmer:
+    """Warms up one backend."""
+
+    platform: Platform
+    kernels: Sequence[Kernel]
+    hooks: Sequence[Hook]
+    settings: Settings
+
+    def run(
+        self,
+        spec: ModelSpec,
+        *,
+        device: torch.device | None = None,
+        arch: str | None = None,
+        cache_dir: str | os.PathLike[str] | None,
+        jobs: int | None,
+        progress: bool,
+    ) -> WarmupReport:
+        check_instance("spec", spec, ModelSpec)
+        start, name = time.perf_counter(), self.platform.name
+        folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+        jobs = _cores() if jobs is None else integer("jobs", jobs, 1)
+        prepared: list[Prepared] = []
+        with watch.warming(name, None if device is None else functools.partial(self._examples, spec)):
+            for hook in self.hooks:
+                reachable = functools.partial(self._reachable, spec, device, hook.kernels)
+                with _progress_bar(f"Compiling for {spec.model_type}", progress) as advance:
+                    settings = folder, jobs, self.settings.workspace_bytes
+                    prepared += hook.function(WarmupCall(name, spec, device, arch, *settings, reachable, advance)) or ()
+        compiled, loaded = (tuple(item for item in prepared if item.compiled == new) for new in (True, False))
+        return WarmupReport(name, arch or str(device), spec.model_type, compiled, loaded, time.perf_counter() - start)
+
+    def _reachable(
+        self,
+        spec: ModelSpec,
+        device: torch.device | None,
+        own: Sequence[Kernel],
+        keys_of: Callable[[Kernel, Any], Iterable[Key]],
+    ) -> list[Key]:
+        keys: dict[Key, None] = {}
+
+        def outcome(op: str, space: spaces.Space, kernels: Sequence[Kernel], choices: search.Choices) -> Hashable:
+            call = self._record(op, space(Sketch(spec, self.platform, choices)))
+            forced = next((k.name for k in kernels if (op, k.name) in self.settings.forced), None)
+            chosen = choose(call, self.platform.name, kernels, name=forced, fallback=None, capturing=False).kernel
+            mine = [kernel for kernel in own if (kernel.op, kernel.name) == (op, chosen) and not call.is_empty()]
+            found = dict.fromkeys(key for kernel in mine for key in keys_of(kernel, call))
+            keys.update(found)
+            return chosen, frozenset(found)
+
+        for op, space in spaces.of(spec).items():
+            if any(kernel.op == op for kernel in own):
+                kernels = [_standing_on(device, kernel) for kernel in self.kernels if kernel.op == op]
+                search.explore(functools.partial(outcome, op, space, kernels))
+        return list(keys)
+
+    def _examples(self, spec: ModelSpec, op: str) -> list[Call]:
+        calls: list[Call] = []
+        if space := spaces.of(spec).get(op):
+            search.explore(lambda choices: calls.append(self._record(op, space(Sketch(spec, self.platform, choices)))))
+        return calls
+
+    def _record(self, op: str, arguments: Mapping[str, Any]) -> Call:
+        return OPERATIONS[op].prepare(**_defaults(op) | dict(arguments), workspace_bytes=self.settings.workspace_bytes)
+
+
+@functools.cache
+def _defaults(op: str) -> dict[str, Any]:
+    from hal.backend import Backend
+
+    parameters = inspect.signature(getattr(Backend, op)).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "kernel"}
+
+
+def _standing_on(device: torch.device | None, kernel: Kernel) -> Kernel:
+    """The records lie on the meta device, but what a kernel requires is asked of the real one, if there is one."""
+    lacks = kernel.unavailable(device or torch.device("meta"))
+    return dataclasses.replace(kernel, requires=lambda _: lacks)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _progress_bar(title: str, wanted: bool) -> Iterator[Callable[[int, int], None]]:
+    """It appears with the first compilation. A log gets one line of it, at the end."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def bar() -> Any:
+            from rich import console, progress
+
+            columns = title, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+            made = progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False)
+            made.add_task(title)
+            return stack.enter_context(made)
+
+        yield lambda done, total: bar().update(0, completed=done, total=total) if wanted and total else None
