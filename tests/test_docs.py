@@ -14,7 +14,9 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_example_runs(name):
+def test_example_runs(name, monkeypatch):
+    for library in ("GLOO", "NCCL"):  # a process group stays on the loopback interface
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
     names = {"__name__": "example"}
     exec(BLOCKS[name], names)
     assert "hal" in names
