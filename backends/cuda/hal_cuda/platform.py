@@ -1,5 +1,7 @@
 """What this machine offers the CUDA backend: its GPUs and its compilers."""
 
+import contextlib
+import contextvars
 import functools
 import importlib.util
 import os
@@ -21,9 +23,39 @@ class Gpu(NamedTuple):
 # What the interpreter plans for: enough programs to cut sequences, and few enough to be quick.
 INTERPRETER = Gpu(arch=80, multiprocessors=4, shared_bytes=227 << 10)
 
+# What `hal warmup --arch` plans for: the largest GPU of each architecture.
+GPUS = {
+    f"sm{arch}": Gpu(arch, multiprocessors, kib << 10)
+    for arch, multiprocessors, kib in [
+        (80, 108, 163),
+        (86, 84, 99),
+        (89, 142, 99),
+        (90, 132, 227),
+        (100, 148, 227),
+        (103, 148, 227),
+        (120, 188, 99),
+    ]
+}
+
+_target: contextvars.ContextVar[Gpu | None] = contextvars.ContextVar("hal_cuda.target", default=None)
+
+
+@contextlib.contextmanager
+def targeting(target: Gpu) -> Iterator[None]:
+    """In here, the meta device stands for that GPU."""
+    token = _target.set(target)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def gpu(device: torch.device) -> Gpu:
+    return (device.type == "meta" and _target.get()) or _present(device)
+
 
 @functools.cache
-def gpu(device: torch.device) -> Gpu:
+def _present(device: torch.device) -> Gpu:
     if interpreting():
         return INTERPRETER
     properties = torch.cuda.get_device_properties(device)
@@ -53,7 +85,8 @@ def needs_dsl() -> Iterator[str]:
 
 def needs_gpu(device: torch.device, least: int) -> Iterator[str]:
     """A reason if `device` is older than the architecture `least`."""
-    if device.type != "cuda":
+    stands_for_one = device.type == "meta" and _target.get() is not None and not interpreting()
+    if device.type != "cuda" and not stands_for_one:
         yield f"needs a GPU, got {device}"
     elif gpu(device).arch < least:
         yield f"needs sm{least} or later, got sm{gpu(device).arch}"

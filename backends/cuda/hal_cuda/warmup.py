@@ -1,3 +1,66 @@
-"""To be written."""
+"""The `warmup` hook. A kernel compiles only while it is bound, so binding it to a call shows what the call needs."""
 
-warmup = None
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.compiling import store, units
+from hal_cuda.compiling.store import Store
+from hal_cuda.compiling.units import Need, Unit
+
+
+@hal.hookimpl
+def warmup(call: hal.WarmupCall) -> list[hal.Prepared]:
+    device, disk = call.device, store.at(call.cache_dir)
+    if device is not None and device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    gpu = _named(str(call.arch)) if device is None else platform.gpu(device)
+    with platform.targeting(gpu):
+        needs = [(unit, where and device) for unit, where in call.reachable(needs_of)]
+    absent = [unit for unit, where in needs if device is None or not units.is_loaded(unit, where)]
+    seconds = dict(_build(absent, disk, gpu, call))
+    if device is not None:
+        for unit, where in needs:
+            units.obtain(unit, where, disk)
+    return [hal.Prepared(unit.name, unit.details, unit in seconds, seconds.get(unit, 0.0)) for unit, _ in needs]
+
+
+def needs_of(kernel: hal.Kernel, record: Any) -> list[Need]:
+    """What running `record` would compile."""
+    with units.collecting() as needs:
+        kernel.bind(record)
+    return needs
+
+
+def _named(arch: str) -> platform.Gpu:
+    if (gpu := platform.GPUS.get(arch.lower().replace("_", "").removesuffix("a"))) is None:
+        raise hal.InvalidInput(f"arch must be one of {', '.join(platform.GPUS)}, got {arch!r}")
+    if platform.interpreting():
+        raise hal.BackendUnavailable(f"Triton cannot compile for {arch} while it interprets: unset TRITON_INTERPRET")
+    if lacks := list(platform.needs_packages("cuda", "triton")):
+        raise hal.BackendUnavailable(f"compiling for {arch} {lacks[0]}")
+    return gpu
+
+
+def _build(
+    wanted: Sequence[Unit], disk: Store, gpu: platform.Gpu, call: hal.WarmupCall
+) -> Iterator[tuple[Unit, float]]:
+    from hal_cuda.compiling import pool
+
+    if not (missing := [unit for unit in wanted if not unit.is_stored(disk)]):
+        return
+    if call.device is None and (obstacle := disk.obstacle()):
+        raise hal.InvalidInput(f"cache_dir must be a folder that can be filled, but {obstacle}")
+    disk.warn_if_unwritable()
+    call.progress(0, len(missing))
+    with disk.turn():
+        left = [unit for unit in missing if not unit.is_stored(disk)]
+        call.progress(done := len(missing) - len(left), len(missing))
+        with contextlib.closing(pool.build(left, disk, call.jobs, gpu.arch)) as results:
+            for count, built in enumerate(results, done + 1):
+                call.progress(count, len(missing))
+                yield built

@@ -4,14 +4,16 @@ Triton's own launcher also compiles anew when an int is 1 or a multiple of 16, o
 server at random. Here an int is an int64 unless marked, and alignment is a constant that a kernel asks for by name.
 """
 
-import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from hal_cuda import platform
+from hal_cuda.compiling import units
+from hal_cuda.compiling.store import Store
+from hal_cuda.jit.cache import TritonUnit
 
 VECTOR_BYTES = 16
 ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -79,6 +81,10 @@ class Specialization(NamedTuple):
         """`function` takes the arguments and then the constants, in this order."""
         return cls(function, tuple(map(_type, arguments)), tuple(constants.items()), warps, stages)
 
+    def describe(self) -> str:
+        constants = (f"{name}={value}" for name, value in self.constants)
+        return ", ".join([" ".join(_pointees(self.types)), *constants, f"warps={self.warps}", f"stages={self.stages}"])
+
     def compile(self, target: object = None) -> Any:
         """For a `GPUTarget`, or else for the current device."""
         import triton
@@ -99,23 +105,27 @@ def _type(argument: object) -> Any:
     return "fp32" if isinstance(argument, float) else "i32" if isinstance(argument, Int32) else "i64"
 
 
-@functools.cache
+def _pointees(types: Any) -> Iterator[str]:
+    for kind in types:
+        if isinstance(kind, tuple):
+            yield from _pointees(kind)
+        elif kind.startswith("*"):
+            yield kind[1:]
+
+
 def launcher(key: Specialization, device: torch.device) -> Callable[..., None]:
     """A function of a grid of three axes and the arguments, which launches on that device's current stream."""
-    constants = [value for _, value in key.constants]
-    if platform.interpreting():
+    kind = _Interpreted if platform.interpreting() else TritonUnit
+    return units.obtain(kind(key, platform.gpu(device).arch), device)
 
+
+class _Interpreted(TritonUnit):
+    def is_stored(self, disk: Store) -> bool:
+        return True
+
+    def load(self, disk: Store, device: torch.device | None) -> units.Launch:
         def interpret(grid: tuple[int, int, int], *arguments: object) -> None:
             with _interpreter_lock:
-                key.function[grid](*arguments, *constants)
+                self.key.function[grid](*arguments, *(value for _, value in self.key.constants))
 
         return interpret
-
-    with torch.cuda.device(device):
-        kernel = key.compile()
-
-    def launch(grid: tuple[int, int, int], *arguments: object) -> None:
-        with torch.cuda.device(device.index):
-            kernel[grid](*arguments, *constants)
-
-    return launch

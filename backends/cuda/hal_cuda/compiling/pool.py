@@ -1,0 +1,99 @@
+"""Building many units at once.
+
+A new process imports the compilers once, and forks the workers. The caller cannot fork them, as it may hold a CUDA
+context. Nor can `multiprocessing` spawn them: that runs the caller's script again, and refuses an engine's daemon.
+"""
+
+import concurrent.futures
+import contextlib
+import io
+import logging
+import multiprocessing
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from hal_cuda.compiling import units
+from hal_cuda.compiling.store import Store
+from hal_cuda.compiling.units import Unit
+
+MOST_WORKERS = 32
+
+
+def build(missing: Sequence[Unit], disk: Store, jobs: int, arch: int) -> Generator[tuple[Unit, float], None, None]:
+    """Yields each unit with its seconds, once it is stored. What a worker fails at is built here, to show the error."""
+    left = dict(enumerate(missing))
+    if (workers := min(jobs, len(left), MOST_WORKERS)) > 1:
+        for index, seconds in _in_workers(missing, disk, workers, arch):
+            yield left.pop(index), seconds
+        if left:
+            logging.getLogger("hal").warning("the workers left %d kernels to be compiled in this process", len(left))
+    for unit in left.values():
+        with units.lock:
+            seconds = _timed_build(unit, disk)
+        yield unit, seconds
+
+
+def _timed_build(unit: Unit, disk: Store) -> float:
+    start = time.perf_counter()
+    unit.build(disk)
+    return time.perf_counter() - start
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A function of Triton's travels by name, like a plain one."""
+        if type(value).__name__ == "JITFunction":
+            return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
+        return NotImplemented
+
+
+def _in_workers(missing: Sequence[Unit], disk: Store, workers: int, arch: int) -> Iterator[tuple[int, float]]:
+    pickles = {}
+    for index, unit in enumerate(missing):
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            _Pickler(buffer := io.BytesIO()).dump(unit)
+            pickles[index] = buffer.getvalue()
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    variables["CUTE_DSL_ARCH"] = f"sm_{arch}{'a' if arch >= 90 else ''}"
+    command, pipe = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | variables, process_group=0) as helper:
+        assert helper.stdin and helper.stdout
+        try:
+            with contextlib.suppress(BrokenPipeError), helper.stdin:
+                pickle.dump((pickles, disk, workers), helper.stdin)
+            for line in helper.stdout:
+                if line.startswith(b"built "):
+                    yield int(line.split()[1]), float(line.split()[2])
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(helper.pid, signal.SIGKILL)
+
+
+def serve() -> None:
+    """The new process. It ends at its next report if the caller has died."""
+    logging.disable()
+    pickles, disk, workers = pickle.load(sys.stdin.buffer)
+    reports = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # for what a compiler prints
+    for unit in pickles.values():
+        with contextlib.suppress(Exception):
+            pickle.loads(unit).is_stored(disk)  # imports its compiler and hashes that, for all workers
+    fork = multiprocessing.get_context("fork")
+    pool = concurrent.futures.ProcessPoolExecutor(workers, fork, initializer=reports.close)
+    indices = {pool.submit(_work, unit, disk): index for index, unit in pickles.items()}
+    with contextlib.suppress(BrokenPipeError):
+        for done in concurrent.futures.as_completed(indices):
+            if done.exception() is None:
+                print("built", indices[done], done.result(), file=reports)
+    os.killpg(os.getpid(), signal.SIGKILL)  # with its workers; unloading the compilers would take seconds
+
+
+def _work(unit: bytes, disk: Store) -> float:
+    return _timed_build(pickle.loads(unit), disk)

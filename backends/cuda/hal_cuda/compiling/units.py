@@ -1,0 +1,74 @@
+"""The one way to a compiled kernel. Dispatch takes it to run a call, and a warmup to learn what that would compile."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from typing import NoReturn, Protocol
+
+import torch
+
+import hal
+from hal_cuda.compiling import store
+from hal_cuda.compiling.store import Store
+
+Launch = Callable[..., None]
+
+
+class Unit(Protocol):
+    """A kernel with all that its code depends on. It is hashable, and can be pickled."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def details(self) -> str:
+        """What sets it apart from others of that name."""
+
+    def is_stored(self, disk: Store) -> bool:
+        """Whether `load` would run no compiler."""
+
+    def build(self, disk: Store) -> None:
+        """Compile whatever is not stored. Needs no GPU."""
+
+    def load(self, disk: Store, device: torch.device | None) -> Launch:
+        """Builds it first if need be."""
+
+
+Need = tuple[Unit, torch.device | None]
+"""A unit, and the device to load it on, unless one copy serves them all."""
+
+_loaded: dict[Need, Launch] = {}
+_needs: contextvars.ContextVar[list[Need] | None] = contextvars.ContextVar("hal_cuda.needs", default=None)
+lock = threading.RLock()  # both compilers keep state in globals
+
+
+def obtain(unit: Unit, device: torch.device | None, disk: Store | None = None) -> Launch:
+    if (needs := _needs.get()) is not None:
+        needs.append((unit, device))
+        return _not_compiled
+    if not is_loaded(unit, device):
+        hal.compiling("cuda", f"{unit.name}({unit.details})")
+        with lock:
+            if not is_loaded(unit, device):
+                _loaded[unit, device] = unit.load(disk or store.at(None), device)
+    return _loaded[unit, device]
+
+
+def is_loaded(unit: Unit, device: torch.device | None) -> bool:
+    return (unit, device) in _loaded
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Need]]:
+    """In here, this thread's `obtain` only notes what it is asked for."""
+    needs: list[Need] = []
+    token = _needs.set(needs)
+    try:
+        yield needs
+    finally:
+        _needs.reset(token)
+
+
+def _not_compiled(*arguments: object) -> NoReturn:
+    raise RuntimeError("a kernel was launched while a warmup was only asking what it compiles")
