@@ -5,8 +5,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from hal_conformance.problem import Spread
-from hal_conformance.views import View, padded, swapped
+from hal_conformance.views import View, padded, sparse_rows, swapped
 
 FP8 = torch.float8_e4m3fn
 
@@ -29,7 +28,7 @@ LAYOUTS: Mapping[str, Mapping[str, View]] = {
 
 def sparse(every: int) -> dict[str, View]:
     """A packed cache of which only every so-manyth page exists."""
-    return both(lambda pool: Spread(pool, pool.stride(), every))
+    return both(sparse_rows(every))
 
 
 def scales(form: ScaleForm | tuple[float, float] | None, kv_heads: int) -> dict[str, object]:

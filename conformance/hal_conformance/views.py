@@ -46,5 +46,10 @@ def spread(*strides: int) -> View:
     return lambda tensor: Spread(tensor, strides)
 
 
+def sparse_rows(every: int) -> View:
+    """A packed tensor of which only every so-manyth row exists."""
+    return lambda tensor: Spread(tensor, tensor.stride(), every)
+
+
 def viewed(parts: Mapping[str, Any], views: Mapping[str, View]) -> dict[str, Any]:
     return {**parts, **{name: view(parts[name]) for name, view in views.items()}}

@@ -1,5 +1,6 @@
 """A ragged batch as tiles of one shape: each holds consecutive queries of one sequence, and a range of its keys."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,51 @@ MAX_QUERIES, MAX_KEYS = 256, 2048
 # Batch invariance: torch orders a sum by the shape of its operands, so the shapes must not follow the batch.
 FIXED_TILES, FIXED_QUERIES, FIXED_KEYS = 32, 16, 512
 CPU_BYTES = 16 << 20  # launches cost little there, and cache misses much
+
+
+class Cells(NamedTuple):
+    """A block of keys for each tile: `[tiles, keys]`."""
+
+    page: torch.Tensor
+    place: torch.Tensor
+    hidden: torch.Tensor  # from all of the tile's queries
+
+    def of(self, stored: torch.Tensor) -> torch.Tensor:
+        """Those cells of a part of the cache. FP8 is moved as bytes, which every device can index."""
+        if stored.itemsize == 1:
+            return stored.view(torch.uint8)[self.page, self.place].view(stored.dtype)
+        return stored[self.page, self.place]
+
+
+class Attention(NamedTuple):
+    """Any kind of attention. The kinds differ in how cells of the cache become keys and values."""
+
+    q: torch.Tensor
+    cache: hal.KVCache | hal.MLACache
+    batch: hal.Batch
+    scale: float | torch.Tensor  # one, or one for each of `kv_heads`
+    causal: bool
+    batch_invariant: bool
+    out: torch.Tensor
+    lse: torch.Tensor | None
+    workspace_bytes: int
+    kv_heads: int
+    read: Callable[[Cells], tuple[torch.Tensor, torch.Tensor]]  # keys and values: fp32 [tiles * kv_heads, keys, D]
+    bytes_per_key: int  # what `read` takes
+    v_scale: float | torch.Tensor | None = None
+    window: int | None = None
+    softcap: float | None = None
+    alibi_slopes: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    positions: torch.Tensor | None = None  # if each query names its keys. A tile then has one query
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def shard(self) -> hal.Shard:
+        return self.batch.shard or hal.Shard(0, 1)
 
 
 class Step(NamedTuple):
@@ -27,18 +73,20 @@ class Tiles(NamedTuple):
     token: torch.Tensor  # its first row of q
     queries: torch.Tensor
     position: torch.Tensor  # of its first query
-    first_key: torch.Tensor
+    first_key: torch.Tensor  # among those that this rank holds
     keys: torch.Tensor  # each of these is seen by one of its queries at least
 
 
-def plan(call: hal.AttentionCall) -> Step:
+def plan(call: Attention) -> Step:
     """The largest step that the workspace allows."""
     on_cpu = call.device.type == "cpu"
+    dense = call.positions is None
     if call.batch_invariant:
-        tiles, queries, keys = 1 if on_cpu else FIXED_TILES, FIXED_QUERIES, FIXED_KEYS
+        tiles, queries, keys = 1 if on_cpu else FIXED_TILES, FIXED_QUERIES if dense else 1, FIXED_KEYS
     else:
-        queries = min(-(-len(call.q) // len(call.batch)), MAX_QUERIES)  # at the mean, padding at most doubles the work
-        longest = int(call.batch.kv_lens.max()) if on_cpu else MAX_KEYS
+        mean = -(-len(call.q) // len(call.batch))  # with which padding at most doubles the work
+        queries = min(mean, MAX_QUERIES) if dense else 1
+        longest = int(call.batch.kv_lens.max()) if on_cpu and dense else MAX_KEYS
         tiles, keys = _most_tiles(call, queries), max(1, min(most_keys(call, queries), longest, MAX_KEYS))
     budget = call.workspace_bytes // 2  # the rest is for the allocator's rounding and the libraries' own buffers
     if on_cpu:
@@ -48,7 +96,7 @@ def plan(call: hal.AttentionCall) -> Step:
     return Step(max(1, min(tiles, budget // _tile_bytes(call, queries, keys))), queries, keys)
 
 
-def cut(call: hal.AttentionCall, step: Step) -> Tiles:
+def cut(call: Attention, step: Step) -> Tiles:
     """The tiles, in a whole number of steps. How many there are does not depend on the lengths."""
     starts = call.batch.query_starts(len(call.q))
     q_lens = starts.diff().clamp(min=0)
@@ -61,51 +109,49 @@ def cut(call: hal.AttentionCall, step: Step) -> Tiles:
     remaining = q_lens[sequence] - skipped
     queries = remaining.clamp(0, step.queries)
 
-    origin, end = (values[sequence] for values in _origins_and_lengths(call))
+    origin, end = (values[sequence] for values in origins_and_lengths(call.batch, call.batch.reach(call.cache)))
     position = end - remaining
     first = torch.zeros_like(end) if call.window is None else (position - call.window + 1).clamp(min=0)
     if call.causal:
         end = position + queries
     elif call.window is not None:
         end = end.minimum(position + queries + call.window - 1)
+    if call.batch.is_sharded:
+        first, end = map(call.shard.local_lengths, (first, end))
     keys = (end - first).clamp(min=0).masked_fill(queries == 0, 0)
     return Tiles(origin, starts[sequence] + skipped, queries, position, first, keys)
 
 
-def most_keys(call: hal.AttentionCall, queries: int) -> int:
+def most_keys(call: Attention, queries: int) -> int:
     """A bound on the keys of any tile, which holds for every replay of a graph."""
-    bounds = [_reach(call), call.batch.max_kv_len]
-    if call.window is not None:
-        bounds.append(queries + (call.window - 1) * (1 if call.causal else 2))
-    return min(bound for bound in bounds if bound is not None)
+    if call.positions is not None:
+        return call.positions.shape[1]
+    most = call.batch.most_keys(call.cache)
+    return most if call.window is None else min(most, queries + (call.window - 1) * (1 if call.causal else 2))
 
 
-def _most_tiles(call: hal.AttentionCall, queries: int) -> int:
+def _most_tiles(call: Attention, queries: int) -> int:
     tokens, sequences = len(call.q), len(call.batch)
     if call.batch.q_starts is None:
         return sequences * -(-(tokens // sequences) // queries)
     return min(tokens, (tokens + sequences * (queries - 1)) // queries)
 
 
-def _reach(call: hal.AttentionCall) -> int:
-    table = call.batch.page_table
-    return call.cache.pages if table is None else table.shape[1] * call.cache.page_size
-
-
-def _origins_and_lengths(call: hal.AttentionCall) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, reach = call.batch, _reach(call)
-    lengths = batch.kv_lens.long().clamp(0, reach)
+def origins_and_lengths(batch: hal.Batch, reach: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each sequence, what `Tiles.origin` holds, and its global length as far as there is room for it."""
+    to_global = (batch.shard or hal.Shard(0, 1)).to_global
+    lengths = batch.kv_lens.long().clamp(0, to_global(reach))
     if batch.kv_starts is not None:
         starts = batch.kv_starts[: len(batch)].long().clamp(0, reach)
-        return starts, lengths.minimum(reach - starts)
+        return starts, lengths.minimum(to_global(reach - starts))
     if batch.table_rows is None or batch.page_table is None:
-        return torch.arange(len(batch), device=call.device), lengths
+        return torch.arange(len(batch), device=batch.device), lengths
     return batch.table_rows.long().clamp(0, len(batch.page_table) - 1), lengths
 
 
-def _tile_bytes(call: hal.AttentionCall, queries: int, keys: int) -> int:
+def _tile_bytes(call: Attention, queries: int, keys: int) -> int:
     heads, size = call.q.shape[1], max(call.q.shape[2], call.out.shape[2])
     per_score = 4 * heads + 24  # with its distance and its mask
-    per_key = 8 * call.cache.kv_heads * size + 64  # as stored and in fp32, and its address
+    per_key = call.bytes_per_key + 96  # with its position and its address
     per_query = heads * (20 * size + 32)
     return queries * keys * per_score + keys * per_key + queries * per_query

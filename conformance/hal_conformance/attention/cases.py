@@ -5,15 +5,15 @@ keep to a few such forms, and vary the rest freely.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from hal import Shard
 from hal_conformance import caches, clauses
-from hal_conformance.attention import golden, known_faults, patterns
+from hal_conformance.attention import batches, golden, known_faults, patterns
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import counting, rising, tally
 from hal_conformance.attention.recipe import Recipe
@@ -131,11 +131,7 @@ LENGTHS = {
     "no-keys-with-sinks": BASE.but(kv_lens=[0, 37, 0], sinks=FP32),
     "more-queries-than-keys": LEAN.but(kv_lens=[30, 0, 2], q_lens=[100, 1, 5], sinks=FP32),
     "more-queries-noncausal": LEAN.but(kv_lens=[30, 0, 2], q_lens=[100, 1, 5], causal=False, window=9),
-    "clamped": LEAN.but(kv_lens=[97, 2**31 - 1, 70], paging=Paged(width=6)),
-    "clamped-int64": LEAN.but(kv_lens=[2**32 + 5, 2**31, 70], paging=Paged(width=6), indices=torch.int64, hints="none"),
-    "clamped-unpaged": LEAN.but(kv_lens=[90, 37, 500], paging=Unpaged(longest=96)),
-    "negative": LEAN.but(kv_lens=[150, -1000, 70], hints="none"),
-    "no-sequences": LEAN.but(kv_lens=[], q_lens=[]),
+    **batches.lengths(LEAN),
     "no-table": LEAN.but(paging=Paged(width=0), sinks=FP32),
 }
 VALUES = {
@@ -164,6 +160,17 @@ SPLITS = {
     "longest": Recipe([70_001], [1], tally, heads=(1, 1), size=16, paging=Paged(128)),
     "equal-runs": Recipe([512] * 33, [1] * 33, tally, heads=(8, 4), size=16),
     "1100-sequences": Recipe([b * 7 % 23 for b in range(1100)], [1] * 1100, heads=(2, 1), size=16),
+}
+SHARDED = LEAN.but(shard=Shard(1, 3, 2))
+SHARDS = {
+    **batches.shards(LEAN),
+    "window": SHARDED.but(window=20, pattern=tally, paging=Paged(1, garbage=True)),
+    "window-within-a-run": SHARDED.but(window=2, pattern=counting),
+    "window-noncausal": SHARDED.but(window=9, causal=False),
+    "window-64": SHARDED.but(kv_lens=[700, 300, 90], window=130, shard=Shard(0, 2, 64), paging=Paged(garbage=True)),
+    "alibi": SHARDED.but(alibi=FP32),
+    "empty-rank-with-sinks": SHARDED.but(kv_lens=[2, 37, 0], sinks=FP32),
+    "all": SHARDED.but(**EVERYTHING, heads=(4, 2), batch_invariant=True),
 }
 
 RUNS = list(range(2, 21))
@@ -208,35 +215,13 @@ SAMPLES = {
 }
 FAR_ABOVE_WORKSPACE = Recipe([36_000, 100], [32, 1], heads=(4, 2), paging=Paged(64))
 MANY_PARTS = Recipe([600] * 16, [2] * 16, heads=(32, 2), size=128)
-REGROUPED = [
-    LEAN.but(kv_lens=kv_lens, q_lens=q_lens, padding=100 - sum(q_lens), paging=Paged(width=16, pages=32))
-    for q_lens, kv_lens in [([1, 1, 1], [9, 9, 9]), ([0, 100, 0], [0, 250, 5]), ([30, 1, 9], [30, 200, 70])]
-]
-PROPERTIES = {"bf16": LEAN, "fp32-softcap-alibi": EXACT.but(softcap=6.0, alibi=FP32)}
-
-
-def _as_decode(recipe: Recipe) -> Recipe:
-    q_lens = [1] * len(recipe.kv_lens) if "batch.q_starts" in recipe.views else 1
-    return recipe.but(q_lens=q_lens, padding=0)
-
-
-def _neighbours(alone: Recipe, queries: int, decode: bool) -> list[Recipe]:
-    """One sequence alone, then first and last among short ones, and then around a longer one."""
-    [keys] = alone.kv_lens
-    alone = alone.but(q_lens=queries, batch_invariant=True)
-    others = 62 if keys > 1000 else 2
-    short = [queries] * others if decode else list(itertools.islice(itertools.cycle([1, 3, 25]), others))
-    return [
-        alone,
-        alone.but(kv_lens=[keys, *range(30, 30 + others), keys], q_lens=[queries, *short, queries], hints="none"),
-        alone.but(kv_lens=[keys, 2 * keys, keys], q_lens=[queries, short[0], queries], hints="maxima"),
-    ]
+PROPERTIES = {"bf16": LEAN, "fp32-softcap-alibi": EXACT.but(softcap=6.0, alibi=FP32), "shard": SHARDED}
 
 
 def _table(group: str, table: Mapping[str, Recipe], decode: bool) -> Iterator[Case]:
     for name, recipe in table.items():
         if recipe.causal or not decode:
-            yield Case(f"{group}/{name}", [_as_decode(recipe) if decode else recipe], clauses.values)
+            yield Case(f"{group}/{name}", [batches.as_decode(recipe) if decode else recipe], clauses.values)
 
 
 def _cases(decode: bool) -> Iterator[Case]:
@@ -244,23 +229,28 @@ def _cases(decode: bool) -> Iterator[Case]:
     groups = {"option": OPTIONS, "window": WINDOWS, "shape": SHAPES, "cache": CACHES, "layout": LAYOUTS}
     for group, table in (groups | {"offset": OFFSETS, "length": LENGTHS, "value": VALUES, "split": SPLITS}).items():
         yield from _table(group, table, decode)
+    yield from _table("shard", SHARDS, decode)
+    for name, recipe in batches.sharded_drafts(LEAN).items():
+        yield Case(f"shard/{name}", [recipe], clauses.values)
     for name, recipe in (DECODES if decode else PREFILLS).items():
         yield Case(name, [recipe], clauses.values)
     yield from golden.cases(decode)
 
-    fit = _as_decode if decode else Recipe.but
+    fit = batches.as_decode if decode else Recipe.but
     for name, sample in SAMPLES.items():
         larger = known_faults.FAR_LARGER.but(dtype=BF16) if name != "fp8" else None
         yield from clauses.general_cases(name, fit(sample), larger)
+    yield Case("capture/shard", [fit(SHARDED.but(varied=True))] * 4, clauses.capture)
     if not decode:
         regrouping = functools.partial(clauses.capture, exact=False)
-        yield Case("capture/new-query-lengths", [*REGROUPED, MIXED], regrouping)
+        yield Case("capture/new-query-lengths", [*batches.regrouped(LEAN), MIXED], regrouping)
     for name, alone, queries in [
         ("one-query", LEAN.but(kv_lens=[5000]), 1),
         ("short-run", EXACT.but(kv_lens=[330], window=300, sinks=FP32), 4),
+        ("shard", SHARDED.but(kv_lens=[990]), 2),
         *([] if decode else [("chunk", LEAN.but(kv_lens=[5000], heads=(1, 1)), 300)]),
     ]:
-        yield Case(f"batch-invariance/{name}", _neighbours(alone, queries, decode), clauses.batch_invariance)
+        yield Case(f"batch-invariance/{name}", batches.neighbours(alone, queries, decode), clauses.batch_invariance)
     for name, recipe in {"long": FAR_ABOVE_WORKSPACE, "many-parts": MANY_PARTS}.items():
         yield Case(f"bounded-memory/{name}", [fit(recipe)], clauses.bounded_memory)
     for name, base in PROPERTIES.items():

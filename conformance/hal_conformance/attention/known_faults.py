@@ -9,7 +9,7 @@ import torch
 from hal_conformance import clauses
 from hal_conformance.attention.paging import Paged
 from hal_conformance.attention.patterns import counting, head_numbers, new_tokens_are_one, stated
-from hal_conformance.attention.recipe import Recipe
+from hal_conformance.attention.recipe import Recipe, Sequences
 from hal_conformance.caches import LAYOUTS, sparse
 from hal_conformance.case import Builder, Case
 from hal_conformance.memory import same_bits
@@ -55,12 +55,15 @@ def cases(decode: bool) -> Iterator[Case]:
         if not decode or isinstance(recipe.q_lens, int):
             yield Case(f"known/{name}", [recipe], clauses.values)
     for name, queries in {"": 1, "-in-a-chunk": 8 if decode else 21}.items():
-        fillings = [_seeded(PROBE.but(q_lens=queries, unused=unused)) for unused in (0.0, math.nan, math.inf)]
-        yield Case(f"known/unused-cells{name}", fillings, _unused_cells)
+        yield unused_cells(f"known/unused-cells{name}", PROBE.but(q_lens=queries))
     yield Case("known/replay", [*REPLAYS, FAR_LARGER], clauses.capture)
 
 
-def _seeded(recipe: Recipe) -> Builder:
+def unused_cells(name: str, recipe: Sequences) -> Case:
+    return Case(name, [_seeded(recipe.but(unused=unused)) for unused in (0.0, math.nan, math.inf)], _unused_cells)
+
+
+def _seeded(recipe: Sequences) -> Builder:
     return lambda _: recipe(np.random.default_rng(0))
 
 

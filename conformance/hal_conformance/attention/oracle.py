@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 import hal
-from hal_conformance.attention import bounds
+from hal_conformance.attention import bounds, sharding
 from hal_conformance.tolerance import Bounded
 
 SCORES_AT_ONCE = 1 << 20
+
+Cache: TypeAlias = hal.KVCache | hal.MLACache
+Cells: TypeAlias = tuple[torch.Tensor, ...]  # indices into the cache
 
 
 class Answer(NamedTuple):
@@ -19,11 +22,20 @@ class Answer(NamedTuple):
     lse: Bounded
 
 
+class Head(NamedTuple):
+    """Keys and values `[keys, D]` that a group of query heads shares. With errors, if a kernel may round them."""
+
+    k: torch.Tensor
+    v: torch.Tensor
+    k_error: torch.Tensor | None = None
+    v_error: torch.Tensor | None = None
+
+
 class Span(NamedTuple):
     """One sequence."""
 
     queries: range  # its rows of q
-    length: int  # of its keys
+    length: int  # of its keys, on all ranks
     home: int  # its row of the table, or its first token in a cache that is not paged
 
 
@@ -35,6 +47,7 @@ class Options:
     softcap: float | None = None
     alibi_slopes: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    positions: torch.Tensor | None = None  # if each query names its keys
 
     def reach(self, positions: Sequence[int], length: int) -> range:
         """From the first to the last key that the queries at `positions` see."""
@@ -46,72 +59,90 @@ def oracle(
     q: torch.Tensor, cache: hal.KVCache, batch: hal.Batch, rows: Sequence[int] | None = None, **named: Any
 ) -> Answer:
     """The answer for `rows` of `q`, or for all. The tensors may be on any device: only what is needed is copied."""
-    options = Options(**named)
+
+    def read(cells: Cells) -> Iterator[Head]:
+        for head in range(cache.kv_heads):
+            yield Head(_read(cache.k, cache.k_scale, cells, head), _read(cache.v, cache.v_scale, cells, head))
+
+    return attend(q, cache, batch, rows, Options(**named), read, cache.kv_heads, cache.v.shape[-1])
+
+
+def attend(
+    q: torch.Tensor,
+    cache: Cache,
+    batch: hal.Batch,
+    rows: Sequence[int] | None,
+    options: Options,
+    read: Callable[[Cells], Iterator[Head]],
+    kv_heads: int,
+    value_size: int,
+) -> Answer:
+    """Any kind of attention. `read` makes `kv_heads` heads of keys and values from cells of the cache."""
     rows = range(len(q)) if rows is None else rows
-    heads, kv_heads = q.shape[1], cache.k.shape[-2]
+    heads = q.shape[1]
     group = heads // kv_heads
-    out, out_error = torch.zeros(2, len(rows), heads, cache.v.shape[-1], dtype=torch.float64)
+    out, out_error = torch.zeros(2, len(rows), heads, value_size, dtype=torch.float64)
     lse, lse_error = torch.zeros(2, len(rows), heads, dtype=torch.float64)
     lse.fill_(-math.inf)
     places = {row: place for place, row in enumerate(rows)}
 
     for span in spans(len(q), cache, batch):
-        wanted = [row for row in span.queries if row in places]
-        step = max(SCORES_AT_ONCE // (group * max(span.length, 1)), 8)
+        wanted, held = [row for row in span.queries if row in places], sharding.held(batch.shard, span.length)
+        step = max(SCORES_AT_ONCE // (group * max(span.length, 1)), 8) if options.positions is None else 1
         for block in (wanted[first : first + step] for first in range(0, len(wanted), step)):
             positions = [span.length - span.queries.stop + row for row in block]
-            reach = options.reach(positions, span.length)
-            keys = torch.arange(reach.start, max(reach.start, reach.stop))
+            if options.positions is None:
+                reach = options.reach(positions, span.length)
+                keys = held[(held >= reach.start) & (held < reach.stop)]
+            else:
+                keys = options.positions[block[0]].cpu().long()
+                keys = keys[torch.isin(keys, held)]
             distances = keys - torch.tensor(positions)[:, None]
-            cells = _cells(cache, batch, span, keys)
-            queries, at = _exact(q[block]), [places[row] for row in block]
-            for head in range(kv_heads):
-                k, v = _read(cache.k, cache.k_scale, cells, head), _read(cache.v, cache.v_scale, cells, head)
-                mine = slice(head * group, (head + 1) * group)
-                answer = _attend(queries[:, mine], k, v, distances[:, None], options, mine, q.dtype)
+            queries, at = exact(q[block]), [places[row] for row in block]
+            for number, head in enumerate(read(_cells(cache, batch, span, torch.searchsorted(held, keys)))):
+                mine = slice(number * group, (number + 1) * group)
+                answer = _attend(queries[:, mine], head, distances[:, None], options, mine, q.dtype)
                 (out[at, mine], out_error[at, mine]), (lse[at, mine], lse_error[at, mine]) = answer
     return Answer(Bounded(out, out_error), Bounded(lse, lse_error))
 
 
-def spans(tokens: int, cache: hal.KVCache, batch: hal.Batch) -> Iterator[Span]:
+def spans(tokens: int, cache: Cache, batch: hal.Batch) -> Iterator[Span]:
     lengths = batch.kv_lens.tolist()
     count = len(lengths)
     starts = [b * tokens // max(count, 1) for b in range(count + 1)]
     starts = starts if batch.q_starts is None else batch.q_starts.tolist()
     homes = batch.kv_starts if batch.page_table is None else batch.table_rows
     for b, home in enumerate(range(count) if homes is None else homes.tolist()[:count]):
-        room = len(cache.k) - home if batch.page_table is None else batch.page_table.shape[1] * cache.k.shape[1]
-        yield Span(range(min(starts[b], tokens), min(starts[b + 1], tokens)), max(min(lengths[b], room), 0), home)
+        room = cache.shape[0] - home if batch.page_table is None else batch.page_table.shape[1] * cache.shape[1]
+        length = sharding.clamped(batch.shard, lengths[b], max(room, 0))
+        yield Span(range(min(starts[b], tokens), min(starts[b + 1], tokens)), length, home)
 
 
 def _attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    distances: torch.Tensor,
-    options: Options,
-    heads: slice,
-    dtype: torch.dtype,
+    q: torch.Tensor, head: Head, distances: torch.Tensor, options: Options, heads: slice, dtype: torch.dtype
 ) -> Answer:
-    """`q [queries, group, Dk]` on `k` and `v [keys, D]`. `distances [queries, 1, keys]` is `j - p`."""
+    """For `q [queries, group, Dk]`. `distances [queries, 1, keys]` is `j - p`."""
+    k, v, k_error, v_error = head
     scale = q.shape[-1] ** -0.5 if options.scale is None else float(options.scale)
     scores, sizes, capped = scale * q @ k.T, abs(scale) * q.abs() @ k.abs().T, None
     if options.softcap:
         scores = capped = options.softcap * torch.tanh(scores / options.softcap)
         sizes = sizes + options.softcap
     if options.alibi_slopes is not None:
-        bias = _exact(options.alibi_slopes)[heads, None] * distances
+        bias = exact(options.alibi_slopes)[heads, None] * distances
         scores, sizes = scores + bias, sizes + bias.abs()
     if options.causal:
         scores = scores.masked_fill(distances > 0, -math.inf)
     if options.window:
         scores = scores.masked_fill(distances.abs() >= min(options.window, 2**62), -math.inf)
     errors = bounds.score_error(sizes, capped, q.shape[-1], dtype)
+    if k_error is not None:
+        errors = errors + abs(scale) * q.abs() @ k_error.T
 
     # The sink is one more key, whose value is zero. Without one, its score is -inf.
     sink = torch.full((*q.shape[:2], 1), -math.inf, dtype=torch.float64)
     if options.sinks is not None:
-        sink[:] = _exact(options.sinks)[heads, None]
+        sink[:] = exact(options.sinks)[heads, None]
     scores, v = torch.cat([scores, sink], -1), torch.cat([v, v.new_zeros(1, v.shape[1])])
     errors = torch.cat([errors, bounds.score_error(sink.abs().nan_to_num(posinf=0), None, 1, dtype)], -1)
 
@@ -119,30 +150,33 @@ def _attend(
     weights = (scores - lse.nan_to_num(neginf=0)[..., None]).exp()
     out = weights @ v
     out_error, lse_error = bounds.result_errors(weights, errors, v, out, lse, dtype)
+    if v_error is not None:
+        out_error = out_error + (weights * (1 + errors))[..., :-1] @ v_error
     return Answer(Bounded(out, out_error), Bounded(lse, lse_error))
 
 
-def _cells(cache: hal.KVCache, batch: hal.Batch, span: Span, keys: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The indices into the cache of the keys at those positions."""
-    keys = keys.to(cache.k.device)
+def _cells(cache: Cache, batch: hal.Batch, span: Span, keys: torch.Tensor) -> Cells:
+    """Where those keys lie, counted among the ones that this rank holds."""
+    keys = keys.to(cache.device)
     if batch.page_table is None:
         return (span.home + keys,)
     if not len(keys):  # an empty sequence's row need not exist
         return keys, keys
-    page_size = cache.k.shape[1]
+    page_size = cache.shape[1]
     return batch.page_table[span.home][keys // page_size].long(), keys % page_size
 
 
-def _read(
-    pool: torch.Tensor, scale: float | torch.Tensor | None, cells: tuple[torch.Tensor, ...], head: int
-) -> torch.Tensor:
-    pool = pool.detach()[..., head, :]
-    if scale is None:
-        return _exact(pool[cells])
+def _read(pool: torch.Tensor, scale: float | torch.Tensor | None, cells: Cells, head: int) -> torch.Tensor:
     if isinstance(scale, torch.Tensor):
-        scale = float(_exact(scale).flatten()[head % scale.numel()])
-    return _exact(pool.view(torch.uint8)[cells].view(pool.dtype)) * scale
+        scale = float(exact(scale).flatten()[head % scale.numel()])
+    return stored(pool.detach()[..., head, :], cells) * (1 if scale is None else scale)
 
 
-def _exact(tensor: torch.Tensor) -> torch.Tensor:
+def stored(pool: torch.Tensor, cells: Cells) -> torch.Tensor:
+    """What those cells hold, before any scale."""
+    pool = pool.detach()
+    return exact(pool.view(torch.uint8)[cells].view(pool.dtype) if pool.itemsize == 1 else pool[cells])
+
+
+def exact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().double()

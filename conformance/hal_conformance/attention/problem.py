@@ -1,9 +1,12 @@
 """An attention call with its right answer."""
 
+import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
 
 import hal
 from hal_conformance.attention.oracle import Answer, Options, oracle, spans
@@ -14,33 +17,54 @@ TILE = 64
 TILE_WORK = 3800  # what a tile of queries and keys costs, however little of it is filled
 
 
-class AttentionProblem(Problem):
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        """`parts` make up the arguments of `Backend.chunked_prefill` or `Backend.decode`, with `out` among them."""
+class SoftmaxProblem(Problem):
+    """A call of any kind of attention."""
+
+    def __init__(self, parts: Mapping[str, Any], **classes: Callable[..., object]) -> None:
+        """`parts` make up the arguments of the `Backend` method, with `out` among them."""
         self.inputs = {name: part for name, part in parts.items() if name not in OUTPUTS}
         self.outputs = {name: part for name, part in parts.items() if name in OUTPUTS}
-        self.classes = {"cache": hal.KVCache, "batch": hal.Batch}
+        self.classes = {"batch": hal.Batch, **classes}
         compact = {name: plain(part) for name, part in parts.items()}
-        if isinstance(keys := parts["cache.k"], Spread) and keys.every > 1:
-            compact["batch.page_table"] = compact["batch.page_table"] // keys.every
-        arguments = self.assemble(compact)
-        self._call = q, cache, batch = arguments["q"], arguments["cache"], arguments["batch"]
-        self._options = {f.name: arguments[f.name] for f in dataclasses.fields(Options) if f.name in arguments}
+        if (every := max((part.every for part in parts.values() if isinstance(part, Spread)), default=1)) > 1:
+            compact["batch.page_table"] = compact["batch.page_table"] // every
+        self.arguments = arguments = self.assemble(compact)
+        self.options = {f.name: arguments[f.name] for f in dataclasses.fields(Options) if f.name in arguments}
 
-        table = batch.page_table
-        self.empty = not (len(q) and len(batch) and len(cache.k) and (table is None or table.numel()))
-        group, window = q.shape[1] // cache.kv_heads, self._options.get("window") or 2**62
-        tiles = sum(
-            -(-len(span.queries) * group // TILE) * (min(span.length, window + len(span.queries)) // TILE + 2)
-            for span in spans(len(q), cache, batch)
-        )
-        self.work = TILE_WORK * cache.kv_heads * tiles
+        q, cache, batch = arguments.get("q", arguments.get("q_latent")), arguments["cache"], arguments["batch"]
+        indices = [index for index in (batch.page_table, arguments.get("positions")) if index is not None]
+        self.empty = not (len(q) and len(batch) and cache.pages and all(map(torch.numel, indices)))
+        self.spans = list(spans(len(q), cache, batch))
+
+    @abc.abstractmethod
+    def _ask_oracle(self) -> Answer: ...
 
     @functools.cached_property
     def expected(self) -> Answer:
-        return oracle(*self._call, **self._options)
+        return self._ask_oracle()
+
+    def _work(self, kv_heads: int, group: int) -> int:
+        shard, window = self.arguments["batch"].shard, self.options.get("window") or 2**62
+        keys_per_tile = TILE * (shard.world_size if shard else 1)
+        tiles = sum(
+            -(-len(span.queries) * group // TILE) * (min(span.length, window + len(span.queries)) // keys_per_tile + 2)
+            for span in self.spans
+        )
+        return TILE_WORK * kv_heads * tiles
 
     def check(self, results: Tensors) -> None:
         self.expected.out.compare("out", results["out" if "out" in results else "out.0"])
         if "out.1" in results:
             self.expected.lse.compare("lse", results["out.1"])
+
+
+class AttentionProblem(SoftmaxProblem):
+    """Of `chunked_prefill` or `decode`."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        super().__init__(parts, cache=hal.KVCache)
+        self._call = q, cache, _ = self.arguments["q"], self.arguments["cache"], self.arguments["batch"]
+        self.work = self._work(cache.kv_heads, q.shape[1] // cache.kv_heads)
+
+    def _ask_oracle(self) -> Answer:
+        return oracle(*self._call, **self.options)

@@ -1,40 +1,59 @@
 """Calls for Hypothesis to draw: small, and free to combine whatever does not make a kernel compile anew."""
 
+from typing import Any
+
 import torch
 from hypothesis import strategies as st
 
+import hal
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import peaked, rising, tally
-from hal_conformance.attention.recipe import Recipe
+from hal_conformance.attention.recipe import Recipe, Sequences
 
 LENGTHS = st.integers(0, 70) | st.integers(0, 400) | st.sampled_from([63, 64, 65, 128, 256])
 PAGINGS = st.builds(Unpaged, st.booleans()) | st.builds(
     Paged, st.sampled_from([16, 1, 3, 48, 128]), table_rows=st.booleans(), garbage=st.booleans()
 )
+SINKS = st.sampled_from([None, torch.float32, torch.bfloat16])
+
+
+@st.composite
+def shards(draw: st.DrawFn) -> hal.Shard:
+    world_size = draw(st.integers(2, 5))
+    return hal.Shard(draw(st.integers(0, world_size - 1)), world_size, draw(st.sampled_from([1, 2, 3, 64])))
 
 
 @st.composite
 def recipes(draw: st.DrawFn, base: Recipe, decode: bool) -> Recipe:
-    kv_lens = draw(st.lists(LENGTHS, min_size=1, max_size=5))
     kv_heads, group = draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 3, 7]))
-    most = draw(st.integers(1, 16 // group if decode else 80))
+    return base.but(
+        **draw(sequences(base, 16 // group if decode else 80, decode)),
+        heads=(kv_heads * group, kv_heads),
+        causal=decode or draw(st.booleans()),
+        window=draw(st.none() | st.integers(1, 150)),
+        sinks=draw(SINKS),
+    )
+
+
+@st.composite
+def sequences(draw: st.DrawFn, base: Sequences, most_queries: int, decode: bool) -> dict[str, Any]:
+    """The fields that every kind of attention has. A sharded `base` gets another shard."""
+    kv_lens = draw(st.lists(LENGTHS, min_size=1, max_size=5))
+    most = draw(st.integers(1, most_queries))
     ragged = st.lists(st.integers(0, most) | st.just(1), min_size=len(kv_lens), max_size=len(kv_lens))
     q_lens, padding = draw(st.just(most) | ragged), 0
     if isinstance(q_lens, list):
         padding = most * len(kv_lens) - sum(q_lens) if decode else draw(st.integers(0, 3))
-    return base.but(
-        kv_lens=kv_lens,
-        q_lens=q_lens,
-        padding=padding,
-        pattern=draw(st.sampled_from([peaked, tally, rising])),
-        heads=(kv_heads * group, kv_heads),
-        paging=draw(PAGINGS),
-        indices=draw(st.sampled_from([torch.int32, torch.int64])),
-        hints=draw(st.sampled_from(["host", "maxima", "none"])),
-        scale=draw(st.sampled_from([None, 0.2, torch.tensor(0.07)])),
-        causal=decode or draw(st.booleans()),
-        window=draw(st.none() | st.integers(1, 150)),
-        sinks=draw(st.sampled_from([None, torch.float32, torch.bfloat16])),
-        lse=not draw(st.booleans()),
-        batch_invariant=draw(st.booleans()),
-    )
+    return {
+        "kv_lens": kv_lens,
+        "q_lens": q_lens,
+        "padding": padding,
+        "pattern": draw(st.sampled_from([peaked, tally, rising])),
+        "paging": draw(PAGINGS),
+        "shard": base.shard and draw(shards()),
+        "indices": draw(st.sampled_from([torch.int32, torch.int64])),
+        "hints": draw(st.sampled_from(["host", "maxima", "none"])),
+        "scale": draw(st.sampled_from([None, 0.2, torch.tensor(0.07)])),
+        "lse": not draw(st.booleans()),
+        "batch_invariant": draw(st.booleans()),
+    }

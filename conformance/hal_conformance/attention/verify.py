@@ -1,19 +1,22 @@
 """Whether a result of `chunked_prefill` or `decode` keeps the contract. `bounds` argues the tolerances."""
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import torch
 
 import hal
-from hal_conformance.attention.oracle import oracle
+from hal_conformance.attention.oracle import Answer, oracle
 from hal_conformance.tolerance import expect_form
 
 NO_PART_OF_THE_ANSWER = ("batch_invariant", "return_lse", "kernel", "out")
 
+Result: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
 
 def verify(
-    result: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+    result: Result,
     q: torch.Tensor,
     cache: hal.KVCache,
     batch: hal.Batch,
@@ -27,12 +30,24 @@ def verify(
         rows: Check only these rows of `q`, which spares the CPU a large call.
         options: The keyword arguments of the call.
     """
+    compare(result, functools.partial(oracle, q, cache, batch), q, cache.v.shape[-1], rows, options)
+
+
+def compare(
+    result: Result,
+    oracle: Callable[..., Answer],
+    q: torch.Tensor,
+    value_size: int,
+    rows: Iterable[int] | None,
+    options: dict[str, Any],
+) -> None:
+    """Hold `result` against an oracle that takes the rows and the options."""
     out, lse = result if isinstance(result, tuple | list) else (result, None)
-    expect_form("out", out, (*q.shape[:2], cache.v.shape[-1]), q.dtype)
+    expect_form("out", out, (*q.shape[:2], value_size), q.dtype)
     every = range(len(q))
     chosen = list(every) if rows is None else sorted({every[row] for row in rows})
     options = {name: value for name, value in options.items() if name not in NO_PART_OF_THE_ANSWER}
-    answer = oracle(q, cache, batch, chosen, **options)
+    answer = oracle(chosen, **options)
     answer.out.compare("out", out[chosen], chosen)
     if lse is not None:
         expect_form("lse", lse, q.shape[:2], torch.float32)

@@ -1,0 +1,84 @@
+"""Batches that every kind of attention is tried on. Each function varies a recipe of that kind."""
+
+import itertools
+from typing import TypeVar
+
+import torch
+
+from hal import Shard
+from hal_conformance.attention.paging import Paged, Unpaged
+from hal_conformance.attention.patterns import counting, tally
+from hal_conformance.attention.recipe import Sequences
+
+Kind = TypeVar("Kind", bound=Sequences)
+
+
+def as_decode(recipe: Kind) -> Kind:
+    """The same keys, with one query each."""
+    q_lens = [1] * len(recipe.kv_lens) if "batch.q_starts" in recipe.views else 1
+    return recipe.but(q_lens=q_lens, padding=0)
+
+
+def lengths(base: Kind) -> dict[str, Kind]:
+    """Lengths that must be clamped. `base` has three sequences."""
+    return {
+        "clamped": base.but(kv_lens=[97, 2**31 - 1, 70], paging=Paged(width=6)),
+        "clamped-int64": base.but(
+            kv_lens=[2**32 + 5, 2**31, 70], paging=Paged(width=6), indices=torch.int64, hints="none"
+        ),
+        "clamped-unpaged": base.but(kv_lens=[90, 37, 500], paging=Unpaged(longest=96)),
+        "negative": base.but(kv_lens=[150, -1000, 70], hints="none"),
+        "no-sequences": base.but(kv_lens=[], q_lens=[]),
+    }
+
+
+def shards(base: Kind) -> dict[str, Kind]:
+    """One rank's part of a batch. `base` has three sequences."""
+    base = base.but(shard=Shard(3, 4, 2))
+    return {
+        "interleave-1": base.but(shard=Shard(1, 2)),
+        "interleave-2": base,
+        "interleave-3": base.but(shard=Shard(0, 3, 3), pattern=tally),
+        "interleave-64": base.but(kv_lens=[330, 64, 70], shard=Shard(1, 3, 64)),
+        "one-rank": base.but(shard=Shard(0, 1, 64)),
+        "empty-rank": base.but(kv_lens=[5, 0, 6]),
+        "noncausal": base.but(causal=False),
+        "token-table": base.but(paging=Paged(1, table_rows=True, garbage=True), hints="none"),
+        "unpaged": base.but(paging=Unpaged()),
+        "unpaged-gaps": base.but(paging=Unpaged(gaps=True), indices=torch.int64, hints="none"),
+        "maxima": base.but(hints="maxima"),
+        "longer-than-the-table": base.but(kv_lens=[128, 127, 70], paging=Paged(width=2), hints="none"),
+        "clamped": base.but(kv_lens=[135, 2**31 - 1, -9], paging=Paged(width=2), hints="none"),
+        "clamped-unpaged": base.but(kv_lens=[90, 37, 500], paging=Unpaged(longest=33)),
+        "split": base.but(kv_lens=[9000, 3, 1500], pattern=tally),
+    }
+
+
+def sharded_drafts(base: Kind) -> dict[str, Kind]:
+    """A query's end is counted back from the global length, and only then made local."""
+    base = base.but(kv_lens=[14, 13, 2], q_lens=3, pattern=counting)
+    return {
+        **{f"drafts-rank-{rank}": base.but(shard=Shard(rank, 2)) for rank in range(2)},
+        "drafts-across-runs": base.but(kv_lens=[65, 129, 194], shard=Shard(1, 2, 64)),
+    }
+
+
+def neighbours(alone: Kind, queries: int, decode: bool) -> list[Kind]:
+    """One sequence alone, then first and last among short ones, and then around a longer one."""
+    [keys] = alone.kv_lens
+    alone = alone.but(q_lens=queries, batch_invariant=True)
+    others = 62 if keys > 1000 else 2
+    short = [queries] * others if decode else list(itertools.islice(itertools.cycle([1, 3, 25]), others))
+    return [
+        alone,
+        alone.but(kv_lens=[keys, *range(30, 30 + others), keys], q_lens=[queries, *short, queries], hints="none"),
+        alone.but(kv_lens=[keys, 2 * keys, keys], q_lens=[queries, short[0], queries], hints="maxima"),
+    ]
+
+
+def regrouped(base: Kind) -> list[Kind]:
+    """Batches of one layout, whose 100 rows of queries belong to other sequences each time."""
+    return [
+        base.but(kv_lens=kv_lens, q_lens=q_lens, padding=100 - sum(q_lens), paging=Paged(width=16, pages=32))
+        for q_lens, kv_lens in [([1, 1, 1], [9, 9, 9]), ([0, 100, 0], [0, 250, 5]), ([30, 1, 9], [30, 200, 70])]
+    ]

@@ -1,0 +1,130 @@
+"""A call of latent attention as data, and the making of its tensors from a seed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from hal_conformance.attention.paging import GARBAGE, Paged
+from hal_conformance.attention.patterns import Tokens
+from hal_conformance.attention.recipe import Layout, Placed, Sequences
+from hal_conformance.caches import FP8
+from hal_conformance.mla.layers import Linear
+from hal_conformance.mla.picks import Pick, draw, top
+from hal_conformance.mla.problem import MLAProblem
+from hal_conformance.views import viewed
+
+ONE_SCALE = 0.7
+REAL: dict[str, Any] = {"sizes": (512, 64), "head_sizes": (128, 128)}  # DeepSeek's
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(Sequences):
+    op: Literal["mla_decode", "sparse_mla", "mla_prefill"] = "mla_decode"
+    heads: int = 4
+    sizes: tuple[int, int] = (128, 32)  # Dc and Dr
+    packed: bool = True  # whether the cache is one tensor
+    fp8: Literal["float", "tensor", "ue8m0", "fp32"] | None = None  # one scale in either form, or tiles' in that format
+    fp8_rope: bool = False
+    gain: float = 1.0  # an FP8 latent is stored this many times as large, and its scales undo that
+    # In `sparse_mla`:
+    k: int = 40
+    picks: Sequence[Pick] = (top,)
+    # In `mla_prefill`:
+    head_sizes: tuple[int, int] = (32, 48)  # Dn and Dv
+    layer: Callable[..., object] | None = None
+    coarse: bool = True  # whether 16-bit latents and weights lie on a grid that makes their product exact
+
+    def __call__(self, rng: np.random.Generator) -> MLAProblem:
+        layout = self._lay_out(rng)
+        (latent_size, rope_size), prefill = self.sizes, self.op == "mla_prefill"
+        nope_size, value_size = self.head_sizes if prefill else (latent_size, latent_size)
+        q = torch.full((layout.tokens, self.heads, rope_size + nope_size), math.nan)
+        rows = torch.full((*layout.shape, rope_size + latent_size), self.unused)
+        scales = torch.full((*layout.shape, latent_size // 128), self.unused)
+        positions = torch.zeros(layout.tokens, self.k, dtype=torch.int64)  # a padding row names a real key
+        used = torch.zeros(layout.shape, dtype=torch.bool)
+        for sequence in layout.sequences:
+            own, mine = self._own_rng(rng, sequence), slice(sequence.rows.start, sequence.rows.stop)
+            q[mine], all_rows = self._tokens(own, sequence, q.shape[2])
+            keys, slots = sequence.keys, sequence.slots
+            if self.op == "sparse_mla":
+                positions[mine] = draw(self.picks, own, len(sequence.rows), sequence.length, self.k)
+                named = torch.isin(keys, positions[mine])
+                keys, slots = keys[named], slots[named]
+            rows.flatten(0, -2)[slots], used.view(-1)[slots] = all_rows[keys], True
+            scales.flatten(0, -2)[slots] = self._tile_scales(own, sequence.length)[keys]
+
+        q_rope, q_nope = q.to(self.dtype).split([rope_size, nope_size], -1)
+        parts = self._cache(rows, scales) | layout.batch | self._common_parts(layout.tokens, self.heads, value_size)
+        if self.scale is None:  # no shape gives it
+            parts["scale"] = 1.1 * q.shape[2] ** -0.5
+        if prefill:
+            parts["q"] = torch.cat([q_nope, q_rope], -1)
+            parts["kv_b_proj.weight" if self.layer else "kv_b_proj"] = self._weight().to(self.dtype)
+        else:
+            parts |= {"q_latent": q_nope.contiguous(), "q_rope": q_rope.contiguous()}
+        if self.op == "sparse_mla":
+            parts |= {"positions": positions.to(self.indices), **self._spoil_table(layout, used)}
+        return MLAProblem(viewed(parts, self.views), self.layer or Linear)
+
+    @property
+    def _is_coarse(self) -> bool:
+        return self.coarse and self.op == "mla_prefill" and self.dtype != torch.float32
+
+    def _tokens(self, rng: np.random.Generator, sequence: Placed, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Queries and rows with the rope part first, since patterns steer a score by channel 0."""
+        shapes = (len(sequence.rows), self.heads, size), (sequence.length, 1, sum(self.sizes))
+        q, rows = (torch.from_numpy(rng.standard_normal(shape, np.float32)) for shape in shapes)
+        latents = rows[..., self.sizes[1] :]
+        self.pattern(Tokens(q, rows, latents))
+        if self._is_coarse:
+            latents.mul_(2).round_().div_(2)
+        return q, rows[:, 0]
+
+    def _tile_scales(self, rng: np.random.Generator, length: int) -> torch.Tensor:
+        shape = length, self.sizes[0] // 128
+        exponents = rng.uniform(-1, 0.5, shape) if self.fp8 == "fp32" else rng.integers(-1, 1, shape)
+        return torch.from_numpy(2.0**exponents / self.gain).float()
+
+    def _cache(self, rows: torch.Tensor, tile_scales: torch.Tensor) -> dict[str, Any]:
+        latent_size, rope_size = self.sizes
+        rope, latent = rows.split([rope_size, latent_size], -1)
+        tiled = self.fp8 in ("ue8m0", "fp32")
+        latent = (latent * self.gain).clamp(-448, 448).to(FP8) if self.fp8 else latent.to(self.dtype)
+        rope = rope.to(FP8 if self.fp8_rope else torch.bfloat16 if tiled and self.packed else self.dtype)
+        one = ONE_SCALE / self.gain
+        scale = {"float": one, "tensor": torch.tensor(one)}.get(str(self.fp8))
+        if not self.packed:
+            fields = {
+                "latent": latent.contiguous(),
+                "rope": rope.contiguous(),
+                "scales": tile_scales if tiled else scale,
+            }
+        else:
+            pieces = [part.view(torch.uint8) for part in (latent, tile_scales, rope)] if tiled else [latent, rope]
+            fields = {"packed": torch.cat(pieces, -1), "scales": scale, "latent_size": latent_size}
+            fields["rope_size"] = rope_size
+        return {f"cache.{name}": part for name, part in fields.items()}
+
+    def _weight(self) -> torch.Tensor:
+        """The same in every problem. Each row adds up to 1, so a latent of one value expands to that value."""
+        rng, latent_size = np.random.default_rng(0), self.sizes[0]
+        count = self.heads * sum(self.head_sizes)
+        if not self._is_coarse:
+            weight = torch.from_numpy(rng.standard_normal((count, latent_size), np.float32)) * latent_size**-0.5
+            return weight - weight.mean(1, keepdim=True) + 1 / latent_size
+        surplus = 1 << math.ceil(math.log2(latent_size) / 2)
+        signs = np.resize([1] * surplus + [1, -1] * ((latent_size - surplus) // 2) + [0], latent_size)
+        return torch.from_numpy(rng.permuted(np.tile(signs, (count, 1)), axis=1) / surplus)
+
+    def _spoil_table(self, layout: Layout, used: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Garbage also takes the place of the pages that no position names."""
+        if not isinstance(self.paging, Paged) or not self.paging.garbage:
+            return {}
+        table = layout.batch["batch.page_table"]
+        garbage = torch.from_numpy(np.resize(GARBAGE, table.shape)).to(table.dtype)
+        return {"batch.page_table": table.where(torch.isin(table, used.any(1).nonzero()), garbage)}
