@@ -3,18 +3,22 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+npu_venv=$root/.venv-npu
+simulator=$root/tests/npu/simulator
 
 # The versions that the project is developed with. The package itself accepts a range.
 torch=torch==2.13.0
 triton=triton==3.6.0
 cute_dsl=("nvidia-cutlass-dsl[cu13]==4.8.0" quack-kernels==0.6.5)
+torch_npu=torch-npu==2.13.0
 
-# Runs the function NAME, unless it has succeeded since the requirements last changed.
+# once NAME [VENV [FILES]]: runs that function, unless it has succeeded since the requirements or FILES last changed.
 once() {
-  local stamp=$venv/.$1 state
-  state=$(cd "$root" && { pwd; cat pyproject.toml requirements-dev.txt scripts/setup.sh; } | cksum)
+  local where=${2:-$venv} state
+  local stamp=$where/.$1
+  state=$(cd "$root" && { pwd; cat pyproject.toml requirements-dev.txt scripts/setup.sh "${@:3}"; } | cksum)
   if [[ ! -f $stamp || $(<"$stamp") != "$state" ]]; then
-    echo "Setting up $venv: ${1//_/ }" >&2
+    echo "Setting up $where: ${1//_/ }" >&2
     "$1" >&2
     echo "$state" >"$stamp"
   fi
@@ -48,6 +52,26 @@ install_compilers() {
 
 install_tools() {
   pip_install "$torch" --requirement "$root/requirements-dev.txt"
+}
+
+# torch-npu breaks `import torch` where there is no CANN, so it gets an environment of its own. That one sees the
+# packages of .venv too, which spares a second copy of torch.
+install_simulator() {
+  if ! can_simulate_npu; then
+    echo "The simulated NPU needs Linux, gcc, and in $venv a CPU build of torch, as torch-npu does."
+    exit 1
+  fi
+  local packages='import sysconfig; print(sysconfig.get_path("purelib"))' shared
+  shared=$("$venv/bin/python" -c "$packages")
+  "$venv/bin/python" -m venv --without-pip "$npu_venv"
+  echo "import site; site.addsitedir('$shared')" >"$("$npu_venv/bin/python" -c "$packages")/shared.pth"
+  "$npu_venv/bin/python" -m pip install --disable-pip-version-check "$torch" "$torch_npu"
+  "$npu_venv/bin/python" "$simulator/ascend_simulator/build.py" "$npu_venv/cann"
+}
+
+can_simulate_npu() {
+  [[ $(uname) == Linux ]] && command -v gcc >/dev/null &&
+    "$venv/bin/python" -c 'import sys, torch; sys.exit(bool(torch.version.cuda or torch.version.hip))'
 }
 
 has_gpu() {

@@ -40,7 +40,7 @@ def general_cases(name: str, sample: Builder, larger: Builder | None = None) -> 
 
 def values(trial: Trial, problems: Sequence[Problem]) -> None:
     """The result is right. Where calls are quick and races likely, a second call agrees."""
-    reruns(trial, problems, times=0 if trial.device.where.type == "cpu" else 1)
+    reruns(trial, problems, times=0 if trial.device.where.type == "cpu" or _is_simulated(trial) else 1)
 
 
 def reruns(trial: Trial, problems: Sequence[Problem], times: int = 20) -> None:
@@ -48,7 +48,7 @@ def reruns(trial: Trial, problems: Sequence[Problem], times: int = 20) -> None:
         stage = trial.stage(problem)
         first = stage.run()
         with _under("reruns"):
-            for _ in range(min(times, 1) if trial.interpreted else times):
+            for _ in range(min(times, 1) if trial.interpreted or _is_simulated(trial) else times):
                 stage.launch()
                 stage.expect_again(stage.collect(), first)
 
@@ -71,7 +71,13 @@ def autograd(trial: Trial, problems: Sequence[Problem]) -> None:
 
 
 def no_host_sync(trial: Trial, problems: Sequence[Problem]) -> None:
-    """The call returns while earlier work still holds its stream."""
+    """The call returns while earlier work still holds its stream. Some runtimes report a sync themselves."""
+    if (forbidding := trial.device.forbidding_syncs()) is not None:
+        stage = trial.stage(problems[0])
+        with forbidding:
+            stage.launch()
+        stage.verify()
+        return
     trial.device.stall(0)
     stage = trial.stage(problems[0])
     stage.run()
@@ -90,6 +96,7 @@ def no_host_sync(trial: Trial, problems: Sequence[Problem]) -> None:
 
 def current_stream(trial: Trial, problems: Sequence[Problem]) -> None:
     """The inputs arrive late on a side stream, so work on any other stream runs too early."""
+    _needs_real_streams(trial)
     side = trial.device.new_stream()
     stage, late = map(trial.stage, problems)
     stage.run()
@@ -103,6 +110,7 @@ def current_stream(trial: Trial, problems: Sequence[Problem]) -> None:
 
 def two_streams(trial: Trial, problems: Sequence[Problem], launches: int = 50) -> None:
     """Each stream alternates between two of the four problems, with no sync, and gets the serial results."""
+    _needs_real_streams(trial)
     streams = [trial.device.new_stream() for _ in range(2)]
     stages, firsts = _run_serially(trial, problems)
     results: list[list[Tensors]] = [[] for _ in stages]
@@ -129,7 +137,7 @@ def threads(trial: Trial, problems: Sequence[Problem], launches: int = 10) -> No
         with contextlib.suppress(NotRun):
             stream = trial.device.new_stream()
         with stream():
-            return [stage.launch_afresh() for _ in range(launches)]
+            return [stage.launch_afresh() for _ in range(2 if _is_simulated(trial) else launches)]
 
     with ThreadPoolExecutor(len(stages)) as pool:
         _expect_serial_results("threads", trial, stages, firsts, list(pool.map(work, stages)))
@@ -229,6 +237,15 @@ def bounded_memory(trial: Trial, problems: Sequence[Problem]) -> None:
     allowed = SMALL_WORKSPACE + OUTPUT_COPIES * stage.problem.written_bytes
     if used > allowed:
         raise Violation("bounded memory", f"expected at most {allowed} temporary bytes, got {used}")
+
+
+def _is_simulated(trial: Trial) -> bool:
+    return trial.backend.platform.execution == "simulated"
+
+
+def _needs_real_streams(trial: Trial) -> None:
+    if _is_simulated(trial):
+        raise NotRun("a simulated device does all work at once, whatever its stream")
 
 
 def _needs_graph_safety(trial: Trial) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
 
 from hal_conformance.outcome import NotRun
+from hal_conformance.violation import Violation
 
 Stream: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 """Makes a stream the current one, for the length of a `with` block."""
@@ -28,6 +29,10 @@ class Device:
     def stall(self, milliseconds: int) -> Callable[[], bool]:
         """Keep the current stream busy for about that long. The result tells whether it still is."""
         raise self._lacks("streams")
+
+    def forbidding_syncs(self) -> contextlib.AbstractContextManager[None] | None:
+        """A block in which the host's waiting for the device is a `Violation`, if the runtime can report that."""
+        return None
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Record `work` in a graph. The result replays it."""
@@ -57,44 +62,85 @@ class Cpu(Device):
         return max(itertools.accumulate(changes, initial=0))
 
 
-class Cuda(Device):
-    CYCLES_PER_MILLISECOND = 2_000_000
+class Accelerator(Device):
+    """A device whose module in torch is modelled on `torch.cuda`."""
+
+    GRAPH: str  # the name of that module's class of graphs
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._module = torch.get_device_module(where)
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.where)
+        self._module.synchronize(self.where)
 
     def new_stream(self) -> Stream:
-        stream = torch.cuda.Stream(self.where)
-        return lambda: torch.cuda.stream(stream)
+        stream = self._module.Stream(self.where)
+        return lambda: self._module.stream(stream)
 
     def stall(self, milliseconds: int) -> Callable[[], bool]:
-        torch.cuda._sleep(milliseconds * self.CYCLES_PER_MILLISECOND)
-        over = torch.cuda.current_stream().record_event()
+        self._occupy(milliseconds)
+        over = self._module.current_stream().record_event()
         return lambda: not over.query()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.where)
+        graph, stream = getattr(self._module, self.GRAPH)(), self._module.Stream(self.where)
         # The outer context restores the stream, which `graph` does not do after a failed capture.
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+        with self._module.stream(stream), self._module.graph(graph, stream=stream):
             work()
-        return graph.replay
+        replay: Callable[[], None] = graph.replay
+        return replay
 
     def sibling(self) -> Device:
-        if torch.cuda.device_count() < 2:
+        if (count := self._module.device_count()) < 2:
             return super().sibling()
-        return Cuda(torch.device("cuda", (torch.cuda.current_device() + 1) % torch.cuda.device_count()))
+        return type(self)(torch.device(self.where.type, (self._module.current_device() + 1) % count))
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
-        torch.cuda.reset_peak_memory_stats(self.where)
-        before = torch.cuda.memory_stats(self.where)["requested_bytes.all.current"]
+        self._module.reset_peak_memory_stats(self.where)
+        before = self._module.memory_stats(self.where)["requested_bytes.all.current"]
         work()
-        return int(torch.cuda.memory_stats(self.where)["requested_bytes.all.peak"] - before)
+        return int(self._module.memory_stats(self.where)["requested_bytes.all.peak"] - before)
 
     def release(self) -> None:
-        if torch.cuda.memory_reserved(self.where) > 2 << 30:
+        if self._module.memory_reserved(self.where) > 2 << 30:
             with contextlib.suppress(RuntimeError):  # a kernel may have left the device unusable
-                torch.cuda.empty_cache()
+                self._module.empty_cache()
+
+    def _occupy(self, milliseconds: int) -> None:
+        raise NotImplementedError
+
+
+class Cuda(Accelerator):
+    GRAPH = "CUDAGraph"
+    CYCLES_PER_MILLISECOND = 2_000_000
+
+    def _occupy(self, milliseconds: int) -> None:
+        torch.cuda._sleep(milliseconds * self.CYCLES_PER_MILLISECOND)
+
+
+class Npu(Accelerator):
+    GRAPH = "NPUGraph"
+    BUSY_SIZE = 5120  # a product of two such matrices is 0.27 TFLOP, about a millisecond's worth
+
+    @contextlib.contextmanager
+    def forbidding_syncs(self) -> Iterator[None]:
+        before = self._module.get_sync_debug_mode()
+        self._module.set_sync_debug_mode("error")
+        try:
+            yield
+        except RuntimeError as error:
+            if "synchronizing" in str(error):
+                raise Violation("no host sync", "the call waited for the device") from error
+            raise
+        finally:
+            self._module.set_sync_debug_mode(before)
+
+    def _occupy(self, milliseconds: int) -> None:
+        zeros, product = torch.zeros(2, self.BUSY_SIZE, self.BUSY_SIZE, dtype=torch.float16, device=self.where)
+        for _ in range(milliseconds):
+            torch.mm(zeros, zeros, out=product)
 
 
 def device_for(where: torch.device) -> Device:
-    return {"cpu": Cpu, "cuda": Cuda}.get(where.type, Device)(where)
+    return {"cpu": Cpu, "cuda": Cuda, "npu": Npu}.get(where.type, Device)(where)

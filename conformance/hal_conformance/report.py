@@ -56,6 +56,8 @@ class Report:
         for column in table.columns:
             column.overflow = "fold"  # a narrow terminal must not cut a name short
         self._console.print(table)
+        for caveat in self._plan.caveats:
+            self._say(caveat, "yellow")
 
     def _add(self, entry: Entry, outcome: Outcome) -> None:
         reasons = self._reasons[entry[:4]][outcome.status]

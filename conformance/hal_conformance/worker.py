@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     entries: list[Entry]
     omissions: list[str]
     broken_plugins: int
+    caveats: tuple[str, ...] = ()  # about the backends that run
 
 
 class Relay:
@@ -71,7 +72,7 @@ def work(selection: Selection, pipe: "Connection[object, object]", scratch: str)
     except CannotRun as error:
         pipe.send(CannotRun("\n".join([str(error), *omitted])))
         return
-    pipe.send(Plan([_entry(job) for job in jobs], omitted, len(registry.failures)))
+    pipe.send(Plan([_entry(job) for job in jobs], omitted, len(registry.failures), _caveats(jobs)))
 
     package = Path(__file__).parent
     isolation = [f"--config-file={os.devnull}", f"--rootdir={package}", f"--confcutdir={package}", "--noconftest"]
@@ -82,6 +83,15 @@ def work(selection: Selection, pipe: "Connection[object, object]", scratch: str)
 def _entry(job: Job) -> Entry:
     target = job.target
     return Entry(target.backend.name, target.op, target.name, target.ran_on, job.case.name, bool(target.slow_start))
+
+
+def _caveats(jobs: list[Job]) -> tuple[str, ...]:
+    platforms = {job.target.backend.name: job.target.backend.platform for job in jobs}
+    return tuple(
+        f"backend {name}: {'' if platform.execution == 'native' else f'{platform.execution}; '}{platform.caveat}"
+        for name, platform in platforms.items()
+        if platform.caveat
+    )
 
 
 def _usable(job: Job) -> bool:

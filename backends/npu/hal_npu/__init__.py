@@ -1,8 +1,50 @@
-"""The Ascend backend."""
+"""The Ascend backend. Its kernels `aclnn` call the vendor's fused ones, and `vanilla` is the reference on the NPU.
+
+Importing it does not import torch-npu.
+"""
 
 import hal
+import hal_reference
+from hal_npu import graphs, platform
+from hal_npu.attention import chunked_prefill, decode
+from hal_npu.indexer import indexer_topk
+from hal_npu.merge import merge_attention
+from hal_npu.mla import mla_decode, sparse_mla
+from hal_npu.mla_prefill import mla_prefill
+from hal_npu.warmup import warmup
+from hal_npu.writes import write_indexer, write_kv, write_mla
+
+HAL_CONTRACT = 1
+
+__all__ = [
+    "chunked_prefill",
+    "decode",
+    "hal_backend",
+    "indexer_topk",
+    "merge_attention",
+    "mla_decode",
+    "mla_prefill",
+    "sparse_mla",
+    "warmup",
+    "write_indexer",
+    "write_kv",
+    "write_mla",
+]
+
+globals().update(hal_reference.borrow(backend="npu", name="vanilla", preference=hal.Preference.PORTABLE))
 
 
 @hal.hookimpl
 def hal_backend() -> hal.Platform:
-    return hal.Platform(name="npu", device_type="npu", missing=lambda: ["not written yet"])
+    return hal.Platform(
+        name="npu",
+        device_type="npu",
+        missing=platform.missing,
+        device_name=platform.device_name,
+        is_capturing=platform.is_capturing,
+        capture=graphs.capture,
+        page_size=128,
+        mla_page_size=128,
+        packs_mla_cache=False,
+        caveat="not yet run on Ascend hardware",
+    )

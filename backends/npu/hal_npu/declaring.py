@@ -1,0 +1,64 @@
+"""What every `aclnn` kernel declares, and the limits that several of them share."""
+
+import functools
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import torch
+
+import hal
+from hal_npu import platform
+
+HALVES = (torch.float16, torch.bfloat16)
+
+Function = Callable[[Any], None]
+
+
+def aclnn(op: str, *, chips: Sequence[str] = ("A2", "A3", "A5"), **declaration: Any) -> Callable[[Function], Function]:
+    """As `hal.kernel`. The function runs in inference mode, and with its tensors' device as the current one."""
+
+    def requires(device: torch.device) -> Iterator[str]:
+        if platform.family() not in chips:
+            yield f"needs a chip of the family {' or '.join(chips)}, got {platform.family()}"
+
+    def declare(function: Function) -> Function:
+        @functools.wraps(function)
+        def guarded(call: Any) -> None:
+            with torch.inference_mode(), platform.npu().device(call.device):
+                function(call)
+
+        defaults: dict[str, Any] = {"preference": hal.Preference.TUNED, "graph_safe": True}
+        return hal.kernel(op, backend="npu", name="aclnn", requires=requires, **defaults | declaration)(guarded)
+
+    return declare
+
+
+def needs(what: str, value: object, allowed: Container[Any], words: str) -> Iterator[str]:
+    if value not in allowed:
+        yield f"needs {what} {words}, got {value}"
+
+
+def needs_at_most(what: str, value: int, most: int) -> Iterator[str]:
+    if value > most:
+        yield f"needs at most {most} {what}, got {value}"
+
+
+def needs_half(tensor: torch.Tensor) -> Iterator[str]:
+    yield from needs("the dtype", tensor.dtype, HALVES, "fp16 or bf16")
+
+
+def needs_pages(page_size: int) -> Iterator[str]:
+    yield from needs("a page size", page_size, range(16, 1025, 16), "that is a multiple of 16 up to 1024")
+
+
+def needs_contiguous(**parts: torch.Tensor) -> Iterator[str]:
+    """For the engine's caches and states, which are never copied."""
+    for name, part in parts.items():
+        if not part.is_contiguous():
+            yield f"needs a contiguous {name}, got strides {part.stride()} for {list(part.shape)}"
+
+
+def needs_whole_or_one_query(batch: hal.Batch, tokens: int, decode: bool = False) -> Iterator[str]:
+    """The causal masks count a rank's keys as if they were consecutive, which is right for the last query alone."""
+    if batch.is_sharded and (tokens >= 2 * len(batch) or not (decode or batch.q_starts is None)):
+        yield "needs one query per sequence for a causal mask on a sharded batch"

@@ -1,0 +1,87 @@
+"""MLA in its absorbed form, dense and sparse. Both kernels need the latents and the rope parts in two tensors."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.nn.functional import pad
+
+import hal
+from hal_npu import fused, platform, sequences
+from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous, needs_half, needs_pages
+
+
+def _limits(call: hal.MLACall) -> Iterator[str]:
+    cache = call.cache
+    yield from needs("a latent and a rope part", (cache.latent_size, cache.rope_size), [(512, 64)], "of 512 and 64")
+    yield from needs_at_most("heads", call.out.shape[1], 128)
+    yield from needs_contiguous(**{"cache.latent": cache.latent, "cache.rope": cache.rope})
+
+
+def _queries(call: hal.MLACall, any_heads: bool = False) -> dict[str, torch.Tensor]:
+    """With heads of zeros up to a power of two."""
+    heads = call.out.shape[1]
+    more = 0 if any_heads else fused.mla_heads(heads) - heads
+    parts = {"query": call.q_latent, "query_rope": call.q_rope}
+    return {name: (pad(part, (0, 0, 0, more)) if more else part).contiguous() for name, part in parts.items()}
+
+
+def _keys(cache: hal.MLACache, head_axis: int) -> dict[str, torch.Tensor]:
+    latent = cache.latent.unsqueeze(head_axis)
+    return {"key": latent, "value": latent, "key_rope": cache.rope.unsqueeze(head_axis)}
+
+
+def _declines_dense(call: hal.MLACall) -> Iterator[str]:
+    yield from fused.paged_limits(call)
+    yield from _limits(call)
+
+
+@aclnn(
+    "mla_decode", options=["table_rows", "shard", "noncausal", "lse"], declines=_declines_dense, needs_host_lengths=True
+)
+def mla_decode(call: hal.MLACall) -> None:
+    out, lse = fused.attend_paged(call, _queries(call), _keys(call.cache, head_axis=1), kv_heads=1)
+    fused.store(call, out, lse)
+
+
+def _declines_sparse(call: hal.MLACall) -> Iterator[str]:
+    yield from needs_half(call.out)
+    if call.cache.is_paged:
+        yield from needs_pages(call.cache.page_size)
+    yield from _limits(call)
+    if call.sinks is not None and platform.family() != "A5":
+        yield f"needs a chip of the family A5 for sinks, got {platform.family()}"
+
+
+@aclnn("sparse_mla", options=["table_rows", "shard", "sinks"], declines=_declines_sparse)
+def sparse_mla(call: hal.MLACall) -> None:
+    assert call.positions is not None
+    batch, (tokens, heads, _) = call.batch, call.out.shape
+    layout = sequences.on_device(batch, call.cache, tokens, batch.reach(call.cache))
+    positions = call.positions if batch.shard is None else batch.shard.to_local(call.positions)
+    positions = _valid_first(positions, (positions >= 0) & (positions < layout.kv_lens[layout.owners, None]))
+    out, _, _ = torch.ops.npu.npu_sparse_flash_attention(
+        **_queries(call, any_heads=platform.family() == "A5"),
+        **_keys(call.cache, head_axis=2),
+        sparse_indices=positions[:, None],
+        scale_value=call.scale,
+        block_table=layout.table,
+        actual_seq_lengths_query=layout.q_ends,
+        actual_seq_lengths_kv=layout.kv_lens,
+        sparse_block_size=1,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=0,  # no causal mask
+        attention_mode=2,  # absorbed
+        sinks=None if call.sinks is None else call.sinks.float().contiguous(),
+    )
+    call.out.copy_(
+        out[:, :heads].masked_fill_(positions[:, :1, None] < 0, 0)
+    )  # the kernel may leave such a row as it is
+
+
+def _valid_first(positions: torch.Tensor, is_valid: torch.Tensor) -> torch.Tensor:
+    """Contiguous int32: each row's valid positions in their order, and then -1."""
+    tokens, k = positions.shape
+    columns = (is_valid.cumsum(1) - 1).masked_fill_(~is_valid, k)  # one more column takes the others
+    packed = positions.new_full((tokens, k + 1), -1, dtype=torch.int32).scatter_(1, columns, positions.int())
+    return packed[:, :k].contiguous()

@@ -1,0 +1,51 @@
+"""What this machine offers the Ascend backend: torch-npu, CANN and a chip."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# By the numbers of `torch.npu.get_soc_version`.
+FAMILIES = {"310P": range(200, 206), "A2": range(220, 226), "A3": range(250, 256), "A5": range(260, 261)}
+
+
+@functools.cache
+def npu() -> Any:
+    """`torch.npu`, which exists once torch-npu is imported."""
+    return importlib.import_module("torch_npu").npu
+
+
+@functools.cache
+def family() -> str:
+    """A machine's chips are all of one family. Asking starts a device context."""
+    version = npu().get_soc_version()
+    return next((name for name, versions in FAMILIES.items() if version in versions), f"SoC version {version}")
+
+
+def is_capturing() -> bool:
+    return bool(npu().is_current_stream_capturing())
+
+
+def device_name(device: torch.device) -> str:
+    return str(npu().get_device_name(device))
+
+
+def missing() -> Iterator[str]:
+    if importlib.util.find_spec("torch_npu") is None:
+        yield "needs torch-npu: install the `npu` extra of kernel-hal, beside a CPU build of torch"
+    elif (error := _import_error()) is not None:
+        yield f"torch-npu does not load, as happens without CANN: install CANN and source its set_env.sh ({error})"
+    elif npu().device_count() == 0:
+        yield "no NPU is visible: check the Ascend driver and ASCEND_RT_VISIBLE_DEVICES"
+
+
+@functools.cache
+def _import_error() -> str | None:
+    try:
+        npu()
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+    return None

@@ -1,0 +1,32 @@
+"""Labels hal's backend as simulated, and fails each of its calls that syncs, copies or reaches an aclop operator."""
+
+import dataclasses
+import functools
+import os
+
+import hal
+import hal_npu
+from ascend_simulator import runtime
+from hal import checking
+from hal.ops.catalogue import OPERATIONS
+
+
+def start():
+    platform = dataclasses.replace(hal_npu.hal_backend(), execution="simulated")
+    hal_npu.hal_backend = hal.hookimpl(lambda: platform)
+    for op in OPERATIONS:
+        setattr(hal.Backend, op, _audited(getattr(hal.Backend, op)))
+
+
+def _audited(method):
+    @functools.wraps(method)
+    def call(backend, *args, **kwargs):
+        with runtime.tracing() as trace:
+            result = method(backend, *args, **kwargs)
+        may_sync = checking.active.get() or os.environ.get("HAL_CHECK")
+        if (found := runtime.uncapturable(trace)) and not may_sync:
+            before = trace[: trace.index(found[0])][-3:]
+            raise AssertionError(f"{method.__name__} reached {found[0]}, after {before}")
+        return result
+
+    return call

@@ -1,0 +1,122 @@
+/* The parts of CANN's runtime that do something here. `build.py` adds every other symbol that torch-npu may ask for.
+
+Device memory is host memory, and a kernel only leaves its name in the trace: Python supplies the numbers. */
+
+#include <stdlib.h>
+#include <string.h>
+
+#define ERROR 500000
+
+/* The names of this thread's launches, copies and syncs, since they were last drained. */
+static __thread char trace[1 << 16];
+static __thread size_t used;
+
+static int note(const char *name) {
+  size_t size = strlen(name);
+  if (used + size + 2 > sizeof trace) return ERROR;
+  memcpy(trace + used, name, size);
+  trace[used + size] = ' ';
+  used += size + 1;
+  return 0;
+}
+
+const char *drain(void) {
+  trace[used] = 0;
+  used = 0;
+  return trace;
+}
+
+/* Graphs, events and syncs are Python's to model. It answers with an error code, and leaves the reason in `message`. */
+int (*handler)(const char *name, void *first, void *second, void *third);
+char message[1024];
+
+#define HANDLED(name) \
+  int name(void *first, void *second, void *third) { return handler ? handler(#name, first, second, third) : 0; }
+#define SYNC(name) \
+  int name(void) { return note(#name) ? ERROR : handler ? handler("synchronize", 0, 0, 0) : 0; }
+
+HANDLED(aclmdlRICaptureBegin)
+HANDLED(aclmdlRICaptureEnd)
+HANDLED(aclmdlRICaptureTaskGrpBegin)
+HANDLED(aclmdlRICaptureTaskGrpEnd)
+HANDLED(aclmdlRICaptureTaskUpdateBegin)
+HANDLED(aclmdlRICaptureTaskUpdateEnd)
+HANDLED(aclmdlRIExecuteAsync)
+HANDLED(aclmdlRIDestroy)
+HANDLED(aclrtRecordEvent)
+HANDLED(aclrtResetEvent)
+HANDLED(aclrtStreamWaitEvent)
+SYNC(aclrtSynchronizeDevice)
+SYNC(aclrtSynchronizeDeviceWithTimeout)
+SYNC(aclrtSynchronizeEvent)
+SYNC(aclrtSynchronizeStream)
+SYNC(aclrtSynchronizeStreamWithTimeout)
+
+const char *aclGetRecentErrMsg(void) { return message; }
+
+/* The stream that is being captured, and its graph. */
+void *capturing_stream, *capturing_graph;
+
+int aclmdlRICaptureGetInfo(void *stream, int *status, void **graph) {
+  *status = capturing_stream && stream == capturing_stream;
+  if (graph) *graph = capturing_graph;
+  return 0;
+}
+
+/* One device. */
+const char *aclrtGetSocName(void) { return getenv("SIMULATED_SOC"); }
+int aclrtGetDeviceCount(int *count) { *count = 1; return 0; }
+int aclrtGetDevice(int *device) { *device = 0; return 0; }
+int aclrtGetMemInfo(int kind, size_t *free, size_t *total) { *free = *total = 64UL << 30; return 0; }
+size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
+int aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; } /* no JIT compilation */
+int aclrtQueryEventStatus(void *event, int *status) { *status = 1; return 0; }        /* all work is done at once */
+
+/* Memory. */
+static int allocate(void **memory, size_t size) { return posix_memalign(memory, 512, size + 512) ? 207001 : 0; }
+int aclrtMalloc(void **memory, size_t size) { return allocate(memory, size); }
+int aclrtMallocAlign32(void **memory, size_t size) { return allocate(memory, size); }
+int aclrtMallocHost(void **memory, size_t size) { return allocate(memory, size); }
+int aclrtMallocHostWithCfg(void **memory, size_t size) { return allocate(memory, size); }
+int aclrtFree(void *memory) { free(memory); return 0; }
+int aclrtFreeHost(void *memory) { free(memory); return 0; }
+
+#define COPY(name) \
+  int name(void *to, size_t room, void *from, size_t size) { memmove(to, from, size); return note(#name); }
+
+COPY(aclrtMemcpy)
+COPY(aclrtMemcpyAsync)
+COPY(aclrtMemcpyAsyncWithCondition)
+
+/* Handles, which need only differ. */
+static void *handle(void) {
+  static size_t last;
+  return (void *)__atomic_add_fetch(&last, 8, __ATOMIC_RELAXED);
+}
+
+int aclrtCreateStream(void **stream) { *stream = handle(); return 0; }
+int aclrtCreateStreamWithConfig(void **stream) { *stream = handle(); return 0; }
+int aclrtCreateEventWithFlag(void **event) { *event = handle(); return 0; }
+int aclrtCreateEventExWithFlag(void **event) { *event = handle(); return 0; }
+int aclrtGetCurrentContext(void **context) { *context = (void *)1; return 0; }
+
+/* A result whose shape depends on values, as that of `nonzero` does, is as large as it can be until Python computes it. */
+long *aclCreateTensor(const long *shape, size_t axes) {
+  long *tensor = malloc((axes + 1) * sizeof *tensor);
+  tensor[0] = axes;
+  memcpy(tensor + 1, shape, axes * sizeof *shape);
+  return tensor;
+}
+
+int aclDestroyTensor(long *tensor) { free(tensor); return 0; }
+
+int aclGetViewShape(const long *tensor, long **shape, size_t *axes) {
+  *axes = tensor[0];
+  *shape = memcpy(malloc((*axes + 1) * sizeof **shape), tensor + 1, *axes * sizeof **shape);
+  return 0;
+}
+
+/* What `build.py` defines the rest with. */
+#define LAUNCHES(name) int name(void) { return note(#name); }
+#define CREATES(name) void *name(void) { return handle(); }
+#define SUCCEEDS(name) long name(void) { return 0; }

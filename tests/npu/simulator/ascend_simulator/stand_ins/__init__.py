@@ -1,0 +1,39 @@
+"""The fused kernels, on the CPU, as the vendor's documents describe them. They share no code with hal.
+
+Each raises `Refused` where a call breaks a documented limit, as torch-npu's host code checks few of them. Where the
+documents leave a result open, it is the most awkward one: NaN for a row without keys, and a tie for the later key.
+"""
+
+import functools
+import inspect
+
+from ascend_simulator.stand_ins import attention, indexer, merge, recurrent, scatter, sparse
+from ascend_simulator.stand_ins.limits import Refused
+
+BY_NAME = {
+    "npu_attention_update": merge.attention_update,
+    "npu_fused_infer_attention_score_v2": attention.fused_infer_attention_score_v2,
+    "npu_lightning_indexer": indexer.lightning_indexer,
+    "npu_recurrent_gated_delta_rule": recurrent.recurrent_gated_delta_rule,
+    "npu_scatter_nd_update_": scatter.scatter_nd_update_,
+    "npu_scatter_pa_kv_cache": scatter.scatter_pa_kv_cache,
+    "npu_sparse_flash_attention": sparse.sparse_flash_attention,
+}
+
+
+@functools.cache
+def find(operator):
+    """Its stand-in, with the defaults of the operator's own schema. An argument that it lacks must keep its default."""
+    name, parameters = operator.overloadpacket.__name__, operator._schema.arguments
+    if name not in BY_NAME:
+        raise NotImplementedError(f"{name} has no stand-in")
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
+    known = inspect.signature(BY_NAME[name]).parameters
+
+    def stand_in(*args, workspace=None, out=None, **kwargs):
+        given = dict(zip(defaults, args, strict=False)) | kwargs
+        if unknown := sorted(given.keys() - known.keys()):
+            raise Refused(f"{unknown} are not simulated")
+        return BY_NAME[name](**{key: given.get(key, defaults[key]) for key in known})
+
+    return stand_in

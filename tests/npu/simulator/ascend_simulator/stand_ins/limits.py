@@ -1,0 +1,61 @@
+"""Limits that several kernels have."""
+
+import itertools
+import os
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
+SOCS = {"Ascend910B": "A2", "Ascend910_93": "A3", "Ascend950": "A5", "Ascend310P": "310P"}
+
+
+class Refused(RuntimeError):
+    """A call that the vendor's documents rule out."""
+
+
+def need(condition, limit):
+    if not condition:
+        raise Refused(limit)
+
+
+def chip():
+    return next(family for prefix, family in SOCS.items() if os.environ["SIMULATED_SOC"].startswith(prefix))
+
+
+def runs_on(*families):
+    need(chip() in families, f"the chip must be one of {families}")
+
+
+def tensors(dtypes, **named):
+    """Those that are given are contiguous, and have one and the same of these dtypes."""
+    given = {name: tensor for name, tensor in named.items() if tensor is not None}
+    for name, tensor in given.items():
+        need(tensor.is_contiguous(), f"{name} must be contiguous")
+        need(tensor.dtype in dtypes, f"{name} must have a dtype among {dtypes}")
+    need(len({tensor.dtype for tensor in given.values()}) <= 1, f"{list(given)} must have one dtype")
+
+
+def block_size(size):
+    need(size % 16 == 0 and 0 < size <= 1024, "the block size must be a multiple of 16, at most 1024")
+
+
+def spans(totals, tokens, name):
+    """Each sequence's rows, from running totals without a leading 0."""
+    pairs = list(itertools.pairwise([0, *totals]))
+    need(all(start <= end for start, end in pairs), f"{name} must be running totals")
+    need(totals and totals[-1] == tokens, f"{name} must end at T")
+    return [slice(start, end) for start, end in pairs]
+
+
+def blocks_of(block_table, lengths, sequences, blocks, size):
+    """Each sequence's blocks. The kernels do not check their ids, and would read any memory."""
+    need(block_table is not None, "block_table must be given")
+    tensors([torch.int32], block_table=block_table)
+    need(block_table.ndim == 2 and len(block_table) == len(lengths) == sequences, "the batch sizes must agree")
+    need(min(lengths) >= 0, "a length must not be negative")
+    need(max(lengths) <= block_table.shape[1] * size, "block_table must reach as far as the longest sequence")
+    rows = [row[: -(-length // size)].long() for row, length in zip(block_table, lengths, strict=True)]
+    used = torch.cat(rows)
+    need(((used >= 0) & (used < blocks)).all(), "a block id must lie in the cache")
+    return rows
