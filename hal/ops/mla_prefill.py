@@ -102,6 +102,22 @@ def _value_size(q: torch.Tensor, cache: MLACache, kv_b_proj: torch.Tensor | Laye
     return kv_b_proj.shape[0] // q.shape[1] - (q.shape[2] - cache.rope_size)
 
 
+def check_projection(q: torch.Tensor, cache: MLACache, kv_b_proj: torch.Tensor | Layer) -> int:
+    """That it fits the queries and the cache. Returns Dv."""
+    mla.check_queries("q", q, cache)
+    _, heads, size = q.shape
+    if size <= cache.rope_size:
+        raise InvalidInput(f"q must be wider than the cache's {cache.rope_size} rope channels, got {size}")
+    if not isinstance(kv_b_proj, Layer):
+        check_tensor("kv_b_proj", kv_b_proj, (q.dtype,), q.device)
+        check_shape("kv_b_proj", kv_b_proj, "H * (Dn + Dv)", "Dc")
+    rows, columns = kv_b_proj.shape
+    if rows % heads or _value_size(q, cache, kv_b_proj) < 1 or columns != cache.latent_size:
+        wanted = f"[{heads} * ({size - cache.rope_size} + Dv), {cache.latent_size}]"
+        raise InvalidInput(f"kv_b_proj must have shape {wanted} for these heads and this cache, got {[rows, columns]}")
+    return _value_size(q, cache, kv_b_proj)
+
+
 def _validate(
     q: torch.Tensor,
     cache: MLACache,
@@ -114,22 +130,12 @@ def _validate(
     return_lse: bool,
     out: Any,
 ) -> None:
-    mla.check_queries("q", q, cache)
-    _, heads, size = q.shape
-    if size <= cache.rope_size:
-        raise InvalidInput(f"q must be wider than the cache's {cache.rope_size} rope channels, got {size}")
-    if not isinstance(kv_b_proj, Layer):
-        check_tensor("kv_b_proj", kv_b_proj, (q.dtype,), q.device)
-        check_shape("kv_b_proj", kv_b_proj, "H * (Dn + Dv)", "Dc")
-    rows, columns = kv_b_proj.shape
-    if rows % heads or _value_size(q, cache, kv_b_proj) < 1 or columns != cache.latent_size:
-        wanted = f"[{heads} * ({size - cache.rope_size} + Dv), {cache.latent_size}]"
-        raise InvalidInput(f"kv_b_proj must have shape {wanted} for these heads and this cache, got {[rows, columns]}")
+    value_size = check_projection(q, cache, kv_b_proj)
     sequences.check_batch(q, cache, batch)
     check_scale("scale", scale, q.device)
     flag("causal", causal)
     flag("batch_invariant", batch_invariant)
-    sequences.check_attention_outputs(q, _value_size(q, cache, kv_b_proj), return_lse, out)
+    sequences.check_attention_outputs(q, value_size, return_lse, out)
 
 
 def _assemble(

@@ -5,124 +5,76 @@ launches both kernels, and each picks its own sequences on the device.
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
-
-import torch
 
 import hal
 from hal_cuda import platform
-from hal_cuda.attention import tiling
-from hal_cuda.attention.problem import Form, Problem, describe
-from hal_cuda.jit.launch import Int32, Specialization, launcher
+from hal_cuda.attention import tiling, ways
+from hal_cuda.attention.problem import Bias, Form, Problem, allows_vectors, is_unusual, pages, rows, scale
+from hal_cuda.attention.sequences import UNBOUNDED, describe_sequences, matrix
+from hal_cuda.jit.launch import Int32, divisor, vector
 
-OPTIONS = (
-    "unpaged",
-    "table_rows",
-    "fp8",
-    "tensor_scale",
-    "noncausal",
-    "window",
-    "softcap",
-    "alibi_slopes",
-    "sinks",
-    "lse",
-)
+OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "tensor_scale", "lse")
+OPTIONS_OF_SCORES = ("noncausal", "window", "softcap", "alibi_slopes", "sinks")
 MAX_HEAD_SIZE = 256
 
 # A sequence has few queries if it has at most this many rows per cache head: in a ragged batch, and in a decode.
 RAGGED_ROWS, DECODE_ROWS = 16, 256
 
-JOIN_ROWS, JOIN_PARTS = 4, 16  # rows that are joined side by side, and parts that are added in one step
 
-Step = Callable[[Problem], None]
-Compiler = Callable[[Specialization], Callable[..., None]]
-
-
-class Parts(NamedTuple):
-    """Scratch memory between `by_keys` and `join`."""
-
-    sums: torch.Tensor
-    cuts: torch.Tensor  # per share, of a sequence that starts there and is cut: first query, queries, later parts
-    rows: Int32  # per part; 0 if no sequence may be cut
+def _is_biased(call: hal.AttentionCall) -> bool:
+    return call.softcap is not None or call.alibi_slopes is not None or is_unusual(call.scale)
 
 
-def plan(call: hal.AttentionCall, gpu: platform.Gpu, compiler: Compiler) -> list[Step]:
-    """The launches for all calls like this one."""
-    problem, form = describe(call), Form.of(call, gpu.arch)
-    each, few = problem.each, max(1, RAGGED_ROWS // problem.group.value)
-    some_many, some_few = (True, True) if call.batch.q_starts is not None else (each > few, each <= few)
-    # With `batch_invariant`, a sequence's way and tiles must follow from its own length alone.
-    if call.op == "decode" and each * problem.group.value <= DECODE_ROWS and not call.batch_invariant:
-        unverified = call.batch.q_starts is not None and call.batch.host_q_lens is None
-        few, some_many, some_few = max(each, 1), unverified, True
-    ways = [way for way, needed in [(_by_queries, some_many), (_by_keys, some_few)] if needed]
-    return [way(call, problem, form, few, gpu, compiler) for way in ways]
-
-
-def _by_queries(
-    call: hal.AttentionCall, problem: Problem, form: Form, few: int, gpu: platform.Gpu, compiler: Compiler
-) -> Step:
-    from hal_cuda.attention.triton_by_queries import by_queries
-
-    tiles = tiling.for_many_queries(form, call.q.dtype, gpu)
-    constants = {"M": tiles.rows, "N": tiles.keys, **form.constants()}
-    launch = compiler(Specialization.of(by_queries, [problem, Int32(few)], constants, tiles.warps, tiles.stages))
-    grid = (problem.tokens * problem.group.value // tiles.rows + problem.sequences) * problem.kv_heads, 1, 1
-    return lambda problem: launch(grid, problem, few)
-
-
-def _by_keys(
-    call: hal.AttentionCall, problem: Problem, form: Form, few: int, gpu: platform.Gpu, compiler: Compiler
-) -> Step:
-    from hal_cuda.attention.triton_by_keys import by_keys, join
-
-    tiles = tiling.for_few_queries(form, call.q.dtype, gpu, few * problem.group.value)
-    lanes = problem.kv_heads * math.ceil(few * problem.group.value / tiles.rows)
-    rows = min(few * problem.group.value, tiles.rows)
-    floats = 2 * lanes * rows * (form.value_width + 4)  # per share
-    most = min(tiling.RESIDENT * gpu.multiprocessors // lanes, call.workspace_bytes // (4 * floats + 12))
-    shares = _shares(max(1, most), problem.sequences)
-    if call.batch_invariant or shares == 1:
-        rows = floats = 0
-    device = call.device
-
-    def allocate() -> Parts:
-        sums = torch.empty(max(1, shares * floats), dtype=torch.float32, device=device)
-        return Parts(sums, torch.empty(3 * shares, dtype=torch.int32, device=device), Int32(rows))
-
-    overlap = {"OVERLAP": gpu.arch >= 90}
-    constants = {"M": tiles.rows, "N": tiles.keys, **form.constants(), **overlap}
-    split = compiler(
-        Specialization.of(by_keys, [problem, Int32(few), allocate()], constants, tiles.warps, tiles.stages)
+def _describe(call: hal.AttentionCall) -> Problem:
+    cache, (tokens, heads, _) = call.cache, call.q.shape
+    k, v = cache.paged()
+    behind = UNBOUNDED if call.window is None else call.window - 1
+    return Problem(
+        batch=describe_sequences(call.batch, cache, tokens),
+        kv_heads=Int32(cache.kv_heads),
+        group=divisor(heads // cache.kv_heads),
+        q=rows(call.q),
+        k=pages(k),
+        v=pages(v),
+        out=rows(call.out),
+        lse=matrix(call.lse),
+        scale=scale(call.scale),
+        k_scale=scale(cache.k_scale),
+        v_scale=scale(cache.v_scale),
+        sinks=vector(call.sinks),
+        ahead=Int32(0 if call.causal else behind),
+        behind=Int32(behind),
+        bias=Bias(call.softcap or 0.0, vector(call.alibi_slopes)) if _is_biased(call) else (),
     )
-    constants = {"M": tiles.rows, "PARTS": JOIN_PARTS, "DV": form.value_size, "ALIGNED": form.aligned, **overlap}
-    finish = compiler(Specialization.of(join, [problem, allocate()], constants))
-
-    def step(problem: Problem) -> None:
-        parts = allocate()
-        split((lanes, 1, shares), problem, few, parts)
-        finish((lanes, JOIN_ROWS, shares), problem, parts)
-
-    return step
-
-
-def _shares(most: int, sequences: int) -> int:
-    """Sequences of equal length are cut least if their number and that of the shares divide one another.
-
-    That is worth leaving a tenth of the programs out, as the rest still saturate the memory.
-    """
-    near = range(most, math.ceil(0.9 * most) - 1, -1)
-    return next((shares for shares in near if max(shares, sequences) % min(shares, sequences) == 0), most)
 
 
 def _specialize(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
-    gpu = platform.gpu(call.device)
-    steps = plan(call, gpu, functools.partial(launcher, device=call.device))
+    problem, cache, gpu = _describe(call), call.cache, platform.gpu(call.device)
+    form = Form(
+        key_size=cache.k.shape[-1],
+        value_size=cache.v.shape[-1],
+        aligned=allows_vectors([call.q, call.out], [*cache.paged()]),
+        biased=_is_biased(call),
+        fp8=cache.is_fp8,
+        native_fp8=cache.is_fp8 and gpu.arch >= 89,
+    )
+    each, group = problem.batch.each, problem.group.value
+    few = max(1, RAGGED_ROWS // group)
+    some_many, some_few = (True, True) if call.batch.q_starts is not None else (each > few, each <= few)
+    # With `batch_invariant`, a sequence's way and tiles must follow from its own length alone.
+    if call.op == "decode" and each * group <= DECODE_ROWS and not call.batch_invariant:
+        unverified = call.batch.q_starts is not None and call.batch.host_q_lens is None
+        few, some_many, some_few = max(each, 1), unverified, True
+    steps = []
+    if some_many:
+        steps.append(ways.by_queries(problem, form, tiling.for_many_queries(form, call.q.dtype, gpu), few))
+    if some_few:
+        tiles = tiling.for_few_queries(form, call.q.dtype, gpu, few * group)
+        steps.append(ways.by_keys(problem, form, tiles, few, call.workspace_bytes, not call.batch_invariant))
 
     def run(call: hal.AttentionCall) -> None:
-        problem = describe(call)
+        problem = _describe(call)
         for step in steps:
             step(problem)
 
@@ -138,7 +90,7 @@ _declare = functools.partial(
     hal.kernel,
     backend="cuda",
     name="triton",
-    options=OPTIONS,
+    options=(*OPTIONS, *OPTIONS_OF_SCORES),
     requires=platform.needs_triton,
     declines=_declines,
     specializes=True,

@@ -11,25 +11,27 @@ same pages at about the same time.
 import triton
 import triton.language as tl
 
-from hal_cuda.attention.triton_sequences import locate, query_start, unpack, visible
-from hal_cuda.attention.triton_tile import NEVER, attend, finish, finite, write
-from hal_cuda.jit.language import await_previous_kernel, padded, spread, steps
+from hal_cuda.attention.triton_keys import visible
+from hal_cuda.attention.triton_results import fill_padding, finish, load_part, save_part
+from hal_cuda.attention.triton_sequences import locate
+from hal_cuda.attention.triton_tile import attend, finite, make_tile, no_sums
+from hal_cuda.jit.language import await_previous_kernel, steps
 
 SEARCH = tl.constexpr(128)  # sequences looked at in one step
 
 
 @triton.jit
-def _cost(p: tl.tuple, count: tl.tensor, keys: tl.tensor, few: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Of sequences with that many queries and keys, in blocks."""
-    low, high = visible(p, keys - count, keys - 1, keys)
+def _cost(p: tl.tuple, count: tl.tensor, length: tl.tensor, few: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Of sequences with that many queries and that length, in blocks."""
+    low, high = visible(p, length - count, length - 1, length)
     blocks = tl.where(high > low, (high - 1) // N + 1 - low // N, 1)  # one without keys needs an owner too
     return tl.where((count > 0) & (count <= few), blocks, 0)
 
 
 @triton.jit
 def _work(p: tl.tuple, b: tl.tensor, few: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    _, count, keys, _ = locate(p, b)
-    return _cost(p, count, keys, few, N)
+    _, count, length, _ = locate(p.batch, b)
+    return _cost(p, count, length, few, N)
 
 
 @triton.jit
@@ -50,13 +52,13 @@ def _find_share(p: tl.tuple, few: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor
     ends = tl.cumsum(_work(p, tl.arange(0, SEARCH), few, N))
     passed = tl.max(ends)
     total = passed
-    for start in steps(SEARCH, p.sequences, SEARCH):
+    for start in steps(SEARCH, p.batch.size, SEARCH):
         total += tl.sum(_work(p, start + tl.arange(0, SEARCH), few, N))
     shares = tl.minimum(tl.num_programs(2), tl.maximum(total, 1))
     begin, end = _boundary(tl.program_id(2), shares, total), _boundary(tl.program_id(2) + 1, shares, total)
 
     b, at, start = tl.sum((ends <= begin).to(tl.int32)), tl.max(tl.where(ends <= begin, ends, 0)), zero + SEARCH
-    while (passed <= begin) & (start < p.sequences):
+    while (passed <= begin) & (start < p.batch.size):
         ends = passed + tl.cumsum(_work(p, start + tl.arange(0, SEARCH), few, N))
         b, at = b + tl.sum((ends <= begin).to(tl.int32)), tl.max(tl.where(ends <= begin, ends, at))
         passed, start = tl.max(ends), start + SEARCH
@@ -65,18 +67,23 @@ def _find_share(p: tl.tuple, few: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor
 
 @triton.jit
 def _tile(p: tl.tuple, sequence: tl.tuple, rows: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
-    """This lane's cache head, and those of its rows in a sequence, as `attend` takes them."""
-    first, count, keys = sequence
+    """This lane's cache head, and those of its rows in a sequence."""
     lane, kv_heads = tl.program_id(0).to(tl.uint32), p.kv_heads.to(tl.uint32)
     kv_head = (lane % kv_heads).to(tl.int32)
-    queries, heads = unpack(p, (lane // kv_heads).to(tl.int32) * M + rows, kv_head)
-    return kv_head, (first + queries, heads, keys - count + queries, queries < count)
+    return kv_head, make_tile(p, sequence, (lane // kv_heads).to(tl.int32) * M + rows, kv_head)
 
 
 @triton.jit
-def _cells(parts: tl.tuple, part: tl.tensor, rows: tl.tensor, DV: tl.constexpr) -> tl.tensor:
-    """This lane's rows of a part: the values, top and weight. Share s has the parts 2s and 2s + 1, for its two ends."""
-    return parts.sums + ((part * tl.num_programs(0) + tl.program_id(0)) * parts.rows + rows) * (padded(DV) + 4)
+def _part_rows(parts: tl.tuple, part: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """This lane's rows of a part. Share s has the parts 2s and 2s + 1, for its two ends."""
+    return (part * tl.num_programs(0) + tl.program_id(0)) * parts.rows + rows
+
+
+@triton.jit
+def _record(parts: tl.tuple, slot: tl.tensor, cut: tl.tuple) -> None:
+    if tl.program_id(0) == 0:
+        for field in tl.static_range(len(cut)):
+            tl.store(parts.cuts + len(cut) * slot + field, cut[field])
 
 
 @triton.jit
@@ -86,98 +93,80 @@ def by_keys(
     parts: tl.tuple,
     M: tl.constexpr,
     N: tl.constexpr,
-    DK: tl.constexpr,
-    DV: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    BIASED: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
+    F: tl.constexpr,
+    ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Takes the sequences with at most `few` queries. With no rows for parts, each stays whole, where it starts."""
     await_previous_kernel(OVERLAP)
     shares, total, begin, end, b, at = _find_share(p, few, N)
     share, may_cut = tl.program_id(2), parts.rows > 0
-    zero = tl.full((), 0, tl.int32)
-    cut_first, cut_count, later_parts = zero, zero, zero
+    zero = tl.zeros_like(b)
+    cut = zero, zero, zero, zero
     while (begin < end) & (at < end):
-        first, count, keys, home = locate(p, b)
-        work = _cost(p, count, keys, few, N)
+        first, count, length, home = locate(p.batch, b)
+        work = _cost(p, count, length, few, N)
         started, goes_on = at < begin, may_cut & (at + work > end)
         if (work > 0) & (may_cut | ~started):
-            low, high = visible(p, keys - count, keys - 1, keys)
-            plain = visible(p, keys - 1, keys - count, keys)
+            low, high = visible(p, length - count, length - 1, length)
+            plain_low, plain_high = visible(p, length - 1, length - count, length)
             origin = at - low // N  # where the sequence's block 0 would lie
             high = tl.where(goes_on, (end - origin) * N, high)
             low = tl.where(started, tl.maximum((begin - origin) * N, low), low)
 
             rows = tl.arange(0, M)
-            kv_head, tile = _tile(p, (first, count, keys), rows, M)
-            sums = attend(p, home, kv_head, tile, low, high, plain, N, DK, DV, ALIGNED, BIASED, NATIVE_FP8, ONCE=True)
+            kv_head, tile = _tile(p, (first, count, length), rows, M)
+            bounds = low, high, plain_low, plain_high
+            sums = attend(p, home, kv_head, tile, no_sums(M, F), bounds, N, F, ONCE)
             if started | goes_on:
-                cells = _cells(parts, 2 * share + tl.where(started, 0, 1), rows, DV)
-                tl.store(spread(cells, 1, padded(DV), True), sums[0], mask=tile[3][:, None])
-                tl.store(cells + padded(DV), sums[1], mask=tile[3])
-                tl.store(cells + padded(DV) + 1, sums[2], mask=tile[3])
+                save_part(parts.sums, _part_rows(parts, 2 * share + tl.where(started, 0, 1), rows), tile[3], sums, F)
             else:
-                finish(p, kv_head, tile, sums, DV, ALIGNED)
+                finish(p, kv_head, tile, sums, 0, F)
             if goes_on & ~started:
-                cut_first, cut_count, later_parts = first, count, _owner(at + work - 1, shares, total) - share
+                cut = first, count, share, _owner(at + work - 1, shares, total) - share
+            if (parts.by_sequence != 0) & ~started:
+                _record(parts, b, cut)
         at += work
         b += 1
-    if tl.program_id(0) == 0:
-        tl.store(parts.cuts + 3 * share, cut_first)
-        tl.store(parts.cuts + 3 * share + 1, cut_count)
-        tl.store(parts.cuts + 3 * share + 2, later_parts)
+    if parts.by_sequence == 0:
+        _record(parts, share, cut)
 
 
 @triton.jit
 def join(
     p: tl.tuple,
+    few: tl.tensor,
     parts: tl.tuple,
     M: tl.constexpr,
     PARTS: tl.constexpr,
-    DV: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    F: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Finishes the sequence that starts in this share and was cut, a row at a time. Also fills the padding."""
+    """Finishes the sequence in one slot of `parts.cuts`, a run of channels of a row at a time. Also fills the padding."""
+    slot = tl.program_id(2)
+    _, queries, _, _ = locate(p.batch, slot)  # `by_keys` has waited for whatever wrote this
     await_previous_kernel(OVERLAP)
-    share = tl.program_id(2)
-    cut = parts.cuts + 3 * share
-    first, count, later_parts = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
-    for row in steps(tl.program_id(1), tl.where(later_parts > 0, parts.rows, 0), tl.num_programs(1)):
+    first, count, share, later_parts = [tl.load(parts.cuts + 4 * slot + field) for field in (0, 1, 2, 3)]
+    is_cut = (later_parts > 0) & ((parts.by_sequence == 0) | ((queries > 0) & (queries <= few)))  # or it has no record
+    for piece in steps(tl.program_id(1), tl.where(is_cut, parts.rows * F.value_runs, 0), tl.num_programs(1)):
+        row, channel = piece // F.value_runs, piece % F.value_runs * F.value_run
         kv_head, tile = _tile(p, (first, count, count), row + tl.arange(0, 1), M)
-        total = tl.zeros((PARTS, padded(DV)), tl.float32)
-        top, weight = tl.full((PARTS,), NEVER, tl.float32), tl.zeros((PARTS,), tl.float32)
+        totals, top, weight = no_sums(PARTS, F)
+        total = totals[0]
         for start in steps(0, later_parts + 1, PARTS):
             index = start + tl.arange(0, PARTS)
-            there = (index <= later_parts) & tile[3]
-            cells = _cells(parts, 2 * (share + index) + tl.where(index == 0, 1, 0), row, DV)
-            totals = tl.load(spread(cells, 1, padded(DV), True), mask=there[:, None], other=0.0)
-            tops = tl.load(cells + padded(DV), mask=there, other=NEVER)
-            weights = tl.load(cells + padded(DV) + 1, mask=there, other=0.0)
+            rows = _part_rows(parts, 2 * (share + index) + tl.where(index == 0, 1, 0), row)
+            runs, tops, weights = load_part(parts.sums, rows, (index <= later_parts) & tile[3], channel, 1, F)
             new_top = tl.maximum(top, tops)
             shrink, shrinks = tl.exp2(top - finite(new_top)), tl.exp2(tops - finite(new_top))
-            total = total * shrink[:, None] + totals * shrinks[:, None]
+            total = total * shrink[:, None] + runs[0] * shrinks[:, None]
             top, weight = new_top, weight * shrink + weights * shrinks
         shrink = tl.exp2(top - finite(tl.max(top)))
         sums = (
-            tl.sum(total * shrink[:, None], 0, True),
+            (tl.sum(total * shrink[:, None], 0, True),),
             tl.max(top, 0, keep_dims=True),
             tl.sum(weight * shrink, 0, True),
         )
-        finish(p, kv_head, tile, sums, DV, ALIGNED)
-    if p.q_starts.kind != 0:
-        _fill_padding(p, DV, ALIGNED)
-
-
-@triton.jit
-def _fill_padding(p: tl.tuple, DV: tl.constexpr, ALIGNED: tl.constexpr) -> None:
-    ROWS: tl.constexpr = 4
-    first, heads = query_start(p, p.sequences), p.kv_heads * p.group.value
-    count = (p.tokens - first) * heads
-    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    for start in steps(program * ROWS, count, tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2) * ROWS):
-        rows = start + tl.arange(0, ROWS)
-        zeros, never = tl.zeros((ROWS, padded(DV)), tl.float32), tl.full((ROWS,), NEVER, tl.float32)
-        write(p, first + rows // heads, rows % heads, rows < count, zeros, never, DV, ALIGNED)
+        finish(p, kv_head, tile, sums, channel, F)
+    if p.batch.q_starts.kind != 0:
+        fill_padding(p, F)

@@ -1,19 +1,15 @@
-"""Where a sequence's queries lie, and which keys they see. `p` is a `problem.Problem` in all device code.
+"""Where a sequence's queries and keys lie. `batch` is a `sequences.Sequences`.
 
-The heads that share a cache head are packed into rows: row r of a sequence is its query `r // group`, in head
-`r % group` of that group.
+Lengths and positions are global. A key is named by its index among those of its sequence that this rank holds, which
+without a shard is its position.
 """
 
 import triton
 import triton.language as tl
 
-from hal_cuda.jit.language import divide, read_index
+from hal_cuda.jit.language import divide, offset, read_index, steps
 
-
-@triton.jit
-def _read_start(p: tl.tuple, b: tl.tensor) -> tl.tensor:
-    b = tl.minimum(b, p.sequences)
-    return read_index(p.q_starts, b, b >= 0, b * p.each)
+SEARCH = tl.constexpr(256)  # sequences looked at in one step
 
 
 @triton.jit
@@ -22,40 +18,104 @@ def _within(x: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def query_start(p: tl.tuple, b: tl.tensor) -> tl.tensor:
+def keys_before(shard: tl.tuple, positions: tl.tensor) -> tl.tensor:
+    """How many of this rank's keys stand before each of `positions`, which are at least 0."""
+    rounds = divide(positions, shard.round)
+    return rounds * shard.run.value + _within(positions - rounds * shard.round.value - shard.first, shard.run.value)
+
+
+@triton.jit
+def key_at(shard: tl.tuple, positions: tl.tensor) -> tl.tensor:
+    """The keys at `positions`, which are at least 0. Another rank's is -1."""
+    rounds = divide(positions, shard.round)
+    place = positions - rounds * shard.round.value - shard.first
+    return tl.where((place >= 0) & (place < shard.run.value), rounds * shard.run.value + place, -1)
+
+
+@triton.jit
+def position_of(shard: tl.tuple, keys: tl.tensor) -> tl.tensor:
+    """As int64. The keys are at least 0."""
+    return offset(divide(keys, shard.run), shard.round.value - shard.run.value) + keys + shard.first
+
+
+@triton.jit
+def _read_start(batch: tl.tuple, b: tl.tensor) -> tl.tensor:
+    b = tl.minimum(b, batch.size)
+    return read_index(batch.q_starts, b, b >= 0, b * batch.each)
+
+
+@triton.jit
+def query_start(batch: tl.tuple, b: tl.tensor) -> tl.tensor:
     """Where the queries of the sequences `b` start; from the last one on, where the padding does."""
-    return _within(_read_start(p, b), p.tokens)
+    return _within(_read_start(batch, b), batch.tokens)
 
 
 @triton.jit
-def locate(p: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of the sequences `b`: the first query, the numbers of queries and of keys, and the home of the keys.
+def sequence_of(batch: tl.tuple, token: tl.tensor) -> tl.tensor:
+    """Of one query. A row of padding gives the sequence past the last."""
+    if batch.q_starts.kind == 0:
+        b = token // batch.each
+    else:
+        b = tl.full((), 0, tl.int32)
+        for start in steps(0, batch.size, SEARCH):
+            others = start + tl.arange(0, SEARCH)
+            b += tl.sum(((others < batch.size) & (query_start(batch, others + 1) <= token)).to(tl.int32))
+    return b
 
-    That is a row of the table, or else a first token. A sequence past the last, or with no such home, has no keys.
+
+@triton.jit
+def _first_tile(batch: tl.tuple, b: tl.tensor, rows_per_query: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    return (query_start(batch, b).to(tl.int64) * rows_per_query // M).to(tl.int32) + b
+
+
+@triton.jit
+def find_tile(
+    batch: tl.tuple, index: tl.tensor, rows_per_query: tl.tensor, M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence of one of `T * rows_per_query // M + B` tiles of M rows, and its first row in that sequence.
+
+    The host does not know the lengths, so it launches one tile per sequence more than the queries could fill. Sequence
+    b owns those from `q_starts[b] * rows_per_query // M + b` on, which is always enough, and needs no running sum to
+    find. A spare tile's row is below 0 or past the sequence's last.
     """
-    real = b < p.sequences
+    b = tl.full((), -1, tl.int32)
+    for start in steps(0, batch.size, SEARCH):
+        others = start + tl.arange(0, SEARCH)
+        b += tl.sum(((others < batch.size) & (_first_tile(batch, others, rows_per_query, M) <= index)).to(tl.int32))
+    b = tl.maximum(b, 0)
+    return b, (index - _first_tile(batch, b, rows_per_query, M)) * M
+
+
+@triton.jit
+def locate(batch: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the sequences `b`: the first query, the number of queries, the length, and the home of the keys.
+
+    That is a row of the table, or else a first token. One with no such home has no keys, and one past the last has no
+    queries either.
+    """
+    real = b < batch.size
     # All four loads are under way before the first is needed.
-    first, stop = _read_start(p, b), _read_start(p, b + 1)
-    keys, home = read_index(p.kv_lens, b, real, 0), read_index(p.homes, b, real, b)
-    first, stop = _within(first, p.tokens), _within(stop, p.tokens)
-    room = tl.where(p.table.address != 0, p.reach, p.reach - home)
-    return (
-        first,
-        tl.maximum(stop - first, 0),
-        tl.where((home >= 0) & (home < p.home_count), _within(keys, room), 0),
-        home,
-    )
+    first, stop = _read_start(batch, b), _read_start(batch, b + 1)
+    length, home = read_index(batch.kv_lens, b, real, batch.reach), read_index(batch.homes, b, real, b)
+    first, stop = _within(first, batch.tokens), _within(stop, batch.tokens)
+    room = tl.where(batch.table.address != 0, batch.reach, batch.reach - home)
+    length = _within(length.to(tl.int64), position_of(batch.shard, room)).to(tl.int32)
+    return first, tl.maximum(stop - first, 0), tl.where(real & (home >= 0) & (home < batch.home_count), length, 0), home
 
 
 @triton.jit
-def visible(p: tl.tuple, first: tl.tensor, last: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The range of keys that some query at the positions `first` to `last` sees; with the two swapped, that all see."""
-    low = tl.maximum(first, p.behind) - p.behind  # in this order, an unbounded window does not overflow
-    return low, tl.maximum(tl.minimum(last, keys - 1 - p.ahead) + p.ahead + 1, low)
+def table_row(batch: tl.tuple, home: tl.tensor) -> tl.tensor:
+    return (batch.table.address + home.to(tl.int64) * batch.table.row).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def unpack(p: tl.tuple, rows: tl.tensor, kv_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's query within its sequence, and its head."""
-    queries = divide(rows, p.group)
-    return queries, rows + (kv_head - queries) * p.group.value
+def pages_of(batch: tl.tuple, home: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The pages of the `wanted` keys of one sequence. Without a table, each key is a page."""
+    cells = table_row(batch, home) + offset(divide(keys, batch.page_size), batch.table.column >> 2)
+    return tl.load(cells, mask=wanted & (batch.table.address != 0), other=home + keys)
+
+
+@triton.jit
+def places_of(batch: tl.tuple, keys: tl.tensor) -> tl.tensor:
+    """Where the keys lie in their pages."""
+    return keys - divide(keys, batch.page_size) * batch.page_size.value

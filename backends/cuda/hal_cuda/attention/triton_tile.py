@@ -1,4 +1,8 @@
-"""Attention from one tile of queries to a range of keys, by an online softmax. Both kernels are made of this.
+"""Attention from one tile of queries to a range of keys, by an online softmax. All kernels are made of this.
+
+The heads that share a cache head are packed into rows: row r of a sequence is its query `r // group`, in head
+`r % group` of that group. A `tile` has each row's token, head and position, and whether it is real. Its `sums` are each
+row's weighted sum of values, top score and sum of weights. Wide rows are held as a tuple of runs of channels.
 
 Scores are kept in base 2. Blocks of keys start at multiples of N, so that the batch cannot change the order of sums.
 """
@@ -7,138 +11,28 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from hal_cuda.attention.triton_sequences import visible
-from hal_cuda.jit.language import (
-    INTERPRETED,
-    divide,
-    dot,
-    narrow,
-    padded,
-    read_float,
-    spread,
-    steps,
-    widen_fp8,
-)
+from hal_cuda.attention.triton_keys import cells_of, load, look_ahead, open_source, read, visible
+from hal_cuda.attention.triton_sequences import position_of
+from hal_cuda.jit.language import INTERPRETED, divide, dot, narrow, padded, read_float, steps
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NEVER = tl.constexpr(-float("inf"))
 
 
 @triton.jit
-def _load(
-    rows: tl.tensor, stride: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNED: tl.constexpr, ONCE: tl.constexpr
-) -> tl.tensor:
-    """Whatever is masked reads as 0, so a NaN in an unused cell never meets a weight."""
-    mask = mask[:, None]
-    if padded(SIZE) != SIZE:
-        mask &= (tl.arange(0, padded(SIZE)) < SIZE)[None, :]
-    return tl.load(
-        spread(rows, stride, padded(SIZE), ALIGNED), mask=mask, other=0.0, eviction_policy="evict_first" if ONCE else ""
-    )
+def make_tile(p: tl.tuple, sequence: tl.tuple, rows: tl.tensor, kv_head: tl.tensor) -> tl.tuple:
+    """Those rows of a sequence, which is given as its first query, their number and its length."""
+    first, count, length = sequence
+    queries = divide(rows, p.group)
+    return first + queries, rows + (kv_head - queries) * p.group.value, length - count + queries, queries < count
 
 
 @triton.jit
-def _read(
-    cache: tl.tuple,
-    kv_head: tl.tensor,
-    pages: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    dtype: tl.constexpr,
-    SIZE: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    ONCE: tl.constexpr,
-) -> tl.tensor:
-    """A block of keys or of values, without their scale."""
-    page, token = cache.page, cache.token
-    if ALIGNED:  # then both fit 32 bits, and a product takes one instruction instead of four
-        page, token = page.to(tl.uint32), token.to(tl.uint32)
-    rows = pages.to(tl.uint32).to(tl.int64) * page.to(tl.int64) + offsets.to(tl.uint32).to(tl.int64) * token.to(
-        tl.int64
-    )
-    block = _load(cache.pointer + kv_head.to(tl.int64) * cache.head + rows, cache.channel, mask, SIZE, ALIGNED, ONCE)
-    return widen_fp8(block, dtype, NATIVE_FP8) if block.dtype == tl.uint8 else block
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    return 1 - 2 / (tl.exp(2 * tl.minimum(x, 40.0)) + 1) if INTERPRETED else libdevice.tanh(x)
-
-
-@triton.jit
-def _pages(
-    p: tl.tuple, table: tl.tensor, first: tl.tensor, keys: tl.tensor, low: tl.tensor, high: tl.tensor
-) -> tl.tensor:
-    """The pages of those `keys` that lie in `[low, high)`. Without a table, each key is a page, from `first` on."""
-    paged = p.table.address != 0
-    cells = table + divide(keys, p.page_size).to(tl.uint32).to(tl.int64) * (p.table.column >> 2).to(tl.uint32).to(
-        tl.int64
-    )
-    return tl.load(cells, mask=paged & (keys >= low) & (keys < high), other=first + keys)
-
-
-@triton.jit
-def attend(
-    p: tl.tuple,
-    home: tl.tensor,
-    kv_head: tl.tensor,
-    tile: tl.tuple,
-    low: tl.tensor,
-    high: tl.tensor,
-    plain: tl.tuple,
-    N: tl.constexpr,
-    DK: tl.constexpr,
-    DV: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    BIASED: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    ONCE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Over the keys `[low, high)` of a sequence: each row's weighted sum of values, top score and sum of weights.
-
-    `tile` has each row's token, head and position, and whether it is real. Every row sees the range `plain`, which
-    needs no mask. `ONCE` says that no later tile will want the keys, so L2 need not keep them.
-    """
-    tokens, heads, positions, real = tile
-    table = (p.table.address + home.to(tl.int64) * p.table.row).to(tl.pointer_type(tl.int32))
-    # Pages are looked up one block ahead by hand. Left to Triton, the lookup would take half of the pipeline's stages.
-    next_pages = _pages(p, table, home, low // N * N + tl.arange(0, N), low, high)
-
-    q = p.q.pointer + tokens.to(tl.int64) * p.q.token + heads.to(tl.int64) * p.q.head
-    q = _load(q, p.q.channel, real, DK, ALIGNED, False)
-    scale = p.scale * read_float(p.scales, kv_head, 1.0) * p.k.scale * read_float(p.k.scales, kv_head, 1.0)
-    if BIASED:
-        slopes = read_float(p.slopes, heads, 0.0)
-    factor = LOG2_E if BIASED else scale * LOG2_E  # above 0, so it can wait for the multiply-add before exp2
-
-    total = tl.zeros((q.shape[0], padded(DV)), tl.float32)
-    top = tl.full((q.shape[0],), NEVER, tl.float32)
-    weight = tl.zeros((q.shape[0],), tl.float32)
-    for block in steps(low // N, tl.where(high > low, (high - 1) // N + 1, 0)):
-        keys = block * N + tl.arange(0, N)
-        wanted = (keys >= low) & (keys < high)
-        pages, offsets = next_pages, keys - divide(keys, p.page_size) * p.page_size.value
-        next_pages = _pages(p, table, home, keys + N, low, high)
-        k = _read(p.k, kv_head, pages, offsets, wanted, q.dtype, DK, ALIGNED, NATIVE_FP8, ONCE)
-        v = _read(p.v, kv_head, pages, offsets, wanted, q.dtype, DV, ALIGNED, NATIVE_FP8, ONCE)
-
-        scores = dot(q, tl.trans(k))
-        if BIASED:
-            scores *= scale
-            if p.softcap > 0:
-                scores = p.softcap * _tanh(scores * (1 / p.softcap))
-            scores += slopes[:, None] * (keys[None, :] - positions[:, None]).to(tl.float32)
-        if (block * N < tl.maximum(plain[0], low)) | (block * N > tl.minimum(plain[1], high) - N):
-            first, stop = visible(p, positions, positions, high)
-            first, stop, columns = tl.maximum(first, low) - block * N, stop - block * N, tl.arange(0, N)[None, :]
-            scores = tl.where((columns >= first[:, None]) & (columns < stop[:, None]), scores, NEVER)
-
-        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-        shrink, weights = tl.exp2(top - finite(new_top)), tl.exp2(scores * factor - finite(new_top)[:, None])
-        top, weight = new_top, weight * shrink + tl.sum(weights, 1)
-        total = dot(narrow(weights, q.dtype), v, total * shrink[:, None])
-    return total, top, weight
+def no_sums(M: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+    totals = ()
+    for _ in tl.static_range(tl.constexpr(F.value_runs)):
+        totals += (tl.zeros([M, tl.constexpr(F.value_run)], tl.float32),)
+    return totals, tl.full((M,), NEVER, tl.float32), tl.zeros((M,), tl.float32)
 
 
 @triton.jit
@@ -148,34 +42,138 @@ def finite(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(
-    p: tl.tuple, kv_head: tl.tensor, tile: tl.tuple, sums: tl.tuple, DV: tl.constexpr, ALIGNED: tl.constexpr
-) -> None:
-    """Add the sink to what `attend` returned for all the keys, and write the result."""
-    tokens, heads, _, real = tile
-    total, top, weight = sums
-    sinks = read_float(p.sinks, heads, NEVER) * LOG2_E
-    new_top = finite(tl.maximum(top, sinks))
-    root = tl.exp2(0.5 * (top - new_top))  # exp2 gives no subnormals, and under a large sink the whole result is one
-    shrink = root * root
-    weight = weight * shrink + tl.exp2(sinks - new_top)
-    factor = tl.where(weight == 0, 0.0, shrink / weight) * p.v.scale * read_float(p.v.scales, kv_head, 1.0)
-    write(p, tokens, heads, real, total * factor[:, None], (new_top + tl.log2(weight)) / LOG2_E, DV, ALIGNED)
+def read_scale(scale: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
+    return scale.number * read_float(scale.heads, kv_head, 1.0)
 
 
 @triton.jit
-def write(
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return 1 - 2 / (tl.exp(2 * tl.minimum(x, 40.0)) + 1) if INTERPRETED else libdevice.tanh(x)
+
+
+@triton.jit
+def _queries(q: tl.tuple, tile: tl.tuple, SIZE: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+    tokens, heads, _, real = tile
+    return load(
+        q.pointer + tokens.to(tl.int64) * q.token + heads.to(tl.int64) * q.head, q.channel, real, SIZE, F, False
+    )
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return tl.trans(dot(tl.trans(b), tl.trans(a), tl.trans(total))) if F.swapped else dot(a, b, total)
+
+
+@triton.jit
+def _add_products(scores: tl.tensor, q: tl.tuple, k: tl.tuple, F: tl.constexpr) -> tl.tensor:
+    for index in tl.static_range(len(q)):
+        if F.apart:
+            scores = tl.fma(_product(q[index], tl.trans(k[index]), tl.zeros_like(scores), F), 1.0, scores)
+        else:
+            scores = _product(q[index], tl.trans(k[index]), scores, F)
+    return scores
+
+
+@triton.jit
+def attend(
     p: tl.tuple,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    real: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    DV: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    tokens, heads = tokens.to(tl.int64), heads.to(tl.int64)
-    cells = spread(p.out.pointer + tokens * p.out.token + heads * p.out.head, p.out.channel, padded(DV), ALIGNED)
-    tl.store(cells, narrow(out, cells.dtype.element_ty), mask=real[:, None] & (tl.arange(0, padded(DV)) < DV)[None, :])
-    cells = (p.lse.address + tokens * p.lse.row + heads * p.lse.column).to(tl.pointer_type(tl.float32))
-    tl.store(cells, lse, mask=real & (p.lse.address != 0))
+    home: tl.tensor,
+    kv_head: tl.tensor,
+    tile: tl.tuple,
+    sums: tl.tuple,
+    bounds: tl.tuple,
+    N: tl.constexpr,
+    F: tl.constexpr,
+    ONCE: tl.constexpr,
+) -> tl.tuple:
+    """Add the keys `[low, high)` of a sequence to the sums.
+
+    `bounds` has that range, and then one which every row sees, and which so needs no mask. `ONCE` says that no later
+    tile will want the keys, so L2 need not keep them.
+    """
+    low, high, plain_low, plain_high = bounds
+    source = open_source(p, home, low, high, F)
+    first, stop = low // N, tl.where(high > low, (high - 1) // N + 1, 0)
+    plain_first = tl.cdiv(tl.maximum(plain_low, low).to(tl.uint32), N).to(tl.int32)
+    plain_stop = tl.maximum(tl.minimum(plain_high, high) // N, plain_first)
+    cursor = look_ahead(p, source, (plain_first if F.peeled else first) * N + tl.arange(0, N), (), F)
+
+    q = _queries(p.q, tile, F.key_size, F)
+    q_tail = _queries(p.q_tail, tile, F.tail_size, F) if F.tail_size > 0 else ()
+    slopes = read_float(p.bias.slopes, tile[1], 0.0) if len(p.bias) > 0 else tile[1]
+    k_scale = read_scale(p.k_scale, kv_head)
+    scale = read_scale(p.scale, kv_head) * k_scale
+    queries = q, q_tail, scale, k_scale, tile[2], slopes
+    factor = LOG2_E if F.biased else scale * LOG2_E  # above 0, so it can wait for the multiply-add before exp2
+    if F.peeled:
+        for block in steps(plain_first, plain_stop):
+            keys = block * N + tl.arange(0, N)
+            pages, places, _ = cells_of(p, source, keys, cursor, F)
+            cursor = look_ahead(p, source, keys + N, cursor, F)
+            scores, v = _score(p, kv_head, queries, keys, (pages, places, tl.full((N,), True, tl.int1)), F, ONCE)
+            sums = _add(sums, scores, factor, v, F)
+        skipped = plain_stop - plain_first
+        cursor = look_ahead(
+            p, source, (first + tl.where(first >= plain_first, skipped, 0)) * N + tl.arange(0, N), (), F
+        )
+    else:
+        skipped = 0
+    for index in steps(first, stop - skipped):
+        block = index + tl.where(index >= plain_first, skipped, 0)
+        keys = block * N + tl.arange(0, N)
+        cells = cells_of(p, source, keys, cursor, F)
+        cursor = look_ahead(p, source, keys + tl.where(index + 1 == plain_first, skipped + 1, 1) * N, cursor, F)
+        scores, v = _score(p, kv_head, queries, keys, cells, F, ONCE)
+        if F.keys == "picked":
+            if (
+                block < stop
+            ):  # always. It hides from Triton that the products are chained, or each warp would do all keys
+                scores = tl.where(cells[2][None, :], scores, NEVER)
+        elif (block < plain_first) | (block >= plain_stop):
+            begin, end = visible(p, tile[2], tile[2], 2**31 - 1)
+            begin, end = tl.maximum(begin, low) - block * N, tl.minimum(end, high) - block * N
+            columns = tl.arange(0, N)[None, :]
+            scores = tl.where((columns >= begin[:, None]) & (columns < end[:, None]), scores, NEVER)
+        sums = _add(sums, scores, factor, v, F)
+    return sums
+
+
+@triton.jit
+def _score(
+    p: tl.tuple,
+    kv_head: tl.tensor,
+    queries: tl.tuple,
+    keys: tl.tensor,
+    cells: tl.tuple,
+    F: tl.constexpr,
+    ONCE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """A block's scores before any mask, and its values. The scale is left out unless `F.biased`."""
+    q, q_tail, scale, k_scale, positions, slopes = queries
+    k = read(p.k, p.tile_scales, kv_head, cells, q[0].dtype, F.key_size, F, ONCE)
+    v = read(p.v, (), kv_head, cells, q[0].dtype, F.value_size, F, ONCE) if len(p.v) > 0 else k
+    scores = tl.zeros((positions.shape[0], keys.shape[0]), tl.float32)
+    if F.tail_size > 0:
+        scores = _add_products(scores, q_tail, read(p.k_tail, (), kv_head, cells, q[0].dtype, F.tail_size, F, ONCE), F)
+        if F.unscaled_tail:
+            scores *= 1 / k_scale
+    scores = _add_products(scores, q, k, F)
+    if F.biased:
+        scores *= scale
+    if len(p.bias) > 0:
+        if p.bias.softcap > 0:
+            scores = p.bias.softcap * _tanh(scores * (1 / p.bias.softcap))
+        distances = position_of(p.batch.shard, keys).to(tl.int32)[None, :] - positions[:, None]
+        scores += slopes[:, None] * distances.to(tl.float32)
+    return scores, v
+
+
+@triton.jit
+def _add(sums: tl.tuple, scores: tl.tensor, factor: tl.tensor, v: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    totals, top, weight = sums
+    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+    shrink, weights = tl.exp2(top - finite(new_top)), tl.exp2(scores * factor - finite(new_top)[:, None])
+    rounded, new_totals = narrow(weights, v[0].dtype), ()
+    for index in tl.static_range(len(v)):
+        new_totals += (_product(rounded, v[index], totals[index] * shrink[:, None], F),)
+    return new_totals, new_top, weight * shrink + tl.sum(weights, 1)

@@ -56,6 +56,12 @@ def divide(n: tl.tensor, by: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Their product as an int64, in one instruction. Both must fit 32 bits without a sign."""
+    return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
 def spread(rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """From a pointer to each row, pointers to its first `WIDTH` elements. `ALIGNED` is `launch.is_aligned`."""
     if ALIGNED:

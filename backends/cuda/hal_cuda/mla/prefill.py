@@ -1,3 +1,225 @@
-"""To be written."""
+"""`triton`: `mla_prefill` for any GPU from sm80 on, in as many rounds as the workspace makes necessary.
 
-mla_prefill = None
+The host does not know the lengths, so it plans for B sequences of `max_kv_len`, or of what the table reaches.
+`triton_prefill` has the device code.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.attention import tiling, ways
+from hal_cuda.attention.paged import MAX_HEAD_SIZE
+from hal_cuda.attention.problem import (
+    Absent,
+    Form,
+    Pages,
+    Problem,
+    Scale,
+    allows_vectors,
+    is_unusual,
+    pages,
+    rows,
+    scale,
+)
+from hal_cuda.attention.sequences import UNBOUNDED, Sequences, describe_sequences, matrix
+from hal_cuda.jit.launch import Int32, Specialization, divisor, is_aligned, launcher, vector
+from hal_cuda.mla.absorbed import OPTIONS, declines_sizes
+
+BLOCK = 128  # keys
+GATHERED_ROWS = 16  # by one program
+MOST_BLOCKS = 1 << 20  # in a round, so that its rows count in 32 bits
+
+
+class Cache(NamedTuple):
+    batch: Sequences
+    latent: Pages
+    rope: Pages | Absent
+    tile_scales: Pages | Absent
+    scale: Scale
+
+
+class Scratch(NamedTuple):
+    """A round's keys as the cache has them, but in the queries' dtype."""
+
+    latent: torch.Tensor
+    rope: torch.Tensor
+    used: torch.Tensor  # by block
+
+
+class Weight(NamedTuple):
+    pointer: torch.Tensor
+    rows: Int32
+    row: int
+    column: int
+
+
+Expansion = Callable[[hal.MLAPrefillCall, Scratch], torch.Tensor]
+
+
+def _cache(call: hal.MLAPrefillCall) -> Cache:
+    cache = call.cache
+    latent, rope, tile_scales = cache.paged()
+    return Cache(
+        batch=describe_sequences(call.batch, cache, call.q.shape[0]),
+        latent=pages(latent),
+        rope=pages(rope) if cache.rope_size else (),
+        tile_scales=() if tile_scales is None else pages(tile_scales),
+        scale=scale(cache.scales if tile_scales is None else None),
+    )
+
+
+def _scratch(call: hal.MLAPrefillCall, blocks: int) -> Scratch:
+    latent, rope = (call.q.new_empty(blocks * BLOCK, size) for size in (call.cache.latent_size, call.cache.rope_size))
+    return Scratch(latent, rope, call.q.new_empty(blocks, dtype=torch.int32))
+
+
+def _block_bytes(call: hal.MLAPrefillCall) -> int:
+    """A layer gets room for one more copy of its result."""
+    copies = 1 if isinstance(call.kv_b_proj, torch.Tensor) else 2
+    return (
+        BLOCK * (copies * call.kv_b_proj.shape[0] + call.cache.latent_size + call.cache.rope_size) * call.q.itemsize + 4
+    )
+
+
+def _gathering(call: hal.MLAPrefillCall) -> Callable[..., None]:
+    from hal_cuda.mla.triton_prefill import gather
+
+    cache = call.cache
+    latent, rope, _ = cache.paged()
+    form = Form(
+        key_size=cache.latent_size,
+        tail_size=cache.rope_size,
+        value_size=cache.latent_size,
+        aligned=allows_vectors([], [latent, rope] if cache.rope_size else [latent]),
+        biased=False,
+        run=128,
+        fp8=cache.is_fp8,
+        native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
+    )
+    arguments = _cache(call), _scratch(call, 0), Int32(), Int32()
+    return launcher(Specialization.of(gather, arguments, {"ROWS": GATHERED_ROWS, "F": form}), call.device)
+
+
+def _by_layer(call: hal.MLAPrefillCall, scratch: Scratch) -> torch.Tensor:
+    assert not isinstance(call.kv_b_proj, torch.Tensor)
+    with torch.no_grad():
+        expanded = call.kv_b_proj(scratch.latent).contiguous()
+    return expanded.clone() if expanded.data_ptr() % 16 else expanded
+
+
+def _weight(call: hal.MLAPrefillCall) -> Weight:
+    weight = call.kv_b_proj
+    assert isinstance(weight, torch.Tensor)
+    return Weight(weight, Int32(weight.shape[0]), *weight.stride())
+
+
+def _by_weight(call: hal.MLAPrefillCall) -> Expansion:
+    from hal_cuda.mla.triton_prefill import expand
+
+    weight, size = _weight(call), call.cache.latent_size
+    aligned = is_aligned(weight.pointer) and weight.rows % 8 == size % 8 == 0
+    columns, depth, warps = (128, 64, 4) if aligned and call.q.dtype != torch.float32 else (32, 16, 4)
+    constants = {"N": columns, "K": depth, "SIZE": size, "ALIGNED": aligned}
+    key = Specialization.of(expand, [_scratch(call, 0), weight, call.q], constants, warps, stages=3)
+    launch, runs = launcher(key, call.device), math.ceil(weight.rows / columns)
+
+    def run(call: hal.MLAPrefillCall, scratch: Scratch) -> torch.Tensor:
+        weight = _weight(call)
+        expanded = scratch.latent.new_empty(len(scratch.latent), weight.rows)
+        launch((len(scratch.used) * runs, 1, 1), scratch, weight, expanded)
+        return expanded
+
+    return run
+
+
+def _halves(call: hal.MLAPrefillCall, expanded: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Its keys and its values, as pages of one token."""
+    _, heads, value_size = call.out.shape
+    return expanded.view(len(expanded), 1, heads, -1).split([expanded.shape[1] // heads - value_size, value_size], -1)
+
+
+def _describe(call: hal.MLAPrefillCall, batch: Sequences, scratch: Scratch, expanded: torch.Tensor) -> Problem:
+    k, v = _halves(call, expanded)
+    q, q_rope = call.q.split([k.shape[-1], call.cache.rope_size], -1)
+    return Problem(
+        batch=batch,
+        kv_heads=Int32(q.shape[1]),
+        group=divisor(1),
+        q=rows(q),
+        k=pages(k),
+        v=pages(v),
+        out=rows(call.out),
+        lse=matrix(call.lse),
+        scale=scale(call.scale),
+        k_scale=scale(None),
+        v_scale=scale(None),
+        sinks=vector(None),
+        ahead=Int32(0 if call.causal else UNBOUNDED),
+        q_tail=rows(q_rope) if call.cache.rope_size else (),
+        k_tail=pages(scratch.rope[:, None]) if call.cache.rope_size else (),
+    )
+
+
+def _form(call: hal.MLAPrefillCall) -> Form:
+    key_size, tail_size, value_size = call.q.shape[2] - call.cache.rope_size, call.cache.rope_size, call.out.shape[2]
+    return Form(
+        keys="expanded",
+        key_size=key_size,
+        tail_size=tail_size,
+        value_size=value_size,
+        aligned=is_aligned(call.q, call.out) and key_size % 8 == tail_size % 8 == value_size % 8 == 0,
+        biased=is_unusual(call.scale),
+    )
+
+
+def _declines(call: hal.MLAPrefillCall) -> Iterator[str]:
+    yield from declines_sizes(call)
+    form = _form(call)
+    if (size := max(form.key_size, form.value_size)) > MAX_HEAD_SIZE:
+        yield f"needs head sizes of at most {MAX_HEAD_SIZE} beside the rope part, got {size}"
+    if _block_bytes(call) > call.workspace_bytes:
+        yield f"needs a workspace of {_block_bytes(call)} bytes for {BLOCK} keys, got {call.workspace_bytes}"
+    if call.batch_invariant and not isinstance(call.kv_b_proj, torch.Tensor):
+        yield "cannot promise batch_invariant=True for a layer as kv_b_proj: pass its weight"
+
+
+@hal.kernel(
+    "mla_prefill",
+    backend="cuda",
+    name="triton",
+    options=(*OPTIONS, "layer", "noncausal"),
+    requires=platform.needs_triton,
+    declines=_declines,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
+    from hal_cuda.mla.triton_prefill import attend_round
+
+    total = len(call.batch) * max(1, math.ceil(call.batch.most_keys(call.cache) / BLOCK))
+    rounds = math.ceil(total / min(call.workspace_bytes // _block_bytes(call), MOST_BLOCKS))
+    blocks, is_layer = math.ceil(total / rounds), not isinstance(call.kv_b_proj, torch.Tensor)
+    gather, expand = _gathering(call), _by_layer if is_layer else _by_weight(call)
+
+    form = _form(call)
+    tiles = tiling.for_many_queries(form, call.q.dtype, platform.gpu(call.device))
+    problem = _describe(call, _cache(call).batch, _scratch(call, 0), call.q.new_empty(1, call.kv_b_proj.shape[0]))
+    grid, band = ways.query_grid(problem, tiles)
+    arguments = problem, band, call.q.new_empty(0, dtype=torch.float32), Int32(), Int32()
+    key = Specialization.of(attend_round, arguments, tiles.constants(form), tiles.warps, tiles.stages)
+    attend, floats = launcher(key, call.device), (rounds > 1) * math.prod(call.out.shape[:2]) * form.part_width
+
+    def run(call: hal.MLAPrefillCall) -> None:
+        cache, scratch = _cache(call), _scratch(call, blocks)
+        parts = call.q.new_empty(max(floats, 1), dtype=torch.float32)
+        for first in range(0, total, blocks):
+            gather((blocks, BLOCK // GATHERED_ROWS, 1), cache, scratch, first, int(is_layer))
+            attend(grid, _describe(call, cache.batch, scratch, expand(call, scratch)), band, parts, first, blocks)
+
+    return run

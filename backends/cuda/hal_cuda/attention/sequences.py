@@ -1,0 +1,76 @@
+"""A batch as the Triton kernels see it. All of it is a run-time value. `triton_sequences` has the device's side."""
+
+from typing import NamedTuple
+
+import torch
+
+import hal
+from hal_cuda.jit.launch import Divisor, Int32, Vector, divisor, vector
+
+UNBOUNDED = 2**31 - 1
+
+
+class Matrix(NamedTuple):
+    """Two axes of 32-bit values, or none. Of an int64, that is the low half."""
+
+    address: int  # 0 if there is none
+    row: int  # strides in bytes
+    column: int
+
+
+def matrix(values: torch.Tensor | None) -> Matrix:
+    if values is None:
+        return Matrix(0, 0, 0)
+    row, column = values.stride()
+    return Matrix(values.data_ptr(), row * values.itemsize, column * values.itemsize)
+
+
+class Deal(NamedTuple):
+    """A `hal.Shard`: of every `round` of tokens, this rank has a `run` from `first` on."""
+
+    first: Int32
+    run: Divisor
+    round: Divisor
+
+
+ALL = Deal(Int32(0), divisor(1), divisor(1))
+
+
+def deal(shard: hal.Shard | None) -> Deal:
+    if shard is None:
+        return ALL
+    run = shard.interleave
+    return Deal(Int32(shard.rank * run), divisor(run), divisor(shard.world_size * run))
+
+
+class Sequences(NamedTuple):
+    size: Int32  # B
+    tokens: Int32  # T
+    each: Int32  # the queries of every sequence, if there are no `q_starts`
+    q_starts: Vector
+    kv_lens: Vector  # without them, every sequence is as long as it can be
+    homes: Vector  # `table_rows`, or `kv_starts` if there is no table
+    home_count: Int32
+    table: Matrix
+    reach: Int32  # of the table, or of a cache without one
+    page_size: Divisor
+    shard: Deal
+
+
+def describe_sequences(
+    batch: hal.Batch, cache: hal.KVCache | hal.MLACache | hal.IndexerCache, tokens: int
+) -> Sequences:
+    table = batch.page_table
+    return Sequences(
+        size=Int32(len(batch)),
+        tokens=Int32(tokens),
+        each=Int32(tokens // len(batch)),
+        q_starts=vector(batch.q_starts),
+        kv_lens=vector(batch.kv_lens),
+        homes=vector(batch.kv_starts if table is None else batch.table_rows),
+        home_count=Int32(min(UNBOUNDED, cache.pages if table is None else table.shape[0])),
+        table=matrix(table),
+        reach=Int32(min(UNBOUNDED, batch.reach(cache))),
+        page_size=divisor(cache.page_size),
+        shard=deal(batch.shard),
+    )

@@ -1,0 +1,89 @@
+"""What becomes of a tile's sums: the result, or a part that waits in scratch memory for the rest of its keys."""
+
+import triton
+import triton.language as tl
+
+from hal_cuda.attention.triton_sequences import query_start
+from hal_cuda.attention.triton_tile import LOG2_E, NEVER, finite, read_scale
+from hal_cuda.jit.language import narrow, padded, read_float, spread, steps
+
+
+@triton.jit
+def finish(
+    p: tl.tuple, kv_head: tl.tensor, tile: tl.tuple, sums: tl.tuple, channel: tl.tensor, F: tl.constexpr
+) -> None:
+    """Add the sink to the sums over all the keys, and write the result. The sums' first run starts at `channel`."""
+    tokens, heads, _, real = tile
+    totals, top, weight = sums
+    sinks = read_float(p.sinks, heads, NEVER) * LOG2_E
+    if len(p.owners) > 0:
+        sinks = tl.where(tokens < query_start(p.owners.batch, p.owners.batch.size), sinks, NEVER)
+    new_top = finite(tl.maximum(top, sinks))
+    root = tl.exp2(0.5 * (top - new_top))  # exp2 gives no subnormals, and under a large sink the whole result is one
+    shrink = root * root
+    weight = weight * shrink + tl.exp2(sinks - new_top)
+    factor = tl.where(weight == 0, 0.0, shrink / weight) * read_scale(p.v_scale, kv_head)
+    for index in tl.static_range(len(totals)):
+        _write_out(p, tokens, heads, real, totals[index] * factor[:, None], channel + index * F.value_run, F)
+    _write_lse(p, tokens, heads, real & (channel == 0), (new_top + tl.log2(weight)) / LOG2_E)
+
+
+@triton.jit
+def _write_out(
+    p: tl.tuple,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    real: tl.tensor,
+    out: tl.tensor,
+    channel: tl.tensor,
+    F: tl.constexpr,
+) -> None:
+    rows = p.out.pointer + tokens.to(tl.int64) * p.out.token + heads.to(tl.int64) * p.out.head + channel * p.out.channel
+    mask = real[:, None] & (channel + tl.arange(0, out.shape[1]) < F.value_size)[None, :]
+    tl.store(spread(rows, p.out.channel, out.shape[1], F.aligned), narrow(out, rows.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _write_lse(p: tl.tuple, tokens: tl.tensor, heads: tl.tensor, real: tl.tensor, lse: tl.tensor) -> None:
+    cells = p.lse.address + tokens.to(tl.int64) * p.lse.row + heads.to(tl.int64) * p.lse.column
+    tl.store(cells.to(tl.pointer_type(tl.float32)), lse, mask=real & (p.lse.address != 0))
+
+
+@triton.jit
+def fill_padding(p: tl.tuple, F: tl.constexpr) -> None:
+    """Shares the rows past the last query among all programs."""
+    ROWS: tl.constexpr = 4
+    first, heads = query_start(p.batch, p.batch.size), p.kv_heads * p.group.value
+    count = (p.batch.tokens - first) * heads
+    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    for start in steps(program * ROWS, count, tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2) * ROWS):
+        rows = start + tl.arange(0, ROWS)
+        tokens, real = first + rows // heads, rows < count
+        _write_out(p, tokens, rows % heads, real, tl.zeros((ROWS, padded(F.value_size)), tl.float32), 0, F)
+        _write_lse(p, tokens, rows % heads, real, tl.full((ROWS,), NEVER, tl.float32))
+
+
+@triton.jit
+def _part(scratch: tl.tensor, rows: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """A row of a part has `Form.part_width` floats: the values, the top and the weight."""
+    return scratch + rows.to(tl.int64) * F.part_width
+
+
+@triton.jit
+def save_part(scratch: tl.tensor, rows: tl.tensor, mask: tl.tensor, sums: tl.tuple, F: tl.constexpr) -> None:
+    cells = _part(scratch, rows, F)
+    for index in tl.static_range(tl.constexpr(F.value_runs)):
+        tl.store(spread(cells + index * F.value_run, 1, F.value_run, True), sums[0][index], mask=mask[:, None])
+    tl.store(cells + F.value_width, sums[1], mask=mask)
+    tl.store(cells + F.value_width + 1, sums[2], mask=mask)
+
+
+@triton.jit
+def load_part(
+    scratch: tl.tensor, rows: tl.tensor, mask: tl.tensor, channel: tl.tensor, RUNS: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
+    """The sums for that many runs from `channel` on. Outside `mask`, those of no keys."""
+    cells, totals = _part(scratch, rows, F), ()
+    for index in tl.static_range(RUNS):
+        totals += (tl.load(spread(cells + channel + index * F.value_run, 1, F.value_run, True), mask[:, None], 0.0),)
+    return totals, tl.load(cells + F.value_width, mask, NEVER), tl.load(cells + F.value_width + 1, mask, 0.0)

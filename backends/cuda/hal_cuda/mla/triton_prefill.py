@@ -1,0 +1,146 @@
+"""One round of an MLA prefill: `gather` latents, `expand` them to keys and values, and `attend_round` to those.
+
+The keys of the sequences that have queries are laid end to end in blocks, from the lengths on the device, and a round
+takes the blocks that fit the workspace. A tile whose keys go on in the next round leaves its sums for that to continue,
+so where the rounds end changes no bit. Blocks past the last cost no more than their launch.
+"""
+
+import triton
+import triton.language as tl
+
+from hal_cuda.attention.triton_by_queries import own_tile
+from hal_cuda.attention.triton_keys import read
+from hal_cuda.attention.triton_results import fill_padding, finish, load_part, save_part
+from hal_cuda.attention.triton_sequences import SEARCH, keys_before, locate, pages_of, places_of
+from hal_cuda.attention.triton_tile import attend, read_scale
+from hal_cuda.jit.language import dot, narrow, padded, spread, steps
+
+BLOCK = tl.constexpr(128)  # keys
+
+
+@triton.jit
+def _blocks(batch: tl.tuple, b: tl.tensor) -> tl.tensor:
+    _, count, length, _ = locate(batch, b)
+    return tl.where(count > 0, tl.cdiv(keys_before(batch.shard, length).to(tl.uint32), BLOCK).to(tl.int32), 0)
+
+
+@triton.jit
+def _first_block(batch: tl.tuple, b: tl.tensor) -> tl.tensor:
+    first = tl.full((), 0, tl.int32)
+    for start in steps(0, b, SEARCH):
+        others = start + tl.arange(0, SEARCH)
+        first += tl.sum(tl.where(others < b, _blocks(batch, others), 0))
+    return first
+
+
+@triton.jit
+def _find_block(batch: tl.tuple, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Its sequence, which may be past the last, and that one's first block."""
+    b, first, passed = tl.zeros_like(block), tl.zeros_like(block), tl.zeros_like(block)
+    for start in steps(0, batch.size, SEARCH):
+        ends = passed + tl.cumsum(_blocks(batch, start + tl.arange(0, SEARCH)))
+        b, first = b + tl.sum((ends <= block).to(tl.int32)), tl.max(tl.where(ends <= block, ends, first))
+        passed = tl.max(ends)
+    return b, first
+
+
+@triton.jit
+def _copy(
+    part: tl.tuple,
+    tile_scales: tl.tuple,
+    scale: tl.tensor,
+    cells: tl.tuple,
+    target: tl.tensor,
+    SIZE: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """To the rows that `target` points at."""
+    runs = read(part, tile_scales, tl.full((), 0, tl.int32), cells, tl.float32, SIZE, F, False)
+    RUN: tl.constexpr = runs[0].shape[1]
+    for index in tl.static_range(len(runs)):
+        values = runs[index] * scale if part.pointer.dtype.element_ty == tl.uint8 else runs[index]
+        pointers, there = spread(target + index * RUN, 1, RUN, SIZE % 8 == 0), index * RUN + tl.arange(0, RUN) < SIZE
+        tl.store(pointers, narrow(values, target.dtype.element_ty), mask=there[None, :])
+
+
+@triton.jit
+def gather(
+    cache: tl.tuple,
+    scratch: tl.tuple,
+    first_block: tl.tensor,
+    fill: tl.tensor,
+    ROWS: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """Copies `ROWS` keys of a block, and zeros past a sequence's end. With `fill`, an unused block gets zeros too."""
+    block = first_block + tl.program_id(0)
+    b, start = _find_block(cache.batch, block)
+    is_used = b < cache.batch.size
+    if tl.program_id(1) == 0:
+        tl.store(scratch.used + tl.program_id(0), is_used.to(tl.int32))
+    if is_used | (fill != 0):
+        _, _, length, home = locate(cache.batch, b)
+        within = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+        keys = (block - start) * BLOCK + within
+        wanted = is_used & (keys < keys_before(cache.batch.shard, length))
+        cells = pages_of(cache.batch, home, keys, wanted), places_of(cache.batch, keys), wanted
+        rows, scale = tl.program_id(0).to(tl.int64) * BLOCK + within, read_scale(cache.scale, block * 0)
+        _copy(cache.latent, cache.tile_scales, scale, cells, scratch.latent + rows * F.key_size, F.key_size, F)
+        if F.tail_size > 0:
+            _copy(cache.rope, (), scale, cells, scratch.rope + rows * F.tail_size, F.tail_size, F)
+
+
+@triton.jit
+def expand(
+    scratch: tl.tuple,
+    weight: tl.tuple,
+    expanded: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SIZE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """`N` columns of one block of `latent @ weight.T`."""
+    runs = tl.cdiv(weight.rows, N)
+    block, first = tl.program_id(0) // runs, tl.program_id(0) % runs * N
+    if tl.load(scratch.used + block) != 0:
+        rows, columns = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK), first + tl.arange(0, N)
+        count = weight.rows // 8 * 8 if ALIGNED else weight.rows  # no change, but the compiler learns that vectors fit
+        weights = weight.pointer + tl.minimum(columns, count - 1).to(tl.int64) * weight.row
+        total = tl.zeros((BLOCK, N), tl.float32)
+        for start in range(0, SIZE, K):
+            there = (start + tl.arange(0, K) < SIZE)[None, :]
+            a = tl.load(spread(scratch.latent + rows * SIZE + start, 1, K, ALIGNED), mask=there, other=0.0)
+            b = tl.load(spread(weights + start * weight.column, weight.column, K, ALIGNED), mask=there, other=0.0)
+            total = dot(a, tl.trans(b), total)
+        pointers = spread(expanded + rows * count + first, 1, N, ALIGNED)
+        tl.store(pointers, narrow(total, expanded.dtype.element_ty), mask=(columns < count)[None, :])
+
+
+@triton.jit
+def attend_round(
+    p: tl.tuple,
+    band: tl.tensor,
+    parts: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """The first round also fills the padding, and finishes the tiles that see no key."""
+    if (first_block == 0) & (p.batch.q_starts.kind != 0):
+        fill_padding(p, F)
+    has_work, b, _, head, tile, bounds = own_tile(p, 0, band, M)
+    _, stop, plain_low, plain_high = bounds
+    origin = (_first_block(p.batch, b) - first_block).to(tl.int64) * BLOCK  # the row of the sequence's first key
+    low, high = tl.maximum(-origin, 0), tl.minimum(blocks * BLOCK - origin, stop)
+    if has_work & ((low < high) | ((stop == 0) & (first_block == 0))):
+        rows, real = tile[0].to(tl.int64) * p.kv_heads + head, tile[3]
+        sums = load_part(parts, rows, real & (low > 0), 0, F.value_runs, F)
+        bounds = low.to(tl.int32), tl.maximum(high, 0).to(tl.int32), plain_low, plain_high
+        sums = attend(p, origin.to(tl.int32), head, tile, sums, bounds, N, F, ONCE=False)
+        if (high < stop) & (stop > 0):
+            save_part(parts, rows, real, sums, F)
+        else:
+            finish(p, head, tile, sums, 0, F)
