@@ -8,7 +8,7 @@ import hal
 from hal_conformance import wrong
 from hal_conformance.outcome import Status
 
-PACKAGES = ["topk", "attention", "write_kv", "merge_attention"]
+PACKAGES = ["topk", "attention", "write_kv", "merge_attention", "mla"]
 KERNELS = {f"wrong_{name}": importlib.import_module(f"hal_conformance.{name}.wrong") for name in PACKAGES}
 REGISTRY = hal.Registry(extra={"wrong": wrong, **KERNELS})
 
@@ -47,6 +47,7 @@ CHUNKED_PREFILL = [
     ("window_one_too_short", "window/long-chunk", "out"),
     ("window_one_too_short", "property/bf16", ""),
     ("always_causal", "option/noncausal", "out"),
+    ("biases_by_local_distance", "shard/alibi", "out"),
     ("multiplies_in_tf32", "option/fp32", "out"),
     ("rounds_the_scaled_query", "shape/size-128", ""),
     ("caps_before_scaling", "option/softcap-wide", "out"),
@@ -62,6 +63,8 @@ DECODE = [
     ("truncates_lengths", "length/clamped-int64", "out"),
     ("stops_at_1024_sequences", "split/1100-sequences", "out"),
     ("weighs_unused_values_by_zero", "known/unused-cells", "out"),
+    ("ignores_the_interleave", "shard/interleave-64", "out"),
+    ("clamps_the_global_length_to_the_table", "shard/longer-than-the-table", "out"),
     ("counts_the_sink_per_split", "known/sink-counts-once", "out"),
     ("leaves_the_sink_out_of_the_lse", "option/sinks", "lse"),
     ("one_scale_for_all_heads", "cache/fp8-per-head", "out"),
@@ -93,6 +96,33 @@ MERGE_ATTENTION = [
     ("stores_the_lse_first", "in-place/part-0", "out"),
     ("stacks_its_parts", "bounded-memory/listed", "bounded memory"),
 ]
+MLA_PREFILL = [
+    ("expands_in_tf32", "option/fp32", ""),
+    ("takes_the_weight_to_be_packed", "projection/transposed", "out"),
+    ("hands_the_layer_whole_pages", "projection/pair", "out"),
+    ("expands_the_whole_context", "bounded-memory/layer", "bounded memory"),
+    ("reports_one_chunk_s_lse", "known/lse-base", "lse"),
+]
+MLA_DECODE = [
+    ("reads_the_first_tile_s_scale", "fp8/656-bytes", "out"),
+    ("rounds_scales_to_bf16", "fp8/tiles-separate", "out"),
+    ("takes_scales_for_powers_of_two", "fp8/656-bytes-any-scale", "out"),
+    ("leaves_fp8_rope_unscaled", "fp8/one-scale", "out"),
+    ("flushes_fp8_subnormals", "fp8/656-bytes-subnormal", "out"),
+    ("wraps_page_offsets", "known/page-past-2^32", "out"),
+    ("serves_whole_blocks_of_64_heads", "shape/heads-96", "out"),
+    ("drafts_see_each_other", "golden/plain-bf16", "out"),
+    ("counts_back_from_the_local_length", "shard/drafts-rank-0", "out"),
+]
+SPARSE_MLA = [
+    ("clamps_padding_to_the_first_key", "known/padding-2-tokens-8-heads", "out"),
+    ("stops_at_the_first_hole", "positions/holes", "out"),
+    ("stops_at_the_first_hole", "golden/fp8-bf16", "out"),
+    ("counts_a_repeat_once", "positions/repeats", "out"),
+    ("trusts_positions", "positions/stale-keys", "out"),
+    ("truncates_positions", "positions/beyond-int32", "out"),
+    ("takes_positions_to_be_local", "shard/interleave-2", "out"),
+]
 
 # For each operation, its faults and a case that is too plain to show them.
 FAULTS = {
@@ -101,6 +131,9 @@ FAULTS = {
     "decode": (DECODE, "option/none"),
     "write_kv": (WRITE_KV, "slots/first-and-last"),
     "merge_attention": (MERGE_ATTENTION, "layout/stride-0"),
+    "mla_prefill": (MLA_PREFILL, "option/none"),
+    "mla_decode": (MLA_DECODE, "option/none"),
+    "sparse_mla": (SPARSE_MLA, "positions/k-1"),
 }
 CAUGHT = [(op, *fault) for op, (faults, _) in FAULTS.items() for fault in faults]
 NAMES = sorted({fault[:2] for fault in CAUGHT})

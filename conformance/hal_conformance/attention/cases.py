@@ -215,7 +215,7 @@ SAMPLES = {
 }
 FAR_ABOVE_WORKSPACE = Recipe([36_000, 100], [32, 1], heads=(4, 2), paging=Paged(64))
 MANY_PARTS = Recipe([600] * 16, [2] * 16, heads=(32, 2), size=128)
-PROPERTIES = {"bf16": LEAN, "fp32-softcap-alibi": EXACT.but(softcap=6.0, alibi=FP32), "shard": SHARDED}
+PROPERTIES = {"bf16": SHARDED, "fp32-softcap-alibi": EXACT.but(softcap=6.0, alibi=FP32)}
 
 
 def _table(group: str, table: Mapping[str, Recipe], decode: bool) -> Iterator[Case]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import hal
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import peaked, rising, tally
-from hal_conformance.attention.recipe import Recipe, Sequences
+from hal_conformance.attention.recipe import Recipe
 
 LENGTHS = st.integers(0, 70) | st.integers(0, 400) | st.sampled_from([63, 64, 65, 128, 256])
 PAGINGS = st.builds(Unpaged, st.booleans()) | st.builds(
@@ -18,16 +18,17 @@ SINKS = st.sampled_from([None, torch.float32, torch.bfloat16])
 
 
 @st.composite
-def shards(draw: st.DrawFn) -> hal.Shard:
+def _shards(draw: st.DrawFn) -> hal.Shard:
     world_size = draw(st.integers(2, 5))
     return hal.Shard(draw(st.integers(0, world_size - 1)), world_size, draw(st.sampled_from([1, 2, 3, 64])))
 
 
 @st.composite
 def recipes(draw: st.DrawFn, base: Recipe, decode: bool) -> Recipe:
+    """If `base` has a shard, the calls have any or none."""
     kv_heads, group = draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 3, 7]))
     return base.but(
-        **draw(sequences(base, 16 // group if decode else 80, decode)),
+        **draw(sequences(16 // group if decode else 80, decode, sharded=base.shard is not None)),
         heads=(kv_heads * group, kv_heads),
         causal=decode or draw(st.booleans()),
         window=draw(st.none() | st.integers(1, 150)),
@@ -36,8 +37,8 @@ def recipes(draw: st.DrawFn, base: Recipe, decode: bool) -> Recipe:
 
 
 @st.composite
-def sequences(draw: st.DrawFn, base: Sequences, most_queries: int, decode: bool) -> dict[str, Any]:
-    """The fields that every kind of attention has. A sharded `base` gets another shard."""
+def sequences(draw: st.DrawFn, most_queries: int, decode: bool, sharded: bool) -> dict[str, Any]:
+    """The fields that every kind of attention has."""
     kv_lens = draw(st.lists(LENGTHS, min_size=1, max_size=5))
     most = draw(st.integers(1, most_queries))
     ragged = st.lists(st.integers(0, most) | st.just(1), min_size=len(kv_lens), max_size=len(kv_lens))
@@ -50,7 +51,7 @@ def sequences(draw: st.DrawFn, base: Sequences, most_queries: int, decode: bool)
         "padding": padding,
         "pattern": draw(st.sampled_from([peaked, tally, rising])),
         "paging": draw(PAGINGS),
-        "shard": base.shard and draw(shards()),
+        "shard": draw(st.none() | _shards()) if sharded else None,
         "indices": draw(st.sampled_from([torch.int32, torch.int64])),
         "hints": draw(st.sampled_from(["host", "maxima", "none"])),
         "scale": draw(st.sampled_from([None, 0.2, torch.tensor(0.07)])),

@@ -21,17 +21,21 @@ def _right(call: AttentionCall, **changes: Any) -> None:
     hal_reference.chunked_prefill(call._replace(**changes))
 
 
-def _with_batch(call: AttentionCall, **changes: Any) -> None:
-    batch = copy.copy(call.batch)
+def changed_batch(batch: hal.Batch, **changes: Any) -> hal.Batch:
+    batch = copy.copy(batch)
     vars(batch).update(changes, host_kv_lens=None, max_kv_len=None)
-    _right(call, batch=batch)
+    return batch
+
+
+def _with_batch(call: AttentionCall, **changes: Any) -> None:
+    _right(call, batch=changed_batch(call.batch, **changes))
 
 
 def _with_cache(call: AttentionCall, **changes: Any) -> None:
     _right(call, cache=dataclasses.replace(call.cache, **changes))
 
 
-def _to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+def to_tf32(tensor: torch.Tensor) -> torch.Tensor:
     return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(tensor.dtype) if tensor.itemsize == 4 else tensor
 
 
@@ -75,12 +79,31 @@ def weighs_unused_values_by_zero(call: AttentionCall) -> None:
         call.out.add_(0 * call.cache.v[table[0, (int(call.batch.kv_lens) - 1) // call.cache.page_size]].float().sum())
 
 
+# Shards
+
+
+@_decode
+def ignores_the_interleave(call: AttentionCall) -> None:
+    _with_batch(call, shard=call.batch.shard and dataclasses.replace(call.batch.shard, interleave=1))
+
+
+@_decode
+def clamps_the_global_length_to_the_table(call: AttentionCall) -> None:
+    _with_batch(call, kv_lens=call.batch.kv_lens.clamp(max=call.batch.reach(call.cache)))
+
+
+@_prefill
+def biases_by_local_distance(call: AttentionCall) -> None:
+    slopes, shard = call.alibi_slopes, call.batch.shard
+    _right(call, alibi_slopes=slopes / shard.world_size if shard and slopes is not None else slopes)
+
+
 # Options and arithmetic
 
 
 @_prefill
 def multiplies_in_tf32(call: AttentionCall) -> None:
-    _right(call, q=_to_tf32(call.q))
+    _right(call, q=to_tf32(call.q))
 
 
 @_prefill

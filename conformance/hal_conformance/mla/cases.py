@@ -47,8 +47,8 @@ OPTIONS = {
 }
 FEW = FULL.but(kv_lens=[70, 9], q_lens=[3, 1], paging=Paged(64))
 SHAPES = {
-    **{f"heads-{heads}": FEW.but(heads=heads) for heads in (1, 8, 12, 16, 96, 128)},
-    "heads-71": SHORT.but(q_lens=[3, 1], heads=71),
+    **{f"heads-{heads}": FEW.but(heads=heads) for heads in (1, 8, 12, 16, 128)},
+    **{f"heads-{heads}": SHORT.but(kv_lens=[70], q_lens=[3], heads=heads) for heads in (71, 96)},
     "real": FULL,
     "no-rope": SHORT.but(sizes=(128, 0)),
     "odd": SHORT.but(sizes=(75, 11), head_sizes=(27, 41), heads=3, dtype=FP32, fp8="tensor", packed=False),
@@ -69,8 +69,8 @@ FP8 = {
     "656-bytes-full-range": TILES.but(gain=128, heads=16, paging=Paged(1, table_rows=True)),
     "656-bytes-any-scale": TILES.but(fp8="fp32", gain=128, paging=Paged(3)),
     "656-bytes-fp16": TILES.but(dtype=FP16, fp8="fp32", gain=128),
-    "656-bytes-128-heads": FEW.but(fp8="ue8m0", heads=128),
     "656-bytes-every-value": TILES.but(pattern=patterns.every_fp8),
+    "656-bytes-subnormal": TILES.but(gain=2**-8),
     "656-bytes-unpaged": TILES.but(paging=Unpaged(gaps=True), unused=math.inf),
     "tiles-separate": SHORT.but(sizes=(256, 32), dtype=FP32, fp8="fp32", packed=False),
     "one-scale": ONE_SCALE,
@@ -147,6 +147,7 @@ DECODES = {
     "tokens/4-noncausal": DRAFTS.but(causal=False),
     "tokens/2-of-16-heads": DRAFTS.but(**REAL, q_lens=2, heads=16),
     "tokens/3-of-96-heads": DRAFTS.but(**REAL, q_lens=3, heads=96, fp8="ue8m0"),
+    "fp8/656-bytes-128-heads": FEW.but(q_lens=1, fp8="ue8m0", heads=128),
     "tokens/4-split": DRAFTS.but(kv_lens=[1025, 2, 514], pattern=tally),
     "tokens/40": DRAFTS.but(q_lens=40, heads=3),
     "tokens/ragged": DRAFTS.but(q_lens=[4, 1, 0, 2], padding=9),
@@ -164,7 +165,7 @@ DECODES = {
     "split/one-long-many-short": LONG,
     "split/long-last": LONG.but(kv_lens=LONG.kv_lens[::-1], pattern=tally, hints="maxima"),
     "split/equal-runs": Recipe([512] * 33, 1, tally),
-    "split/1100-sequences": Recipe([b * 7 % 23 for b in range(1100)], heads=1, paging=Paged(3)),
+    "split/1100-sequences": Recipe([b * 7 % 23 for b in range(1100)], [0, 0, 0, 1] * 275, heads=1, padding=825),
 }
 
 SPARSE = BASE.but(q_lens=[3, 1, 2], heads=4, k=77)
@@ -198,6 +199,8 @@ SPARSES = {
     "split/2048": TOP_2048,
     "split/2048-656-bytes": TOP_2048.but(fp8="ue8m0", sinks=FP32, picks=ASSORTED.picks),
     "split/2048-of-128-heads": TOP_2048.but(kv_lens=[2500], q_lens=1, heads=128),
+    "fp8/656-bytes-96-heads": FEW.but(fp8="ue8m0", heads=96),
+    "fp8/656-bytes-128-heads": FEW.but(fp8="ue8m0", heads=128),
     "split/sink-counts-once": SPARSE.but(kv_lens=[4096], q_lens=1, k=4096, pattern=tally, sinks=math.log(4096)),
     "shard/assorted": ASSORTED.but(shard=Shard(1, 3, 2), sinks=FP32, paging=Paged(3, garbage=True)),
     "shard/beyond-int32": SPARSE.but(shard=Shard(1, 2), picks=[picks.beyond_int32], indices=torch.int64),
@@ -235,7 +238,7 @@ CHUNKS = {
     "one-sequence": CUT.but(kv_lens=[2100], q_lens=[9]),
     "within-and-between-sequences": CUT,
     "many-short": CUT.but(kv_lens=range(90, 130), q_lens=[1, 5] * 20, pattern=tally),
-    "within-the-queries": CUT.but(kv_lens=[1000], q_lens=[900], pattern=tally),
+    "within-the-queries": CUT.but(kv_lens=[1000], q_lens=[300], pattern=tally),
     "no-hints": CUT.but(hints="none", pattern=tally),
     "maxima": CUT.but(hints="maxima", lse=False),
     "noncausal": CUT.but(causal=False),
@@ -255,6 +258,7 @@ SAMPLES = {
 }
 FAR_ABOVE_WORKSPACE = Recipe([30_000, 100], [32, 1], heads=2, paging=Paged(64), k=10_000)
 MANY_PARTS = Recipe([600] * 8, [1] * 8, heads=16, k=600, fp8="ue8m0", **REAL)
+LARGE_WEIGHT = Recipe([100], [2], heads=16, **REAL)
 
 
 def _fit(op: str, recipe: Recipe) -> Recipe:
@@ -282,26 +286,30 @@ def _clauses(op: str) -> Iterator[Case]:
     for name, alone, queries in [
         ("one-query", BASE.but(kv_lens=[5000], k=2048), 1),
         ("short-run", SHARDED.but(kv_lens=[330]), 4),
-        *([] if decode else [("chunk", BASE.but(kv_lens=[1000], heads=1), 300 if prefill else 70)]),
+        *([] if decode else [("chunk", BASE.but(kv_lens=[1000], heads=1), 300 if prefill else 20)]),
     ]:
         yield Case(
-            f"batch-invariance/{name}", batches.neighbours(fit(alone), queries, decode), clauses.batch_invariance
+            f"batch-invariance/{name}", batches.neighbours(fit(alone), queries, not prefill), clauses.batch_invariance
         )
-    for name, recipe in {"long": FAR_ABOVE_WORKSPACE, "many-parts": MANY_PARTS}.items():
+    own = {"large-weight": LARGE_WEIGHT} if prefill else {"many-parts": MANY_PARTS}
+    for name, recipe in {"long": FAR_ABOVE_WORKSPACE, **own}.items():
         yield Case(f"bounded-memory/{name}", [fit(recipe)], clauses.bounded_memory)
-    for name, base in {"bf16": BASE, "shard": SHARDED}.items():
-        yield property_case(f"property/{name}", recipes(base.but(op=op)))
+    yield property_case("property/bf16", recipes(BASE.but(op=op)))
 
 
 def _chunks() -> Iterator[Case]:
     fit = functools.partial(_fit, "mla_prefill")
     for name, recipe in CHUNKS.items():
         yield Case(f"chunks/{name}", [fit(recipe)], within(CHUNKED_WORKSPACE))
-    replays = [fit(CUT.but(varied=True))] * 3
+    replays = [fit(CUT.but(kv_lens=[1900, 0, 1100], q_lens=[9, 1, 3], varied=True))] * 3
     yield Case("chunks/capture", replays, within(CHUNKED_WORKSPACE, functools.partial(clauses.capture, exact=False)))
     alike = batches.neighbours(fit(BASE.but(kv_lens=[1000])), 9, decode=False)
     yield Case("chunks/batch-invariance", alike, within(CHUNKED_WORKSPACE, clauses.batch_invariance))
-    yield Case("bounded-memory/layer", [fit(FAR_ABOVE_WORKSPACE.but(layer=Linear))], clauses.bounded_memory)
+    yield Case(
+        "bounded-memory/layer",
+        [fit(FAR_ABOVE_WORKSPACE.but(kv_lens=[20_000], q_lens=[2], layer=Linear))],
+        clauses.bounded_memory,
+    )
     yield Case("autograd/layer", [fit(SHORT.but(layer=Linear))], clauses.autograd)
 
 

@@ -48,7 +48,7 @@ def cases(op: str) -> Iterator[Case]:
         yield unused_cells(f"known/unused-cells{name}", PROBE.but(op=op, q_lens=queries))
     yield Case("known/replay", [recipe.but(op=op) for recipe in (*REPLAYS, FAR_LARGER)], clauses.capture)
     if op == "mla_prefill":
-        yield Case("known/lse-base", [LSE_BASE], within(512 << 10))
+        yield Case("known/lse-base", [LSE_BASE], within(160 << 10))  # 1024 expanded keys at most
     if op == "sparse_mla":
         for tokens, heads in [(2, 8), (64, 8), (65, 12), (65, 128)]:
             recipe = SPARSE_PADDING.but(q_lens=tokens, heads=heads)

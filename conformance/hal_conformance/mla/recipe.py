@@ -47,7 +47,7 @@ class Recipe(Sequences):
         scales = torch.full((*layout.shape, latent_size // 128), self.unused)
         positions = torch.zeros(layout.tokens, self.k, dtype=torch.int64)  # a padding row names a real key
         used = torch.zeros(layout.shape, dtype=torch.bool)
-        for sequence in layout.sequences:
+        for sequence in (sequence for sequence in layout.sequences if sequence.rows):
             own, mine = self._own_rng(rng, sequence), slice(sequence.rows.start, sequence.rows.stop)
             q[mine], all_rows = self._tokens(own, sequence, q.shape[2])
             keys, slots = sequence.keys, sequence.slots
@@ -119,7 +119,7 @@ class Recipe(Sequences):
             return weight - weight.mean(1, keepdim=True) + 1 / latent_size
         surplus = 1 << math.ceil(math.log2(latent_size) / 2)
         signs = np.resize([1] * surplus + [1, -1] * ((latent_size - surplus) // 2) + [0], latent_size)
-        return torch.from_numpy(rng.permuted(np.tile(signs, (count, 1)), axis=1) / surplus)
+        return torch.from_numpy(rng.permuted(np.tile(signs.astype(np.float32), (count, 1)), axis=1)) / surplus
 
     def _spoil_table(self, layout: Layout, used: torch.Tensor) -> dict[str, torch.Tensor]:
         """Garbage also takes the place of the pages that no position names."""

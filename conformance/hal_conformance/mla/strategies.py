@@ -13,7 +13,7 @@ PICKS = st.sampled_from([picks.top, picks.holes, picks.only_last, picks.repeats,
 def recipes(draw: st.DrawFn, base: Recipe) -> Recipe:
     prefill = base.op == "mla_prefill"
     recipe = base.but(
-        **draw(sequences(base, 80 if prefill else 4, decode=base.op == "mla_decode")),
+        **draw(sequences(80 if prefill else 4, decode=base.op == "mla_decode", sharded=True)),
         heads=draw(st.sampled_from([1, 2, 3] if prefill else [1, 3, 4])),
         packed=draw(st.booleans()),
     )
