@@ -8,6 +8,7 @@ import hal_reference
 from hal_npu import graphs, platform
 from hal_npu.attention import chunked_prefill, decode
 from hal_npu.indexer import indexer_topk
+from hal_npu.kda import recurrent_kda
 from hal_npu.merge import merge_attention
 from hal_npu.mla import mla_decode, sparse_mla
 from hal_npu.mla_prefill import mla_prefill
@@ -24,6 +25,7 @@ __all__ = [
     "merge_attention",
     "mla_decode",
     "mla_prefill",
+    "recurrent_kda",
     "sparse_mla",
     "warmup",
     "write_indexer",

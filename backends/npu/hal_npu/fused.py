@@ -1,6 +1,6 @@
 """The one fused attention kernel, `npu_fused_infer_attention_score_v2`, and its conventions.
 
-It takes packed queries, with their lengths as lists on the host. A row without keys gets an LSE of +inf, and any output.
+It takes packed queries, and their lengths as host lists. A row without keys gets an LSE of +inf, and any output.
 """
 
 import functools

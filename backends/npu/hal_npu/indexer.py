@@ -1,4 +1,4 @@
-"""`indexer_topk`, in a kernel that scores and selects at once. Its scores never come out, and it breaks ties its way."""
+"""`indexer_topk`, in a kernel that scores and selects at once. It keeps its scores, and breaks ties its own way."""
 
 import math
 from collections.abc import Iterator

@@ -1,0 +1,186 @@
+"""Cases in the few shapes that a vendor's fused kernels take, such as Ascend's: 16-bit heads of a real model's sizes,
+caches in separate tensors, and lengths on the host. They run on every backend.
+
+Those named `known/` are faults of the plain-torch fallbacks that ship beside such kernels.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hal import Shard
+from hal_conformance import clauses
+from hal_conformance.attention import batches, recipe
+from hal_conformance.attention.known_faults import unused_cells
+from hal_conformance.attention.paging import Paged, Placement
+from hal_conformance.attention.patterns import Tokens, counting, tally
+from hal_conformance.case import Builder, Case
+from hal_conformance.indexer import patterns as indexer_patterns
+from hal_conformance.indexer import recipe as indexer
+from hal_conformance.mla import picks
+from hal_conformance.mla import recipe as mla
+from hal_conformance.mla.layers import Quantized
+from hal_conformance.mla.workspace import within
+from hal_conformance.recurrent_kda import cases as kda
+from hal_conformance.views import padded, swapped
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+PAGES = Paged(128)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedPrefix(Paged):
+    """Every sequence is a prefix of the first, so the batch refers to more pages than the cache has."""
+
+    def place(self, rng: np.random.Generator, seen: Sequence[Any], room: Sequence[int]) -> Placement:
+        shape, [slots], indices = super().place(rng, seen[:1], room[:1])
+        assert (row := indices["page_table"]) is not None
+        return Placement(shape, [slots[: len(keys)] for keys in seen], {"page_table": row.repeat(len(seen), 1)})
+
+
+def large_products(tokens: Tokens) -> None:
+    """q . k is about 90000, which fp16 does not hold. The scaled scores differ by a few."""
+    tokens.q[..., 0] = tokens.k[..., 0] = 300
+
+
+def _one_page(*parts: str) -> dict[str, Any]:
+    """A cache that is only the page of the one sequence."""
+    views = {**dict.fromkeys(parts, lambda pages: pages[1:2].clone()), "batch.page_table": torch.zeros_like}
+    return {"kv_lens": [11], "q_lens": [3], "paging": Paged(16, pages=3), "views": views}
+
+
+ATTENTION = recipe.Recipe([300, 37, 129], [40, 1, 5], heads=(8, 2), size=128, paging=PAGES)
+ATTENTIONS = {
+    "known/fp16-products": ATTENTION.but(dtype=FP16, pattern=large_products),
+    "known/bf16-products": ATTENTION.but(scale=4.0),
+    "known/one-page": ATTENTION.but(**_one_page("cache.k", "cache.v")),
+    **{f"fused/page-{size}": ATTENTION.but(paging=Paged(size)) for size in (32, 128, 1024)},
+    "fused/one-head-each": ATTENTION.but(heads=(2, 2)),
+    "fused/window": ATTENTION.but(window=8, pattern=tally, unused=0.0),
+    "fused/noncausal": ATTENTION.but(causal=False),
+    "fused/sinks": ATTENTION.but(kv_lens=[300, 0, 2], sinks=FP32, window=128),
+    "fused/shared-prefix": ATTENTION.but(kv_lens=[300, 290, 0, 260], q_lens=[4, 1, 1, 5], paging=SharedPrefix(128)),
+}
+
+MLA = mla.Recipe([300, 37, 129], [9, 1, 2], heads=2, packed=False, paging=PAGES, k=77, **mla.REAL)
+MLAS = {
+    "known/fp16-products": MLA.but(dtype=FP16, pattern=large_products),
+    "known/bf16-products": MLA.but(scale=4.0),
+    "known/one-page": MLA.but(**_one_page("cache.latent", "cache.rope")),
+    **{f"fused/heads-{heads}": MLA.but(heads=heads, lse=False) for heads in (12, 16)},
+    "fused/page-16": MLA.but(paging=Paged(16, table_rows=True, garbage=True), indices=torch.int64),
+    "fused/no-keys": MLA.but(kv_lens=[130, 0, 1], pattern=tally),
+    "fused/no-keys-at-all": MLA.but(kv_lens=[0, 0, 0]),
+    "fused/noncausal": MLA.but(causal=False),
+    "fused/shard": MLA.but(q_lens=1, kv_lens=[300, 1, 129], shard=Shard(1, 2, 3)),
+    "fused/strided": MLA.but(views={"out.0": swapped(0, 1), "out": swapped(0, 1)}),
+}
+ASSORTED = [picks.holes, picks.outside, picks.only_last, picks.stated()]
+OWN_MLAS = {
+    "mla_prefill": {
+        "fused/padding": MLA.but(q_lens=[9, 0, 2], padding=3),
+        "fused/fp16": MLA.but(dtype=FP16, coarse=False),
+    },
+    "mla_decode": {
+        "fused/drafts": MLA.but(q_lens=4, kv_lens=[300, 3, 129], pattern=counting),
+        "fused/padding": MLA.but(q_lens=[2, 0, 1], padding=3),
+    },
+    "sparse_mla": {
+        "fused/holes": MLA.but(picks=ASSORTED, q_lens=[5, 0, 4], padding=3),
+        "fused/repeats": MLA.but(picks=[picks.repeats]),
+        "fused/beyond-int32": MLA.but(picks=[picks.beyond_int32], indices=torch.int64),
+        "fused/sinks": MLA.but(picks=ASSORTED, sinks=FP32),
+        "fused/k-2048": MLA.but(kv_lens=[2500, 300], q_lens=1, heads=16, k=2048),
+    },
+}
+ROUNDS = MLA.but(op="mla_prefill", kv_lens=[500, 0, 40, 200, 3], q_lens=[9, 1, 40, 0, 5], padding=2)
+SMALL_WORKSPACE = 2 << 20  # holds about 150 expanded keys
+
+INDEXER = indexer.Recipe([300, 37, 129], [5, 1, 2], dtypes=(BF16, BF16), paging=PAGES, k=40, stable=False)
+INDEXERS = {
+    "plain": INDEXER,
+    "ties-in-order": INDEXER.but(pattern=indexer_patterns.tied, order="index"),
+    "below-zero": INDEXER.but(pattern=indexer_patterns.below_zero),
+    "short-rows": INDEXER.but(kv_lens=[3, 0, 41], q_lens=[6, 1, 0], padding=2, order="index"),
+    "page-16": INDEXER.but(paging=Paged(16, table_rows=True, garbage=True), indices=torch.int64, on_host=False),
+    "clamped": INDEXER.but(max_kv_len=67, on_host=False),
+    "shard": INDEXER.but(q_lens=1, shard=Shard(1, 2, 3), order="index"),
+    "strided": INDEXER.but(views={"q": swapped(0, 1), "weights": padded(1, 2), "out": padded(3, 0)}),
+    "model": INDEXER.but(kv_lens=[2500, 2047], q_lens=2, heads=64, k=2048),
+}
+
+KDA = kda.PLAIN.but(dtypes={"state": BF16}, pool=11)
+KDAS = {
+    "plain": KDA,
+    "softplus": KDA.but(lower_bound=None, bias=False, heads=3, sizes=(128, 128), fused=True),
+    "null-slots": KDA.but(lengths=[1] * 5, slots=[3, -1, 6, 11, 0]),
+    "with-bounds": KDA.but(lengths=[1, 0, 1], steps=1, bounds=True, padding=2),
+    "near-the-epsilon": KDA.but(pattern=kda.near_the_epsilon),
+    "extreme-gates": KDA.but(pattern=kda.extreme_gates),
+    "halving": KDA.but(pattern=kda.halving, lower_bound=None),
+}
+
+
+def _values(table: Mapping[str, Builder], group: str = "") -> Iterator[Case]:
+    for name, builder in table.items():
+        yield Case(group + name, [builder], clauses.values)
+
+
+def _replays(base: batches.Kind, decode: bool) -> Iterator[Case]:
+    """A kernel that takes its lengths from the host must get the new ones, down to none at all."""
+    base = base.but(paging=Paged(128, width=4, pages=12), pattern=tally)
+    lengths = [[16, 16, 16], [257, 1, 0], [0, 0, 0], [129, 500, 3], [500, 500, 200]]
+    replays = [base.but(kv_lens=kv_lens, q_lens=1) for kv_lens in lengths]
+    yield Case("fused/replay", replays, clauses.capture)
+    yield Case("fused/replay-in-a-recording", replays[:-1], clauses.graph_replay)
+    queries = [[1, 1, 1], [0, 4, 0], [4, 4, 4], [2, 0, 3], [1, 1, 1]] if decode else [[1, 1, 1], [0, 12, 0], [7, 1, 2]]
+    regrouped = [
+        base.but(kv_lens=kv_lens, q_lens=q_lens, padding=12 - sum(q_lens))
+        for kv_lens, q_lens in zip(lengths, queries, strict=False)
+    ]
+    yield Case("fused/replay-with-padding", [*regrouped, replays[-1]], functools.partial(clauses.capture, exact=False))
+
+
+def _attention(decode: bool) -> Iterator[Case]:
+    fit = batches.as_decode if decode else recipe.Recipe.but
+    yield from _values({name: fit(base) for name, base in ATTENTIONS.items() if base.causal or not decode})
+    yield from _replays(ATTENTION.but(window=200, sinks=FP32), decode)
+
+
+def _mla(op: str) -> Iterator[Case]:
+    def fit(base: mla.Recipe) -> mla.Recipe:
+        lse = base.lse and op != "sparse_mla"  # the vendor's has none
+        views = {part: view for part, view in base.views.items() if part != ("out" if lse else "out.0")}
+        return base.but(op=op, lse=lse, views=views)
+
+    shared = batches.as_decode if op == "mla_decode" else mla.Recipe.but
+    yield from _values({name: fit(shared(base)) for name, base in MLAS.items() if base.causal or op != "sparse_mla"})
+    yield from _values({name: fit(base) for name, base in OWN_MLAS[op].items()})
+    yield unused_cells("fused/unused-cells", fit(shared(MLA)))
+    yield Case("fused/no-host-sync", [fit(shared(MLA))], clauses.no_host_sync)
+    if op != "mla_prefill":
+        yield from _replays(fit(MLA), decode=op == "mla_decode")
+        return
+    rounds = {"": ROUNDS, "-noncausal": ROUNDS.but(causal=False), "-of-a-layer": ROUNDS.but(layer=Quantized)}
+    for name, base in rounds.items():
+        yield Case(f"fused/rounds{name}", [base], within(SMALL_WORKSPACE))
+    yield Case("fused/bounded-memory", [ROUNDS.but(kv_lens=[8000], q_lens=[2])], clauses.bounded_memory)
+
+
+def _with_replay(table: Mapping[str, Builder], sample: Builder) -> Iterator[Case]:
+    yield from _values(table, "fused/")
+    yield Case("fused/replay", [sample] * 3, clauses.capture)
+    yield Case("fused/no-host-sync", [sample], clauses.no_host_sync)
+
+
+CASES: Mapping[str, Sequence[Case]] = {
+    "chunked_prefill": tuple(_attention(decode=False)),
+    "decode": tuple(_attention(decode=True)),
+    **{op: tuple(_mla(op)) for op in OWN_MLAS},
+    "indexer_topk": tuple(_with_replay(INDEXERS, INDEXER.but(varied=True))),
+    "recurrent_kda": tuple(_with_replay(KDAS, KDA)),
+}
