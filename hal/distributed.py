@@ -122,10 +122,8 @@ class ContextParallel:
         **options: Any,
     ) -> Any:
         """`Backend.mla_prefill` over the latents of all ranks."""
-        mla.check_queries("q", q, cache)
         projection = mla_prefill.projection(kv_b_proj, q, cache)
-        rows, *_ = getattr(projection, "shape", ()) or (0,)  # the backend reports one that does not fit
-        value_size = max(0, rows // q.shape[1] - q.shape[2] + cache.rope_size)
+        value_size = mla_prefill.check_projection(q, cache, projection)
         return self._attend(self.backend.mla_prefill, (q, cache, projection), batch, value_size, **options)
 
     def mla_decode(
