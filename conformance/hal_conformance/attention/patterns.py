@@ -62,8 +62,8 @@ def large_values(tokens: Tokens) -> None:
 
 def every_fp8(tokens: Tokens) -> None:
     """All finite FP8 numbers, subnormal ones included."""
-    for pool in (tokens.k, tokens.v):
-        pool[:] = (pool * 1e4).long().to(torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+    k, v = ((pool * 1e4).long().to(torch.uint8).view(torch.float8_e4m3fn) for pool in (tokens.k, tokens.v))
+    tokens.k[:], tokens.v[:] = k.float().nan_to_num(), v.float().nan_to_num()  # `v` may be a view of `k`
     tokens.q.mul_(0.03)
 
 

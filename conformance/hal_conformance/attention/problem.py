@@ -31,7 +31,7 @@ class SoftmaxProblem(Problem):
         self.arguments = arguments = self.assemble(compact)
         self.options = {f.name: arguments[f.name] for f in dataclasses.fields(Options) if f.name in arguments}
 
-        q, cache, batch = arguments.get("q", arguments.get("q_latent")), arguments["cache"], arguments["batch"]
+        q, cache, batch = arguments["q" if "q" in parts else "q_latent"], arguments["cache"], arguments["batch"]
         indices = [index for index in (batch.page_table, arguments.get("positions")) if index is not None]
         self.empty = not (len(q) and len(batch) and cache.pages and all(map(torch.numel, indices)))
         self.spans = list(spans(len(q), cache, batch))

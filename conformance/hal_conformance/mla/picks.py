@@ -37,7 +37,7 @@ def outside(rng: np.random.Generator, length: int, k: int) -> np.ndarray:
 
 def beyond_int32(rng: np.random.Generator, length: int, k: int) -> np.ndarray:
     """Entries whose low 32 bits are a real position."""
-    return top(rng, length, k) + rng.choice([0, 0, 2**32, -(2**32), 2**62], k)
+    return np.asarray(top(rng, length, k) + rng.choice([0, 0, 2**32, -(2**32), 2**62], k))
 
 
 def stated(*positions: int) -> Pick:

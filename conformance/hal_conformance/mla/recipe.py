@@ -115,7 +115,7 @@ class Recipe(Sequences):
         rng, latent_size = np.random.default_rng(0), self.sizes[0]
         count = self.heads * sum(self.head_sizes)
         if not self._is_coarse:
-            weight = torch.from_numpy(rng.standard_normal((count, latent_size), np.float32)) * latent_size**-0.5
+            weight = torch.from_numpy(rng.standard_normal((count, latent_size), np.float32)) / math.sqrt(latent_size)
             return weight - weight.mean(1, keepdim=True) + 1 / latent_size
         surplus = 1 << math.ceil(math.log2(latent_size) / 2)
         signs = np.resize([1] * surplus + [1, -1] * ((latent_size - surplus) // 2) + [0], latent_size)
