@@ -41,12 +41,19 @@ def test_every_section_runs_and_an_absent_peer_leaves_its_floors_open(benchmark_
     torch.save(saved | {"queries": torch.ones(2, 3, 1, 4), "keys": torch.ones(2, 100, 4)}, tmp_path / "real.pt")
     status, results = benchmark_acme("--real", tmp_path / "real.pt", "--vllm", tmp_path)
     assert (status, results["format_version"], results["failures"]) == (0, 1, [])
-    versus, _, ours, _, inputs, _, _ = results["tables"]
+    versus, _, ours, _, inputs, _, _, _ = results["tables"]
     assert [floor["verdict"] for floor in versus["floors"]] == ["not measured"] * 2
     assert all(row["per_row µs"] > 0 for row in ours["rows"])
     assert [row["real"] is None for row in inputs["rows"]] == [False, True]
     assert all(floor["verdict"] in ("met", "missed") for floor in inputs["floors"])
     assert "- vLLM was not timed: OSError" in capsys.readouterr().out
+
+
+def test_the_merge_is_timed_step_by_step_and_checked(benchmark_acme):
+    status, results = benchmark_acme("merge", "--backend", "reference")
+    ((row,),) = (table["rows"] for table in results["tables"])
+    assert (status, results["failures"]) == (0, [])
+    assert all(row[heading] > 0 for heading in ("both µs", "pack µs", "merge µs", "top-k µs"))
 
 
 def test_a_wrong_answer_fails_the_run_and_gets_no_time(benchmark_acme, acme):

@@ -1,4 +1,4 @@
-"""Top-k beside vLLM's, FlashInfer's and torch's, on hard inputs, in wide buffers, and on the host.
+"""Top-k beside vLLM's, FlashInfer's and torch's, on hard inputs, in wide buffers, on the host, and across ranks.
 
     python -m benchmarks.topk [SECTION ...] [--vllm LIB_DIR] [--real FILE] [--json FILE]
 

@@ -1,8 +1,6 @@
 """`cooperative` and `persistent` without a GPU: they compile, plan and are chosen. The suite checks their answers."""
 
 import itertools
-import os
-import subprocess
 import sys
 
 import pytest
@@ -42,26 +40,6 @@ def test_compiles(variant, tmp_path):
     target = tmp_path / "kernel.o"
     compile_variant(variant).export_to_c(object_file_path=str(target), function_name="topk")
     assert f"-arch sm_{variant.arch}".encode() in target.read_bytes()
-
-
-@needs_dsl
-def test_a_second_process_loads_from_the_chosen_cache_if_it_can_be_used(tmp_path):
-    script = """
-import torch
-from hal_cuda.dsl import cache
-from hal_cuda.topk.cute.kernel import compile_variant
-from hal_cuda.topk.cute.sizes import Variant
-cache.load(compile_variant, Variant(torch.float32, 90, False, False, False))
-print("compiled", cache._cached.cache_info().misses)
-"""
-    env = os.environ | {"QUACK_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    runs = [subprocess.check_output([sys.executable, "-c", script], env=env, text=True) for _ in range(2)]
-    assert [run.splitlines()[-1] for run in runs] == ["compiled 1", "compiled 0"]
-    (entry,) = tmp_path.rglob("*.o")
-
-    env["QUACK_CACHE_DIR"] = str(entry / "not a folder")
-    run = subprocess.run([sys.executable, "-c", script], env=env, text=True, capture_output=True, check=True)
-    assert "compiling without the disk cache" in run.stderr
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)

@@ -63,10 +63,9 @@ def test_sanitizer_finds_nothing(kernel, tool):
 def test_a_missed_estimate_changes_nothing(kernel, deviations, monkeypatch):
     need(kernel)
     from hal_cuda.topk.cute import launch, sift
-    from hal_cuda.topk.cute.kernel import compile_variant
 
     monkeypatch.setattr(sift, "DEVIATIONS", deviations)
-    monkeypatch.setattr(launch, "load", compile_variant)  # past the cache
+    monkeypatch.setattr(launch, "load", launch._compile)  # past the cache
     scores = mixed_rows(8, 100_003, 2048)
     verify(hal.Registry().get_backend("cuda").topk(scores, 2048, kernel=kernel), scores, 2048)
 

@@ -6,8 +6,9 @@ import re
 import pytest
 import torch
 
+from hal.ops.arguments import FLOATS
 from hal.ops.topk import prepare
-from hal_cuda.topk.per_row import POINTERS, Specialization, compile_for, specialization
+from hal_cuda.topk.per_row import specialization
 
 compiler = pytest.importorskip("triton.backends.compiler")
 
@@ -35,9 +36,11 @@ def test_is_exact_when_the_sample_misleads(fresh_python):
     fresh_python("-c", MISLEADING_SAMPLE, TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize(("arch", "dtype", "aligned"), list(itertools.product([80, 90, 100], POINTERS, [True, False])))
+@pytest.mark.parametrize(("arch", "dtype", "aligned"), list(itertools.product([80, 90, 100], FLOATS, [True, False])))
 def test_compiles(arch, dtype, aligned):
-    ptx = compile_for(Specialization(dtype, aligned), compiler.GPUTarget("cuda", arch, 32)).asm["ptx"]
+    ptx = (
+        key(torch.empty(2, 64 if aligned else 63, dtype=dtype)).compile(compiler.GPUTarget("cuda", arch, 32)).asm["ptx"]
+    )
     assert f".target sm_{arch}" in ptx
     assert ("ld.global.v4" in ptx) == aligned
     assert not re.search(r"\b(set|setp|max|cvt|sub|neg)\.\S*ftz", ptx), "subnormal scores would tie with zero"
@@ -54,6 +57,7 @@ def test_only_dtype_and_alignment_reach_the_compile_key():
         key(scores[:1, :1], k=1),
         key(scores[:, 4:], k=4096, order="index"),
         key(scores, ends=lengths[1:5], starts=lengths.long(), next_n=4),
-    } == {Specialization(torch.float32, aligned=True)}
+    } == {key(scores.to("meta"))}
     general = {key(scores[:, 1:]), key(scores[:, ::2]), key(scores.T), key(torch.empty(2, 63))}
-    assert general == {Specialization(torch.float32, aligned=False)}
+    assert len(general) == 1
+    assert key(scores) not in general

@@ -27,9 +27,8 @@ runs = pytest.mark.skipif(not CAN_RUN, reason="needs a GPU or the interpreter")
 def write_key(dtype=torch.bfloat16, fp8=False, size=128, tokens=4, scale=0.5, index=torch.int32, pages=(2, 16)):
     stored, new = torch.empty(*pages, 2, size, dtype=FP8 if fp8 else dtype), torch.empty(tokens, 2, size, dtype=dtype)
     cache, slots = hal.KVCache(stored, stored, *[scale] * 2 * fp8), torch.empty(tokens, dtype=index)
-    return write.specialization(
-        OPERATIONS["write_kv"].prepare(cache=cache, k=new, v=new, slots=slots, workspace_bytes=0)
-    )
+    call = OPERATIONS["write_kv"].prepare(cache=cache, k=new, v=new, slots=slots, workspace_bytes=0)
+    return write.describe(call).specialization(platform.INTERPRETER)
 
 
 def merge_key(dtype=torch.bfloat16, parts=2, size=128, tokens=4, form=list):

@@ -14,6 +14,15 @@ class Row(NamedTuple):
     ranks: Values  # the window's scores, with NaN as -inf
     has_nan: bool
     best: Positions  # the stable choice, ascending
+    positions: Positions | None = None  # those of the scores, ascending, unless they count from 0
+
+    def holds(self, positions: Positions) -> NDArray[np.bool_]:
+        if self.positions is None:
+            return (positions >= 0) & (positions < len(self.ranks))
+        return np.isin(positions, self.positions)
+
+    def ranks_at(self, positions: Positions) -> Values:
+        return self.ranks[positions if self.positions is None else np.searchsorted(self.positions, positions)]
 
 
 def oracle(

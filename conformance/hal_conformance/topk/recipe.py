@@ -59,7 +59,7 @@ class Recipe:
         return [int(end) for end in rng.integers(least.astype(int), self.columns + 1)]
 
     def _scores(self, rng: np.random.Generator, spans: list[slice]) -> torch.Tensor:
-        outside = _vary_nans(torch.tensor(OUTSIDE * 5, dtype=self.dtype))
+        outside = vary_nans(torch.tensor(OUTSIDE * 5, dtype=self.dtype))
         scores = _tiled(outside, self.columns).repeat(self.rows, 1)
         patterns = itertools.cycle([self.scores] if callable(self.scores) else self.scores)
         for row, span, pattern in zip(scores, spans, patterns, strict=False):
@@ -67,7 +67,7 @@ class Recipe:
                 values = pattern(Window(rng, span.stop - span.start, self.k, torch.finfo(self.dtype)))
                 row[span] = torch.from_numpy(values)
                 if np.isnan(values).any():
-                    row[span] = _vary_nans(row[span])
+                    row[span] = vary_nans(row[span])
         return scores
 
 
@@ -79,7 +79,7 @@ def _tiled(values: torch.Tensor, length: int) -> torch.Tensor:
     return values.expand(length // len(values) + 1, -1).flatten()[:length]
 
 
-def _vary_nans(scores: torch.Tensor) -> torch.Tensor:
+def vary_nans(scores: torch.Tensor) -> torch.Tensor:
     """Casts give one NaN only. A radix key meets both signs, next to infinity and at the ends of its range."""
     integers = torch.int32 if scores.itemsize == 4 else torch.int16
     infinity = int(torch.tensor(np.inf, dtype=scores.dtype).view(integers))

@@ -36,7 +36,7 @@ def compare(out: torch.Tensor, expected: Sequence[Row], k: int, *, stable: bool,
 
 def _faults(got: Positions, row: Row, stable: bool, order: str) -> Iterator[tuple[str, str]]:
     """The clauses that one row breaks. Each test takes for granted that those before it found nothing."""
-    if (slot := _first((got < -1) | (got >= len(row.ranks)))) is not None:
+    if (slot := _first((got != -1) & ~row.holds(got))) is not None:
         yield "range", f"expected -1 or a position in the window, got {got[slot]} in slot {slot}"
     chosen = got[got >= 0]
     ascending = np.sort(chosen)
@@ -51,7 +51,7 @@ def _faults(got: Positions, row: Row, stable: bool, order: str) -> Iterator[tupl
     if not free and not np.array_equal(ascending, row.best):
         missing, extra = np.setdiff1d(row.best, chosen), np.setdiff1d(chosen, row.best)
         detail = f"expected {_show(missing, row)}, got {_show(extra, row)}"
-        if not np.array_equal(np.sort(row.ranks[missing]), np.sort(row.ranks[extra])):
+        if not np.array_equal(np.sort(row.ranks_at(missing)), np.sort(row.ranks_at(extra))):
             yield "selection", detail
         if stable:
             yield "ties", detail
@@ -64,5 +64,6 @@ def _first(wrong: NDArray[np.bool_]) -> int | None:
 
 
 def _show(positions: Positions, row: Row) -> str:
-    shown = ", ".join(f"{position} (score {row.ranks[position]:.9g})" for position in positions[:3])
+    first = positions[:3]
+    shown = ", ".join(f"{at} (score {rank:.9g})" for at, rank in zip(first, row.ranks_at(first), strict=True))
     return shown + (f" and {len(positions) - 3} more" if len(positions) > 3 else "")

@@ -31,9 +31,18 @@ def near_ties(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (torch.from_numpy(ties) * scale).to(rows.dtype)
 
 
+def draw_slots(rng: np.random.Generator, slots: Sequence[int] | int, pages: tuple[int, ...]) -> Sequence[int]:
+    """Those given, or that many at random, of which every fifth is -1."""
+    if not isinstance(slots, int):
+        return slots
+    drawn = rng.permutation(int(np.prod(pages)))[:slots]
+    drawn[rng.permutation(len(drawn))[: len(drawn) // 5]] = -1
+    return list(map(int, drawn))
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    slots: Sequence[int] | int = 21  # or that many at random, of which every fifth is -1
+    slots: Sequence[int] | int = 21
     pages: tuple[int, ...] = (5, 16)  # and their size, unless the cache is not paged
     kv_heads: int = 2
     sizes: tuple[int, int] = (64, 64)
@@ -48,10 +57,7 @@ class Recipe:
         return dataclasses.replace(self, **changes)
 
     def __call__(self, rng: np.random.Generator) -> WriteKVProblem:
-        slots: Any = self.slots
-        if isinstance(slots, int):
-            slots = rng.permutation(int(np.prod(self.pages)))[:slots]
-            slots[rng.permutation(len(slots))[: len(slots) // 5]] = -1
+        slots = draw_slots(rng, self.slots, self.pages)
         parts: dict[str, Any] = {"slots": torch.tensor(slots, dtype=self.indices)}
         parts |= caches.scales(self.fp8, self.kv_heads)
         for name, size in zip("kv", self.sizes, strict=True):

@@ -23,10 +23,7 @@ class WriteKVProblem(Problem):
         self.updated = {name: parts[name] for name in POOLS}
         self.classes = {"cache": hal.KVCache}
         self._plain = {name: plain(part) for name, part in parts.items()}
-        self._slots: list[int] = parts["slots"].tolist()
-        if isinstance(keys := parts["cache.k"], Spread):
-            size = keys.values.shape[1:-2].numel()
-            self._slots = [slot // (size * keys.every) * size + slot % size for slot in self._slots]
+        self._slots = dense_slots(parts["slots"], parts["cache.k"])
         self.work = len(self._slots) * ROW_WORK
         self.empty = not (self._slots and len(self._plain["cache.k"]))
 
@@ -41,13 +38,28 @@ class WriteKVProblem(Problem):
 
     def check(self, results: Tensors) -> None:
         for name, (after, written) in self.expected.items():
-            result = results[name].cpu().flatten(0, -3)
-            differs = (bytes_of(result) != bytes_of(after)).any(-1)
-            got, wanted = result.float(), after.float()
-            unequal = (got != wanted) & ~(got.isnan() & wanted.isnan())
-            mask = written[:, None, None]
-            for clause, wrong in {"stored": unequal & mask, "other slots": differs & ~mask}.items():
-                if wrong.any():
-                    at = tuple(wrong.nonzero()[0].tolist())
-                    place = "slot {}, head {}, channel {}".format(*at)
-                    raise Violation(clause, f"expected {wanted[at]:.9g} in {name} at {place}, got {got[at]:.9g}")
+            compare(name, results[name].cpu().flatten(0, -3), after, written)
+
+
+def dense_slots(slots: torch.Tensor, pool: torch.Tensor | Spread) -> list[int]:
+    """As they count in a paged pool's `plain` values."""
+    if not isinstance(pool, Spread):
+        return slots.tolist()
+    size = pool.values.shape[1]
+    return [slot // (size * pool.every) * size + slot % size for slot in slots.tolist()]
+
+
+def compare(
+    name: str, result: torch.Tensor, after: torch.Tensor, written: torch.Tensor, free: torch.Tensor | bool = False
+) -> None:
+    """`[slots, ...]`. Slots that were `written` must hold the right values unless `free`, and others their bytes."""
+    differs = (bytes_of(result) != bytes_of(after)).any(-1)
+    got, wanted = result.float(), after.float()
+    unequal = (got != wanted) & ~(got.isnan() & wanted.isnan() | free)
+    mask = written.view(-1, *[1] * (after.ndim - 1))
+    for clause, wrong in {"stored": unequal & mask, "other slots": differs & ~mask}.items():
+        if wrong.any():
+            slot, *within = at = tuple(wrong.nonzero()[0].tolist())
+            raise Violation(
+                clause, f"expected {wanted[at]:.9g} in {name} at {within} of slot {slot}, got {got[at]:.9g}"
+            )

@@ -50,6 +50,15 @@ def quantize(x: Float32, scale: Float32, offset: Float32, most: int) -> Int32:
     )
 
 
+def small_integer(x: Float32) -> Int32:
+    """A whole `x` below 2^24, by way of a denormal as in `quantize`. Larger, negative or NaN is not `below` 2^24."""
+    return cute.arch.inline_ptx(
+        "{ .reg .f32 tiny; fma.rn.f32 tiny, {$r0}, 0f00000001, 0f00000000; mov.b32 {$w0}, tiny; }",
+        write_only_types=[Int32],
+        read_only_args=[x],
+    )
+
+
 def mask(flags: Sequence[Boolean]) -> Int32:
     """The flags as bits, the first lowest, by one predicated instruction each."""
     bits = Int32(0)
@@ -71,6 +80,16 @@ def load(pointer: cute.Pointer, count: int) -> list[Int32]:
     """Two or four words, in one access that must be aligned to its size."""
     words = cute.arch.load(pointer, ir.VectorType.get([count], Int32.mlir_type))
     return [Int32(vector.extract(words, [], [i])) for i in range(count)]
+
+
+def prefetch(pointer: cute.Pointer) -> None:
+    """From global memory into L2."""
+    cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer.toint()])
+
+
+def prefetch_bulk(pointer: cute.Pointer, size: int) -> None:
+    """That many bytes of global memory into L2. Both are multiples of 16. Needs sm90."""
+    cute.arch.inline_ptx(f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size};", read_only_args=[pointer.toint()])
 
 
 def store(pointer: cute.Pointer, words: Sequence[Int32 | int]) -> None:

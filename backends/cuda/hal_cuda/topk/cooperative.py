@@ -17,7 +17,7 @@ SHORT_FOR_A_PAIR = 65536
 def _requires(device: torch.device) -> Iterator[str]:
     yield from platform.needs_dsl()
     yield from platform.needs_gpu(device, 90)
-    if device.type == "cuda" and (arch := platform.gpu(device).arch) >= 110:
+    if not any(platform.needs_gpu(device, 90)) and (arch := platform.gpu(device).arch) >= 110:
         yield f"needs the large clusters of sm90 or sm10x, got sm{arch}"
 
 

@@ -1,3 +1,57 @@
-"""To be written."""
+"""`merge_topk`, one launch either way: `cute` shares the selection of `persistent`, and `triton` that of `per_row`.
 
-merge_topk = triton_merge_topk = None
+`cute.merge` and `triton_merge` have the device code.
+"""
+
+from collections.abc import Callable
+
+import hal
+from hal_cuda import platform
+from hal_cuda.jit import launch
+from hal_cuda.jit.launch import Int32
+from hal_cuda.topk import per_row, persistent
+from hal_cuda.topk.cute.launch import specialize_merge
+
+
+@hal.kernel(
+    "merge_topk",
+    backend="cuda",
+    name="cute",
+    preference=hal.Preference.TUNED,
+    options=("order",),
+    requires=persistent.requires,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def merge_topk(call: hal.MergeTopkCall) -> Callable[[hal.MergeTopkCall], None]:
+    return specialize_merge(call)
+
+
+def _arguments(call: hal.MergeTopkCall) -> tuple[object, ...]:
+    candidates, out = call.candidates, call.out
+    ranks, _, count, _ = candidates.shape
+    sizes = Int32(ranks * count), launch.divisor(count)
+    return candidates, candidates.stride(), *sizes, out, out.stride(), Int32(call.k), Int32(call.order == "index")
+
+
+def specialization(call: hal.MergeTopkCall) -> launch.Specialization:
+    from hal_cuda.topk.triton_merge import merge_rows
+
+    return launch.Specialization.of(merge_rows, _arguments(call), per_row.SEARCH, per_row.WARPS)
+
+
+@hal.kernel(
+    "merge_topk",
+    backend="cuda",
+    name="triton",
+    preference=hal.Preference.PORTABLE,
+    options=("order",),
+    requires=platform.needs_triton,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def triton_merge_topk(call: hal.MergeTopkCall) -> Callable[[hal.MergeTopkCall], None]:
+    run, grid = launch.launcher(specialization(call), call.device), (len(call.out), 1, 1)
+    return lambda call: run(grid, *_arguments(call))

@@ -1,3 +1,59 @@
-"""To be written."""
+"""`triton`: `pack_topk` in one launch. `triton_pack` has the device code."""
 
-pack_topk = None
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import hal
+from hal_cuda import platform
+from hal_cuda.jit import launch
+from hal_cuda.jit.launch import Int32
+
+BLOCK, WARPS = 512, 4
+
+
+class Layout(NamedTuple):
+    """What all calls with one signature share."""
+
+    columns: Int32
+    k: int
+    blocks: launch.Divisor  # of a row
+    first: Int32  # the global position of the shard's first token
+    run: launch.Divisor  # how many of its tokens are adjacent
+    gap: Int32  # how many other tokens follow each run
+    paired: Int32  # whether a candidate can be stored as 8 aligned bytes
+
+
+def _layout(call: hal.PackTopkCall) -> Layout:
+    shard, k, (row_stride, stride, field_stride) = call.shard, call.indices.shape[1], call.out.stride()
+    paired = field_stride == 1 and row_stride % 2 == stride % 2 == call.out.data_ptr() % 8 == 0
+    runs = Int32(shard.to_global(0)), launch.divisor(shard.interleave), Int32((shard.world_size - 1) * shard.interleave)
+    return Layout(Int32(call.scores.shape[1]), k, launch.divisor(math.ceil(k / BLOCK)), *runs, Int32(paired))
+
+
+def _arguments(call: hal.PackTopkCall, layout: Layout) -> tuple[object, ...]:
+    scores, indices, out = call.scores, call.indices, call.out
+    return scores, scores.stride(), indices, indices.stride(), launch.vector(call.starts), out, out.stride(), layout
+
+
+def specialization(call: hal.PackTopkCall, gpu: platform.Gpu) -> launch.Specialization:
+    from hal_cuda.topk.triton_pack import pack_rows
+
+    constants = {"BLOCK": BLOCK, "OVERLAP": gpu.arch >= 90}
+    return launch.Specialization.of(pack_rows, _arguments(call, _layout(call)), constants, WARPS)
+
+
+@hal.kernel(
+    "pack_topk",
+    backend="cuda",
+    name="triton",
+    options=("starts",),
+    requires=platform.needs_triton,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def pack_topk(call: hal.PackTopkCall) -> Callable[[hal.PackTopkCall], None]:
+    run, layout = launch.launcher(specialization(call, platform.gpu(call.device)), call.device), _layout(call)
+    grid = len(call.indices) * layout.blocks.value, 1, 1
+    return lambda call: run(grid, *_arguments(call, layout))

@@ -13,7 +13,7 @@ from hal_cuda.topk import ALL_OPTIONS
 from hal_cuda.topk.cute.launch import specialize
 
 
-def _requires(device: torch.device) -> Iterator[str]:
+def requires(device: torch.device) -> Iterator[str]:
     yield from platform.needs_dsl()
     yield from platform.needs_gpu(device, 80)
 
@@ -24,7 +24,7 @@ def _requires(device: torch.device) -> Iterator[str]:
     name="persistent",
     preference=hal.Preference.TUNED,
     options=ALL_OPTIONS,
-    requires=_requires,
+    requires=requires,
     specializes=True,
     graph_safe=True,
     batch_invariant=True,

@@ -8,6 +8,9 @@ last pass writes, in order of position, the scores above the cut and the first o
 Passes compare floats instead of calling `tl.histogram`, which compiles to 30 instructions a score for 32 bins and to 70
 for 256. A comparison takes two, and holds -0.0 equal to 0.0.
 
+A window is a tuple that starts with a pointer, a stride, and its start and its end. `READ` knows what else it holds,
+and fetches scores from it. One that it gives as NaN does not count.
+
 Loops are `while`, because the interpreter cannot take `range` of a run-time value under numpy 2.4.
 """
 
@@ -25,7 +28,7 @@ def _zero_key(dtype: tl.dtype) -> int:
 
 
 @triton.jit
-def _widen(x: tl.tensor) -> tl.tensor:
+def widen(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.bfloat16:  # by hand, as the interpreter's conversion gets subnormals wrong
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:  # noqa: RET505 (Triton compiles what follows a return)
@@ -37,47 +40,51 @@ def _score(key: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The score that has this key, as fp32."""
     signed = key.to(tl.int32) - _zero_key(dtype)
     bits = tl.abs(signed).to(tl.int32 if dtype == tl.float32 else tl.int16)
-    magnitude = _widen(bits.to(dtype, bitcast=True))
+    magnitude = widen(bits.to(dtype, bitcast=True))
     return tl.where(signed < 0, -magnitude, magnitude)
 
 
 @triton.jit
-def _bound(values: tl.tensor, index: tl.tensor, itemsize: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """An entry of `starts` or `ends`, as int64. Their type is a run-time matter, or it would multiply the compiles."""
+def _bound(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """An entry of the `launch.Vector` of starts or ends, with all 64 bits."""
     value = default.to(tl.int64)
-    if itemsize == 8:
-        value = tl.load(values.to(tl.pointer_type(tl.int64)) + index)
-    elif itemsize == 4:
-        value = tl.load(values + index).to(tl.int64)
+    address = values.address + index.to(tl.int64) * values.stride
+    if values.kind == 2:
+        value = tl.load(address.to(tl.pointer_type(tl.int64)))
+    elif values.kind == 1:
+        value = tl.load(address.to(tl.pointer_type(tl.int32))).to(tl.int64)
     return tl.maximum(value, 0)
 
 
 @triton.jit
-def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    scores = _widen(tl.load(pointers, mask=mask))
-    return tl.where(scores > -float("inf"), scores, -float("inf"))  # NaN ranks as -inf
+def nan_as_lowest(scores: tl.tensor) -> tl.tensor:
+    return tl.where(scores > -float("inf"), scores, -float("inf"))
 
 
 @triton.jit
-def _tile(window: tl.tuple, first: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+def _read(window: tl.tuple, first: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    row, stride = window[0], window[1]
+    return nan_as_lowest(widen(tl.load(row + first.to(tl.int64) * stride + lanes.to(tl.int64) * stride, mask=mask)))
+
+
+@triton.jit
+def _tile(window: tl.tuple, first: tl.tensor, lanes: tl.tensor, READ: tl.constexpr) -> tl.tensor:
     """The scores at the columns `first + lanes`. Outside the window they are NaN, which no comparison counts."""
-    row, stride, start, end = window
-    pointers = row + first.to(tl.int64) * stride + lanes.to(tl.int64) * stride
+    start, end = window[2], window[3]
     if (first >= start) & (end - first >= lanes.numel):  # only a load without a mask is vectorised
-        scores = _read(pointers, None)
+        scores = READ(window, first, lanes, None)
     else:
         inside = (lanes >= start - first) & (lanes < end - first)
-        scores = tl.where(inside, _read(pointers, inside), float("nan"))
+        scores = tl.where(inside, READ(window, first, lanes, inside), float("nan"))
     return scores
 
 
 @triton.jit
-def _guess(window: tl.tuple, k: tl.tensor, PIVOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _guess(window: tl.tuple, k: tl.tensor, READ: tl.constexpr, PIVOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first and the step of keys that very likely enclose the cut: two ranks in a sample, to 16 bits."""
-    row, stride, start, end = window
-    dtype: tl.constexpr = row.dtype.element_ty
-    columns = start + tl.arange(0, SAMPLES).to(tl.int64) * (end - start) // SAMPLES
-    sample = _read(row + columns * stride, None)
+    start, end = window[2], window[3]
+    dtype: tl.constexpr = window[0].dtype.element_ty
+    sample = READ(window, start, tl.arange(0, SAMPLES).to(tl.int64) * (end - start) // SAMPLES, None)
     expected = k.to(tl.float32) * SAMPLES / (end - start).to(tl.float32)
     margin = 4 * tl.sqrt(expected) + 1  # four standard deviations
     low_rank, high_rank = (expected + margin).to(tl.int32), tl.maximum((expected - margin).to(tl.int32), 1)
@@ -101,30 +108,41 @@ def _pack(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count(window: tl.tuple, pivots: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+def count(
+    window: tl.tuple, pivots: tl.tensor, READ: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
     """How many scores reach each pivot. Each thread keeps its own counts, so the loop has no barrier."""
     lanes = tl.arange(0, THREADS * RUN)
     counts = tl.zeros((pivots.numel, THREADS), tl.float32)  # exact, as a thread sees at most 2^24 scores
     tile = 0
     while tile <= (window[3] - 1) // lanes.numel:
-        scores = _tile(window, tile * lanes.numel, lanes).reshape(1, RUN // VECTOR, THREADS, VECTOR)
+        scores = _tile(window, tile * lanes.numel, lanes, READ).reshape(1, RUN // VECTOR, THREADS, VECTOR)
         counts += tl.sum(tl.sum(tl.where(scores >= pivots[:, None, None, None], 1.0, 0.0), 3), 1)
         tile += 1
     return tl.sum(counts.to(tl.int32), 1)
 
 
 @triton.jit
-def _find_cut(
-    window: tl.tuple, k: tl.tensor, PIVOTS: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr
+def find_cut(
+    window: tl.tuple,
+    reach: tl.tensor,
+    k: tl.tensor,
+    READ: tl.constexpr,
+    PIVOTS: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A score, and how many of its equals at most belong in the result beside everything above it."""
+    """A score, and how many of its equals at most belong in the result beside everything above it.
+
+    `reach` is the number of scores that count.
+    """
     dtype: tl.constexpr = window[0].dtype.element_ty
     low, high = tl.full((), 0, tl.uint32), tl.full((), 2 * _zero_key(dtype), tl.uint32)  # the cut is in [low, high]
-    reach, above = window[3] - window[2], 0  # how many scores reach `low`, and how many lie above `high`
-    first, step = _guess(window, k, PIVOTS)
+    above = 0  # how many scores lie above `high`, while `reach` follows how many reach `low`
+    first, step = _guess(window, k, READ, PIVOTS)
     while (low < high) & (reach > k):
         keys = tl.minimum(first + step * tl.arange(0, PIVOTS).to(tl.uint32), high)
-        counts = _count(window, _score(keys, dtype), THREADS, VECTOR)
+        counts = count(window, _score(keys, dtype), READ, THREADS, VECTOR)
         enough = counts >= k
         low, reach = tl.max(tl.where(enough, keys, low)), tl.min(tl.where(enough, counts, reach))
         high, above = tl.min(tl.where(enough, high, keys - 1)), tl.max(tl.where(enough, above, counts))
@@ -161,7 +179,7 @@ def _collect(
     lanes, bits = index // VECTOR % THREADS * RUN + within_run, 1 << within_run
     tile = 0
     while tile <= (window[3] - 1) // lanes.numel:
-        scores = _tile(window, tile * lanes.numel, lanes)
+        scores = _tile(window, tile * lanes.numel, lanes, _read)
         marks = tl.where(scores > cut, bits, tl.where(scores == cut, bits << 16, 0))
         marks = tl.sum(tl.sum(marks.reshape(RUN // VECTOR, THREADS, VECTOR), 2), 0)
         counts = _popcounts(marks)
@@ -183,7 +201,8 @@ def _collect(
 
 
 @triton.jit
-def _take_all(length: tl.tensor, k: tl.tensor, out: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr) -> None:
+def take_all(length: tl.tensor, k: tl.tensor, out: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr) -> None:
+    """Write the positions below `length`, and then -1."""
     tile = 0
     while tile <= (k - 1) // TILE:
         slots = tile * TILE + tl.arange(0, TILE)
@@ -194,40 +213,34 @@ def _take_all(length: tl.tensor, k: tl.tensor, out: tl.tensor, out_stride: tl.te
 @triton.jit
 def radix_select(
     scores: tl.tensor,
-    row_stride: tl.int64,
-    column_stride: tl.int64,
-    columns: tl.int32,
-    starts: tl.tensor,
-    starts_stride: tl.int64,
-    starts_itemsize: tl.int32,
-    ends: tl.tensor,
-    ends_stride: tl.int64,
-    ends_itemsize: tl.int32,
-    next_n: tl.int32,
+    strides: tl.tuple,
+    columns: tl.tensor,
+    starts: tl.tuple,
+    ends: tl.tuple,
+    next_n: tl.tensor,
     out: tl.tensor,
-    out_row_stride: tl.int64,
-    out_stride: tl.int64,
-    k: tl.int32,
+    out_strides: tl.tuple,
+    k: tl.tensor,
     VECTOR: tl.constexpr,
     PIVOTS: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """An itemsize of 0 marks `starts` or `ends` as absent. A VECTOR above 1 needs packed rows, aligned to that many."""
+    """A VECTOR above 1 is the scores in 16 bytes, and needs rows that are `launch.is_aligned`."""
     tl.static_assert(THREADS * RUN < 1 << 15 and THREADS >= 128, "a count would overflow")
-    index = tl.program_id(0)
-    row = index.to(tl.int64)
-    start = tl.minimum(_bound(starts, row * starts_stride, starts_itemsize, tl.zeros_like(columns)), columns)
-    end = _bound(ends, (index // next_n).to(tl.int64) * ends_stride, ends_itemsize, columns)
-    end = tl.minimum(end - (next_n - 1 - index % next_n), columns)
+    row = tl.program_id(0)
+    start = tl.minimum(_bound(starts, row, tl.zeros_like(columns)), columns)
+    end = tl.minimum(_bound(ends, row // next_n, columns) - (next_n - 1 - row % next_n), columns)
     length = tl.maximum(end - start, 0).to(tl.int32)
-    out += row * out_row_stride
+    out += row.to(tl.int64) * out_strides[0]
     if length <= k:
-        _take_all(length, k, out, out_stride, THREADS)
+        take_all(length, k, out, out_strides[1], THREADS)
     else:
         # Columns count from the last aligned one at or before the window.
         lead = (start % VECTOR).to(tl.int32)
-        stride = 1 if VECTOR > 1 else column_stride
-        scores += row * (row_stride // VECTOR) * VECTOR + start // VECTOR * VECTOR * stride
+        stride = 1 if VECTOR > 1 else strides[1]
+        scores += row.to(tl.int64) * strides[0] + (start - lead) * stride
+        if VECTOR > 1:
+            scores = tl.multiple_of(scores, 16)
         window = scores, stride, lead, lead + length
-        cut, ties = _find_cut(window, k, PIVOTS, THREADS, VECTOR)
-        _collect(window, cut, ties, out, out_stride, THREADS, VECTOR)
+        cut, ties = find_cut(window, length, k, _read, PIVOTS, THREADS, VECTOR)
+        _collect(window, cut, ties, out, out_strides[1], THREADS, VECTOR)

@@ -1,1 +1,1 @@
-"""To be written."""
+"""Writing to caches. Device code lives apart, so that declaring a kernel imports no compiler."""

@@ -66,13 +66,16 @@ def refine(source: Source, ruler: Ruler, cut: Cut, rank: Int32, room: Int32, sme
     """Zoom in on a crowded cut until its bin holds at most `room` items.
 
     Each round shrinks the range of scores a few hundred times and, once one score is left, the range of positions.
-    Only padding has many copies of one key, and the item wanted is real, so this ends.
+    Only padding has many copies of one key, and the item wanted is real, so this ends. Among candidates neither is
+    certain, and it also ends, still crowded, once a single key is left.
     """
     fine = _zoom(source, ruler, cut, smem)
     crowded = cutlass.Boolean(True)
     while crowded:
         cut = find_cut(source, None, fine, rank, smem)
         crowded = ptx.below(room, cut.inside)
+        if cutlass.const_expr(source.window.variant.merges):
+            crowded &= fine.span != 0
         if crowded:
             fine = _zoom(source, fine, cut, smem)
     return fine, cut

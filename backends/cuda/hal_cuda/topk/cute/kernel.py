@@ -34,11 +34,28 @@ def compile_variant(variant: Variant) -> Callable[..., None]:
     rows = cute.sym_int()
     scores = make_fake_tensor(torch2cute_dtype_map[variant.dtype], (rows, cute.sym_int()), leading_dim=None)
     out = make_fake_tensor(Int32, (rows, cute.sym_int()), leading_dim=None)
-    indices, plan = Indices(Int64(0), Int64(0), Int32(0)), Plan(*[Int32(0)] * len(Plan._fields))
-    arguments = scores, out, indices, indices, Int32(1), Boolean(False), plan
+    indices = Indices(Int64(0), Int64(0), Int32(0))
+    return compile_launch(_launch, variant, scores, out, indices, indices, Int32(1))
+
+
+def compile_launch(launch: Callable[..., None], variant: Variant, *arguments: object) -> Callable[..., None]:
+    """`launch` takes the variant, the arguments, whether the result is ordered, a plan and a stream."""
+    rest = Boolean(False), Plan(*[Int32(0)] * len(Plan._fields)), make_fake_stream()
     options = f"--enable-tvm-ffi --gpu-arch sm_{variant.arch}{'a' if variant.arch >= 90 else ''}"
-    compiled: Callable[..., None] = cute.compile(_launch, variant, *arguments, make_fake_stream(), options=options)
+    compiled: Callable[..., None] = cute.compile(launch, variant, *arguments, *rest, options=options)
     return compiled
+
+
+def launch_options(variant: Variant, rows: Int32, plan: Plan) -> dict[str, object]:
+    return {
+        "grid": [rows, plan.parts, 1],
+        "cluster": [1, plan.parts, 1] if variant.clustered else None,
+        "block": [THREADS, 1, 1],
+        "min_blocks_per_mp": 2 if variant.frugal else 1,
+        "smem": plan.shared_bytes,
+        "preferred_smem_carveout": -1,  # the driver decides; left unset, the DSL would ask a GPU while compiling
+        "use_pdl": variant.arch >= 90,
+    }
 
 
 @cute.jit
@@ -53,16 +70,8 @@ def _launch(
     plan: Plan,
     stream: object,
 ) -> None:
-    hal_topk(variant, scores, out, starts, ends, next_n, ordered, plan).launch(
-        grid=[scores.shape[0], plan.parts, 1],
-        cluster=[1, plan.parts, 1] if const_expr(variant.clustered) else None,
-        block=[THREADS, 1, 1],
-        min_blocks_per_mp=2 if const_expr(variant.frugal) else 1,
-        smem=plan.shared_bytes,
-        preferred_smem_carveout=-1,  # the driver decides; left unset, the DSL would ask a GPU while compiling
-        use_pdl=variant.arch >= 90,
-        stream=stream,
-    )
+    options = launch_options(variant, scores.shape[0], plan)
+    hal_topk(variant, scores, out, starts, ends, next_n, ordered, plan).launch(**options, stream=stream)
 
 
 @cute.kernel
@@ -95,7 +104,7 @@ def hal_topk(
 def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Plan, smem: Shared) -> Boolean:
     """Steps 1 to 3. Returns whether the estimate held; if not, nothing was written."""
     clustered = window.variant.clustered
-    sample = Sample(window, ((window.length - 1) >> plan.round_bits) + 1)
+    sample = Sample.of(window, plan)
     row = Row(window, part, plan.parts) if const_expr(clustered) else Row(window)
     sample_words, row_words = fetch_first(sample), fetch_first(row)
     if const_expr(clustered):
@@ -104,7 +113,7 @@ def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Pl
     if const_expr(clustered):
         cluster.await_barriers()
     count = total = collect(row, row_words, threshold, plan.capacity, smem)
-    _admit_next_kernel(window.variant)
+    admit_next_kernel(window.variant)
     if const_expr(clustered):
         offset, total = cluster.share_counts(count, part, plan.parts, smem)
 
@@ -123,7 +132,7 @@ def _select_from_survivors(window: Window, result: Result, part: Int32, plan: Pl
 
 @cute.jit
 def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
-    _admit_next_kernel(window.variant)
+    admit_next_kernel(window.variant)
     if window.length <= result.k:
         write_all(window.length, result)
     else:
@@ -132,7 +141,7 @@ def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
         select(row, items, ScoreRuler.spanning(*glance(items, smem)), result, smem.survivors, smem)
 
 
-def _admit_next_kernel(variant: Variant) -> None:
+def admit_next_kernel(variant: Variant) -> None:
     """Lets a kernel that asked for it start early; its own `griddepcontrol.wait` still waits for this one's end."""
     if variant.arch >= 90:
         cute.arch.griddepcontrol_launch_dependents()

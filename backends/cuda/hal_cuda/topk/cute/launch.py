@@ -6,6 +6,8 @@ import torch
 
 import hal
 from hal_cuda import platform
+from hal_cuda.dsl import cache
+from hal_cuda.jit.launch import divisor, is_aligned
 from hal_cuda.topk.cute import sizes
 from hal_cuda.topk.cute.sizes import Plan, Variant
 
@@ -37,12 +39,34 @@ def specialize(call: hal.TopkCall, clustered: bool) -> Callable[[hal.TopkCall], 
     return launch
 
 
+def merge_variant(call: hal.MergeTopkCall, gpu: platform.Gpu) -> tuple[Variant, Plan]:
+    candidates = call.candidates
+    ranks, rows, count, _ = candidates.shape
+    parts = sizes.merge_parts(rows, ranks * count, gpu.multiprocessors) if 90 <= gpu.arch < 110 else 1
+    chosen = sizes.merge_plan(parts, ranks * count, call.k, gpu.shared_bytes)
+    packed = candidates.stride()[2:] == (2, 1) and count % sizes.ROW_TILE == 0 and is_aligned(candidates.flatten(2))
+    return variant_for(gpu, sizes.CANDIDATE, not packed or call.out.stride(1) != 1, rows, chosen), chosen
+
+
+def specialize_merge(call: hal.MergeTopkCall) -> Callable[[hal.MergeTopkCall], None]:
+    from tvm_ffi import convert
+
+    variant, chosen = merge_variant(call, platform.gpu(call.device))
+    compiled, plan, ordered = load(variant), convert(chosen), call.order == "index"
+    _, magic, bits = divisor(call.candidates.shape[2])
+    return lambda call: compiled(call.candidates, magic, bits, call.out, ordered, plan)
+
+
 def load(variant: Variant) -> Callable[..., None]:
     """The result switches to its tensors' device, and takes torch's current stream there."""
-    from hal_cuda.dsl import cache
-    from hal_cuda.topk.cute.kernel import compile_variant
+    return cache.load(_compile, variant)
 
-    return cache.load(compile_variant, variant)
+
+def _compile(variant: Variant) -> Callable[..., None]:
+    from hal_cuda.topk.cute.kernel import compile_variant
+    from hal_cuda.topk.cute.merge import compile_merge
+
+    return compile_merge(variant) if variant.merges else compile_variant(variant)
 
 
 def _spacing(values: torch.Tensor | None) -> tuple[int, int]:

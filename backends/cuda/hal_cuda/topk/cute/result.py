@@ -1,16 +1,17 @@
 """One row of the output, and the two ways of writing it in order of position."""
 
+import functools
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from hal_cuda.dsl import ptx
-from hal_cuda.dsl.block import block_scan, thread
+from hal_cuda.dsl.block import block_scan, lane, thread
 from hal_cuda.topk.cute.items import Item
-from hal_cuda.topk.cute.shared import Shared
+from hal_cuda.topk.cute.shared import EXTENT, Shared
 from hal_cuda.topk.cute.sizes import STAGE_WORDS, THREADS, WARPS, Variant
-from hal_cuda.topk.cute.sources import Row, Survivors, tiles_between
+from hal_cuda.topk.cute.sources import Row, Survivors, tiles, tiles_between
 
 STRETCH = 32 * STAGE_WORDS  # the positions that one bitmap covers
 
@@ -42,7 +43,8 @@ def write_all(length: Int32, result: Result) -> None:
 @cute.jit
 def write_in_order(source: Row | Survivors, last: Item, result: Result, smem: Shared) -> None:
     """Mark the items down to `last` in a bitmap of the window, one stretch at a time, and read it from the left."""
-    length, bitmap = source.window.length, smem.stage
+    merges, bitmap = source.window.variant.merges, smem.stage
+    length = _extent(source, smem) if cutlass.const_expr(merges) else source.window.length
     written = Int32(0)
     for stretch in cutlass.range(ptx.ceil_div(length, STRETCH), unroll=1):
         origin = stretch * STRETCH
@@ -64,8 +66,22 @@ def write_in_order(source: Row | Survivors, last: Item, result: Result, smem: Sh
         for word in cutlass.range(mine, mine + share, unroll=1):
             bits = ptx.load_word(bitmap + word)
             while bits != 0:
-                result.write(written + slot, origin + 32 * word + cute.arch.popc(~bits & (bits - 1)))
+                # If candidates repeat a position, `last` may be anything.
+                at = ptx.minimum(written + slot, result.k - 1) if cutlass.const_expr(merges) else written + slot
+                result.write(at, origin + 32 * word + cute.arch.popc(~bits & (bits - 1)))
                 bits &= bits - 1
                 slot += 1
         written += total
         cute.arch.sync_threads()
+
+
+@cute.jit
+def _extent(source: Row | Survivors, smem: Shared) -> Int32:
+    """One more than the highest position of a real item."""
+    for items in tiles(source):
+        ends = [ptx.where(ptx.below(item.position, source.window.beyond), item.position + 1, 0) for item in items]
+        end = cute.arch.warp_redux_sync(functools.reduce(ptx.maximum, ends), "max")
+        if lane() == 0:
+            cute.arch.atomic_max(smem.counters + EXTENT, end, sem="relaxed", scope="cta")
+    cute.arch.sync_threads()
+    return ptx.load_word(smem.counters + EXTENT)

@@ -31,6 +31,9 @@ def select(
             _divide(items, ruler, cut, result, stage, smem, frugal)
     else:
         fine, cut = refine(source, ruler, cut, result.k, MAX_EDGES, smem)
+        if cutlass.const_expr(source.window.variant.merges):  # repeated positions must not overfill the edges
+            fits = ptx.below(cut.inside, MAX_EDGES + 1)
+            cut = Cut(ptx.where(fits, cut.bin, -1), cut.before, ptx.where(fits, cut.inside, 0))
         for items in tiles(source):
             _divide(items, fine, cut, result, stage, smem, frugal)
     cute.arch.sync_threads()

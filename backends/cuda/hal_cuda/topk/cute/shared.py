@@ -8,7 +8,7 @@ from hal_cuda.dsl import ptx
 from hal_cuda.dsl.block import thread
 from hal_cuda.topk.cute.sizes import BINS, REGIONS, THREADS
 
-SURVIVORS, EMITTED, EDGES = range(3)  # in `counters`
+SURVIVORS, EMITTED, EDGES, EXTENT = range(4)  # in `counters`
 BINS_PER_THREAD = BINS // THREADS
 
 

@@ -1,11 +1,11 @@
 """Reading a long row once, and keeping only what a sample says might win."""
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, const_expr, cute
 
 from hal_cuda.dsl import ptx
 from hal_cuda.dsl.block import pack, reserve
 from hal_cuda.topk.cute.cut import find_cut, glance, refine
-from hal_cuda.topk.cute.items import Item
+from hal_cuda.topk.cute.items import LOWEST, Item
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.shared import SURVIVORS, Shared
 from hal_cuda.topk.cute.sizes import DEVIATIONS, SPARE
@@ -35,13 +35,16 @@ def estimate(sample: Sample, first: Words, k: Int32, smem: Shared) -> tuple[Item
 def collect(row: Row, words: Words, threshold: Item, capacity: Int32, smem: Shared) -> Int32:
     """List this block's items that reach the threshold. Returns their number, even if they did not all fit.
 
-    Ties with the threshold are let in by whole tiles, so each item needs a single comparison.
+    In a window, ties with the threshold are let in by whole tiles, so each item needs a single comparison.
     """
     next_score = threshold.score_above()
     for tile, items in tiles_ahead(row, words):
-        past_ties = ptx.below(threshold.position, ptx.maximum(row.start(tile), 0))
-        least = ptx.where(past_ties, next_score, threshold.score)
-        reached = ptx.mask([item.score >= least for item in items])
+        if const_expr(row.window.variant.merges):
+            reached = _reaching(items, threshold, next_score, row.window.beyond)
+        else:
+            past_ties = ptx.below(threshold.position, ptx.maximum(row.start(tile), 0))
+            least = ptx.where(past_ties, next_score, threshold.score)
+            reached = ptx.mask([item.score >= least for item in items])
         first, offset, total = reserve(smem.counters + SURVIVORS, cute.arch.popc(reached))
         if ptx.below(first + total, capacity + 1):
             pack(
@@ -52,3 +55,15 @@ def collect(row: Row, words: Words, threshold: Item, capacity: Int32, smem: Shar
             )
     cute.arch.sync_threads()
     return ptx.load_word(smem.counters + SURVIVORS)
+
+
+@cute.jit
+def _reaching(items: list[Item], threshold: Item, next_score: Float32, beyond: Int32) -> Int32:
+    """For positions in any order. They count only if the threshold parts ties, or real items from padding."""
+    reached = Int32(0)
+    if (threshold.position < beyond - 1) | (threshold.score == LOWEST):
+        least = [ptx.where(ptx.below(threshold.position, item.position), next_score, threshold.score) for item in items]
+        reached = ptx.mask([item.score >= score for item, score in zip(items, least, strict=True)])
+    else:
+        reached = ptx.mask([item.score >= threshold.score for item in items])
+    return reached

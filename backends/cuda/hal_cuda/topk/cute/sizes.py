@@ -31,9 +31,11 @@ REGIONS = {
 }
 FIXED_BYTES = 4 * sum(REGIONS.values())
 ITEM_BYTES = 8
+CANDIDATE = torch.complex64  # as the dtype of a merge: a pair of fp32
 
 # Up to this length, a second pass over the row costs less than a sample does.
 SHORT = 12288
+NEVER = 2**31 - 1
 
 # A count in the sample is trusted within this many standard deviations, plus a few. About one row in 10^5 then misses.
 DEVIATIONS, SPARE = 4.5, 4
@@ -47,7 +49,12 @@ class Variant:
     arch: int
     clustered: bool
     frugal: bool  # two blocks share a multiprocessor, with half the registers each
-    strided: bool  # the columns of the scores or of the result are not adjacent
+    strided: bool  # the columns of the scores or of the result are not adjacent, or see `Candidates`
+
+    @property
+    def merges(self) -> bool:
+        """Whether the items are candidates, whose positions come in any order."""
+        return self.dtype == CANDIDATE
 
     @property
     def per_vector(self) -> int:
@@ -67,7 +74,7 @@ class Plan(NamedTuple):
 
     parts: int  # blocks per row
     capacity: int  # survivors that shared memory holds: at least MIN_CAPACITY, in whole tiles
-    short: int  # windows up to this length are not sampled: at least SHORT and k
+    short: int  # rows up to this length are not sampled: at least SHORT and k, or in a merge the capacity
     round_bits: int  # a sample has one vector per thread for every 2^round_bits columns
 
     @property
@@ -95,7 +102,18 @@ def plan(dtype: torch.dtype, parts: int, max_len: int, k: int, shared_bytes: int
         sampled = Plan(parts, capacity, max(SHORT, 2 * k), (samples * sparsest).bit_length() - 1)
         if sampled.shared_bytes <= shared_bytes:
             return sampled
-    return Plan(parts, MIN_CAPACITY, 2**31 - 1, 0)
+    return Plan(parts, MIN_CAPACITY, NEVER, 31)
+
+
+def merge_parts(rows: int, length: int, multiprocessors: int) -> int:
+    parts = min(parts_for(rows, length, multiprocessors), 8)
+    return parts if rows * parts <= multiprocessors and length > 2 * MIN_CAPACITY else 1
+
+
+def merge_plan(parts: int, length: int, k: int, shared_bytes: int) -> Plan:
+    """As `plan`, but candidates are sampled as soon as they may not all fit."""
+    chosen = plan(CANDIDATE, parts, length, k, shared_bytes)
+    return chosen._replace(short=chosen.capacity) if chosen.short < NEVER else chosen
 
 
 def _with_margin(count: float) -> float:

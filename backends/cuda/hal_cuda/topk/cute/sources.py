@@ -13,8 +13,9 @@ from cutlass.cutlass_dsl import LoopUnroll, for_generate, yield_out
 
 from hal_cuda.dsl import ptx
 from hal_cuda.dsl.block import lane, thread, warp
+from hal_cuda.topk.cute.candidates import Candidates
 from hal_cuda.topk.cute.items import LOWEST, Item
-from hal_cuda.topk.cute.sizes import ROW_TILE, SURVIVORS_TILE, THREADS, WARPS
+from hal_cuda.topk.cute.sizes import ROW_TILE, SURVIVORS_TILE, THREADS, WARPS, Plan
 from hal_cuda.topk.cute.window import Window
 
 Words = Sequence[Int32]
@@ -26,13 +27,15 @@ RUN = 8
 class Row(NamedTuple):
     """All of a window, or one block's share of it. Tiles start at 16-byte boundaries, wherever the window does."""
 
-    window: Window
+    window: Window | Candidates
     part: Int32 | int = 0
     parts: Int32 | int = 1
 
     @property
     def tile_size(self) -> int:
-        return ROW_TILE // 2 if self.window.variant.strided else ROW_TILE  # addresses then take the registers
+        """Halved where registers are short: addresses take them, or half as many must hold positions too."""
+        variant = self.window.variant
+        return ROW_TILE // 2 if variant.strided or (variant.merges and variant.frugal) else ROW_TILE
 
     @property
     def lead(self) -> Int32:
@@ -82,8 +85,12 @@ class Row(NamedTuple):
 class Sample(NamedTuple):
     """Short runs of a long window: one from each of many equal stretches, at a hashed place to defeat periods."""
 
-    window: Window
+    window: Window | Candidates
     rounds: Int32
+
+    @staticmethod
+    def of(window: Window | Candidates, plan: Plan) -> "Sample":
+        return Sample(window, ((window.length - 1) >> plan.round_bits) + 1)
 
     @property
     def size(self) -> Int32:
@@ -93,12 +100,12 @@ class Sample(NamedTuple):
         return Int32(0), self.rounds, Int32(1)
 
     def fetch(self, tile: Int32) -> Words:
-        return self.window.fetch_inside(self._position(tile), [0])
+        return self.window.fetch_inside(self.position(tile), [0])
 
     def unpack(self, words: Words, tile: Int32) -> list[Item]:
-        return self.window.unpack(words, self._position(tile), [0])
+        return self.window.unpack(words, self.position(tile), [0])
 
-    def _position(self, tile: Int32) -> Int32:
+    def position(self, tile: Int32) -> Int32:
         window, lanes = self.window, RUN // self.window.per_vector
         skipped = -window.misalignment(RUN) & (RUN - 1)
         runs = Int32(Uint32(window.length - skipped) // RUN)
@@ -113,7 +120,7 @@ class Sample(NamedTuple):
 class Survivors(NamedTuple):
     """A list of items in shared memory, with room for a tile per warp and for whole tiles."""
 
-    window: Window
+    window: Window | Candidates
     items: cute.Pointer
     total: Int32
 
@@ -130,7 +137,7 @@ class Survivors(NamedTuple):
     def unpack(self, words: Words, tile: Int32) -> list[Item]:
         items = [Item.from_words(*words[i : i + 2]) for i in range(0, len(words), 2)]
         return [
-            Item(ptx.where(slot < self.total, score, LOWEST), ptx.where(slot < self.total, at, self.window.length))
+            Item(ptx.where(slot < self.total, score, LOWEST), ptx.where(slot < self.total, at, self.window.beyond))
             for slot, (score, at) in zip(self._slots(tile), items, strict=True)
         ]
 
@@ -165,7 +172,7 @@ def tiles(source: Source, held: list[Item] | None = None) -> Iterator[list[Item]
 def tiles_between(source: Row | Survivors, low: Int32, size: int) -> Iterator[list[Item]]:
     """As `tiles`, but may skip those with no position in `[low, low + size)`. Both are multiples of a tile."""
     first, stop, step = source.walk()
-    if isinstance(source, Row):
+    if isinstance(source, Row) and not source.window.variant.merges:
         skipped = Int32(Uint32(low) // source.tile_size)
         first, stop = first + skipped, ptx.minimum(stop, skipped + size // source.tile_size + 1)
     yield from _walk(source, first, stop, step)

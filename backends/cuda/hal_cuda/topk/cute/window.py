@@ -31,6 +31,11 @@ class Window(NamedTuple):
     def per_vector(self) -> int:
         return self.variant.per_vector
 
+    @property
+    def beyond(self) -> Int32:
+        """A position that no real item reaches."""
+        return self.length
+
     def misalignment(self, scores: int) -> Int32:
         """How far the window starts past a boundary of that many scores."""
         return Int32(Uint32(self.scores.toint()) // self.variant.dtype.itemsize % scores)

@@ -1,0 +1,80 @@
+"""The candidates that a row of a merge chooses from. They stand in for a `Window`, but bring their own positions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
+
+from hal.ops.candidates import EXACT_POSITIONS
+from hal_cuda.dsl import ptx
+from hal_cuda.topk.cute.items import LOWEST, Item
+from hal_cuda.topk.cute.sizes import Variant
+
+NAN = -1  # as a word. A position of NaN is padding
+
+
+class Candidates(NamedTuple):
+    """A slot counts through the lists of all ranks. Unless strided, each list is aligned, packed, and whole tiles."""
+
+    first: cute.Pointer
+    rank_stride: Int64
+    stride: Int64
+    field_stride: Int64
+    per_rank: Int32
+    magic: Uint32  # these two divide by `per_rank`, as in a `jit.launch.Divisor`
+    bits: Uint32
+    length: Int32
+    variant: Variant
+
+    @staticmethod
+    def of(candidates: cute.Tensor, row: Int32, magic: Int64, bits: Int32, variant: Variant) -> "Candidates":
+        rank_stride, row_stride, stride, field_stride = map(Int64, candidates.stride)
+        first, per_rank = candidates.iterator + Int64(row) * row_stride, ptx.size(candidates, 2)
+        length = ptx.size(candidates, 0) * per_rank
+        return Candidates(
+            first, rank_stride, stride, field_stride, per_rank, Uint32(magic), Uint32(bits), length, variant
+        )
+
+    @property
+    def per_vector(self) -> int:
+        return self.variant.per_vector
+
+    @property
+    def beyond(self) -> Int32:
+        return Int32(EXACT_POSITIONS)
+
+    def misalignment(self, scores: int) -> Int32:
+        return Int32(0)
+
+    def at(self, slot: Int32) -> cute.Pointer:
+        rank = Int32(Uint32(Uint64(Uint32(slot * 2)) * Uint64(self.magic) >> 32) >> self.bits)
+        stride = self.stride if self.variant.strided else 2
+        return self.first + (Int64(rank) * self.rank_stride + Int64(slot - rank * self.per_rank) * stride)
+
+    def fetch_inside(self, slot: Int32, offsets: Sequence[int]) -> list[Int32]:
+        if self.variant.strided:
+            return self.fetch_padded(slot, offsets)
+        first = self.at(slot)
+        return [word for offset in offsets for word in ptx.load(first + 2 * offset, 4)]
+
+    def fetch_padded(self, slot: Int32, offsets: Sequence[int]) -> list[Int32]:
+        slots = [slot + (offset + i) for offset in offsets for i in range(self.per_vector)]
+        if not self.variant.strided:  # no tile reaches over the end
+            return [Int32(NAN)] * (2 * len(slots))
+        return [word for at in slots for word in _fetch_one(self.at(at), self.field_stride, ptx.below(at, self.length))]
+
+    def unpack(self, words: Sequence[Int32], slot: Int32, offsets: Sequence[int]) -> list[Item]:
+        return [_item(*(word.bitcast(Float32) for word in words[i : i + 2])) for i in range(0, len(words), 2)]
+
+
+@cute.jit
+def _fetch_one(candidate: cute.Pointer, field_stride: Int64, inside: Boolean) -> tuple[Int32, Int32]:
+    score, position = Int32(NAN), Int32(NAN)
+    if inside:
+        score, position = ptx.load_word(candidate), ptx.load_word(candidate + field_stride)
+    return score, position
+
+
+def _item(score: Float32, position: Float32) -> Item:
+    whole = ptx.small_integer(position)
+    return Item(ptx.where(ptx.below(whole, EXACT_POSITIONS), cute.arch.fmax(score, LOWEST), LOWEST), whole)

@@ -1,0 +1,116 @@
+"""Merging candidates by radix select, one program per row.
+
+`triton_radix` finds the score of the k-th candidate. If too many share that score, a second search, among their negated
+positions, finds the last of them that wins. One pass then writes the winners, and a sorting network may order them.
+
+The window is `(candidates, stride, 0, length, count, rank_stride, field_stride)`, and in the second search the score.
+"""
+
+import triton
+import triton.language as tl
+
+from hal_cuda.jit.language import divide
+from hal_cuda.topk.triton_radix import count, find_cut, nan_as_lowest, take_all
+
+POSITIONS = tl.constexpr(2.0**24)
+TILE = tl.constexpr(1024)
+
+
+@triton.jit
+def _read(window: tl.tuple, first: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Scores and positions. Padding scores NaN."""
+    slots = (first + lanes).to(tl.int32)
+    ranks = divide(slots, window[4])
+    pointers = window[0] + ranks.to(tl.int64) * window[5] + (slots - ranks * window[4].value).to(tl.int64) * window[1]
+    scores, positions = tl.load(pointers, mask=mask), tl.load(pointers + window[6], mask=mask)
+    return tl.where((positions >= 0) & (positions < POSITIONS), nan_as_lowest(scores), float("nan")), positions
+
+
+@triton.jit
+def _scores(window: tl.tuple, first: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return _read(window, first, lanes, mask)[0]
+
+
+@triton.jit
+def _ties(window: tl.tuple, first: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    scores, positions = _read(window, first, lanes, mask)
+    return tl.where(scores == window[7], -positions, float("nan"))
+
+
+@triton.jit
+def _search(
+    window: tl.tuple, k: tl.tensor, READ: tl.constexpr, PIVOTS: tl.constexpr, THREADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `find_cut`, for a window that may hold fewer than k scores that count."""
+    cut, ties = -float("inf"), k
+    reach = tl.sum(count(window, tl.full((1,), cut, tl.float32), READ, THREADS, 1))
+    if reach > k:
+        cut, ties = find_cut(window, reach, k, READ, PIVOTS, THREADS, 1)
+    return cut, ties
+
+
+@triton.jit
+def _collect(
+    window: tl.tuple, cut: tl.tensor, last: tl.tensor, k: tl.tensor, out: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    """Write the winners, and return their number. Even if positions repeat, that is at most k."""
+    lanes = tl.arange(0, TILE)
+    tile, written = tl.zeros_like(k), tl.zeros_like(k)
+    while tile <= (window[3] - 1) // TILE:
+        inside = lanes < window[3] - tile * TILE
+        scores, positions = _read(window, tile * TILE, lanes, inside)
+        won = inside & ((scores > cut) | ((scores == cut) & (positions <= last)))
+        slots = written + tl.cumsum(won.to(tl.int32)) - 1
+        tl.store(out + slots.to(tl.int64) * stride, positions.to(tl.int32), mask=won & (slots < k))
+        written += tl.sum(won.to(tl.int32))
+        tile += 1
+    return tl.minimum(written, k)
+
+
+@triton.jit
+def _sort(values: tl.tensor, stride: tl.tensor, length: tl.tensor) -> None:
+    """A bitonic network in place. Each exchange puts the lesser value first, so any length will do."""
+    length = length.to(tl.int64)
+    run = tl.full((), 1, tl.int64)  # of values that are sorted already
+    while run < length:
+        distance, flip = run, 2 * run - 1
+        while distance > 0:
+            tl.debug_barrier()
+            first = tl.full((), 0, tl.int64)
+            while first + (first & -distance) < length:
+                pairs = first + tl.arange(0, TILE)
+                left = pairs + (pairs & -distance)
+                right = left ^ flip
+                a = tl.load(values + left * stride, mask=right < length)
+                b = tl.load(values + right * stride, mask=right < length)
+                tl.store(values + left * stride, b, mask=(right < length) & (b < a))
+                tl.store(values + right * stride, a, mask=(right < length) & (b < a))
+                first += TILE
+            distance >>= 1
+            flip = distance
+        run *= 2
+
+
+@triton.jit
+def merge_rows(
+    candidates: tl.tensor,
+    strides: tl.tuple,
+    length: tl.tensor,
+    per_rank: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    k: tl.tensor,
+    ordered: tl.tensor,
+    PIVOTS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """A row has `length` candidates in all, and `per_rank` is a `launch.Divisor`."""
+    row = tl.program_id(0).to(tl.int64)
+    out += row * out_strides[0]
+    window = candidates + row * strides[1], strides[2], tl.zeros_like(length), length, per_rank, strides[0], strides[3]
+    cut, ties = _search(window, k, _scores, PIVOTS, THREADS)
+    last, _ = _search(window + (cut,), ties, _ties, PIVOTS, THREADS)  # noqa: RUF005 (Triton has no starred tuples)
+    written = _collect(window, cut, -last, k, out, out_strides[1])
+    take_all(0, k - written, out + written.to(tl.int64) * out_strides[1], out_strides[1], THREADS)
+    if ordered != 0:
+        _sort(out, out_strides[1], written)

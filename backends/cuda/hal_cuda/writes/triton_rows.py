@@ -1,0 +1,131 @@
+"""Storing new rows in the parts of a cache. A row is one head of one token.
+
+The grid is tiles of rows by tiles of 128 columns, and a program copies its tile of every part. The tuples are those of
+`rows`.
+"""
+
+import triton
+import triton.language as tl
+
+from hal.caches.mla import TILE
+from hal_cuda.jit.language import await_previous_kernel, narrow, read_float, spread
+from hal_cuda.topk.triton_radix import widen
+
+FP8_MAX = tl.constexpr(448.0)
+WIDTH = tl.constexpr(TILE)
+
+
+@triton.jit
+def _read_slots(slots: tl.tuple, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """From a `launch.Vector`, with all 64 bits, as a cache may have more than 2^31 slots. -1 outside `mask`."""
+    address = slots.address + tokens * slots.stride
+    short = tl.load(address.to(tl.pointer_type(tl.int32)), mask=mask & (slots.kind == 1), other=-1)
+    wide = tl.load(address.to(tl.pointer_type(tl.int64)), mask=mask & (slots.kind == 2), other=-1)
+    return tl.where(slots.kind == 1, short.to(tl.int64), wide)
+
+
+@triton.jit
+def _fp8_bytes(x: tl.tensor) -> tl.tensor:
+    """fp32 to e4m3fn: clamped, and rounded to the nearest even. By hand, as sm80 has no instruction for it."""
+    magnitude = tl.minimum(tl.abs(x), FP8_MAX)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    # Round away 20 bits of the mantissa, and move the exponent's bias from 127 to 7.
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # Subnormals are steps of 2^-9, and so are the floats from 2^14 on: the addition does the rounding.
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(x == x, tl.where(magnitude < 0.015625, subnormal, normal), 0x7F)
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def _locate(slots: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's rows: their tokens and heads, their pages and places there, and whether to write them."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tokens, heads = rows // sizes.heads, rows % sizes.heads
+    slot = _read_slots(slots, tokens, tokens < sizes.tokens)
+    pages = slot // sizes.page_size
+    return tokens, heads, pages, slot % sizes.page_size, (slot >= 0) & (pages < sizes.pages)
+
+
+@triton.jit
+def _inside(part: tl.tuple, wanted: tl.tensor, tile: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    size = part.size // 8 * 8 if ALIGNED else part.size  # no change, but the compiler learns that vectors fit
+    return wanted[:, None] & (tile.to(tl.int64) * WIDTH + tl.arange(0, WIDTH) < size)[None, :]
+
+
+@triton.jit
+def _load(part: tl.tuple, rows: tl.tuple, tile: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    tokens, heads, _, _, wanted = rows
+    token_stride, head_stride, stride = part.new_strides
+    sources = part.new + tokens * token_stride + heads * head_stride + tile.to(tl.int64) * WIDTH * stride
+    return tl.load(spread(sources, stride, WIDTH, ALIGNED), mask=_inside(part, wanted, tile, ALIGNED), other=0.0)
+
+
+@triton.jit
+def _store(part: tl.tuple, rows: tl.tuple, x: tl.tensor, scale: tl.tensor, ALIGNED: tl.constexpr) -> None:
+    """`scale` counts only for a part of FP8."""
+    dtype: tl.constexpr = part.cache.dtype.element_ty
+    if dtype == tl.uint8:
+        x = _fp8_bytes(tl.div_rn(widen(x), scale[:, None]))
+    elif dtype != x.dtype:
+        x = narrow(widen(x), dtype)
+    _, heads, pages, places, wanted = rows
+    tile = tl.program_id(1)
+    page_stride, token_stride, head_stride, stride = part.cache_strides
+    targets = part.cache + pages * page_stride + places * token_stride + heads * head_stride
+    targets += tile.to(tl.int64) * WIDTH * stride
+    tl.store(spread(targets, stride, WIDTH, ALIGNED), x, mask=_inside(part, wanted, tile, ALIGNED))
+
+
+@triton.jit
+def _copy(part: tl.tuple, rows: tl.tuple, ALIGNED: tl.constexpr) -> None:
+    x = _load(part, rows, tl.program_id(1), ALIGNED)
+    _store(part, rows, x, read_float(part.scales, rows[1], part.scale), ALIGNED)
+
+
+@triton.jit
+def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIGNED: tl.constexpr) -> None:
+    tile = tl.program_id(1)
+    x = _load(part, rows, tile, ALIGNED)
+    largest = tl.max(tl.abs(widen(x)), 1)
+    if (scales.count == 1) & (part.size > WIDTH):  # all tiles of the row share it
+        other = 0
+        while other < tl.num_programs(1):
+            largest = tl.maximum(largest, tl.max(tl.abs(widen(_load(part, rows, other, ALIGNED))), 1))
+            other += 1
+    scale = tl.maximum(tl.div_rn(tl.maximum(largest, scales.least_value), FP8_MAX), scales.least_scale)
+    if scales.powers_of_two != 0:  # any bit of the mantissa carries into the exponent
+        scale = ((scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    _store(part, rows, x, scale, ALIGNED)
+    _, _, pages, places, wanted = rows
+    page_stride, token_stride, stride = scales.strides
+    targets = scales.cache + pages * page_stride + places * token_stride + tile.to(tl.int64) * stride
+    tl.store(targets, scale, mask=wanted & (tile < scales.count))
+
+
+@triton.jit
+def write_rows(
+    parts: tl.tuple, slots: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr, ALIGNED: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    await_previous_kernel(OVERLAP)
+    rows = _locate(slots, sizes, ROWS)
+    for i in tl.static_range(len(parts)):
+        _copy(parts[i], rows, ALIGNED)
+
+
+@triton.jit
+def write_rows_and_scales(
+    parts: tl.tuple,
+    slots: tl.tuple,
+    sizes: tl.tuple,
+    scales: tl.tuple,
+    ROWS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The scales are those of the first part."""
+    await_previous_kernel(OVERLAP)
+    rows = _locate(slots, sizes, ROWS)
+    _copy_with_own_scales(parts[0], scales, rows, ALIGNED)
+    for i in tl.static_range(1, len(parts)):
+        _copy(parts[i], rows, ALIGNED)

@@ -1,0 +1,62 @@
+"""What `write_mla` and `write_indexer` store, on the CPU. Each rounding is spelled out, so there is no tolerance."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hal_conformance.caches import FP8
+from hal_conformance.write_kv.oracle import quantize
+
+MOST, FLOOR = np.float32(448), np.float32(1e-4)
+
+
+class Stored(NamedTuple):
+    """What each new row becomes in one part of the cache."""
+
+    values: torch.Tensor
+    free: torch.Tensor  # where anything will do
+
+
+def oracle(cache: Mapping[str, Any], new: Mapping[str, torch.Tensor], scale_format: str) -> dict[str, Stored]:
+    """Both mappings are by the names of the cache's parts. `new` starts with the latents or the keys."""
+    stored, scales = {}, cache.get("scales")
+    for name, rows in new.items():
+        nowhere = torch.zeros(rows.shape, dtype=torch.bool)
+        if cache[name].dtype != FP8:
+            stored[name] = Stored(rows.to(cache[name].dtype), nowhere)
+        elif torch.as_tensor(scales).ndim == 0:
+            stored[name] = Stored(quantize(rows, cache["scales"]), nowhere)
+        else:
+            stored[name], stored["scales"] = _with_own_scales(rows, name == "keys", scale_format)
+    return stored
+
+
+def _with_own_scales(rows: torch.Tensor, are_keys: bool, scale_format: str) -> tuple[Stored, Stored]:
+    groups = rows.float().reshape(-1, rows.shape[1] if are_keys else 128)
+    free = ~groups.isfinite().all(1, keepdim=True)
+    largest = np.abs(groups.masked_fill(free, 0).numpy()).max(1)
+    scales = np.maximum(largest, FLOOR) / MOST if are_keys else np.maximum(largest / MOST, FLOOR)
+    if scale_format == "ue8m0":
+        powers = 2.0 ** np.arange(-30, 128)
+        scales = powers[np.searchsorted(powers, scales)].astype(np.float32)
+    values = quantize(groups, torch.from_numpy(scales)).view(rows.shape)
+    shape = len(rows), 1 if are_keys else rows.shape[1] // 128
+    return Stored(values, free.expand_as(groups).reshape(rows.shape)), Stored(
+        torch.from_numpy(scales).view(shape), free.view(shape)
+    )
+
+
+def unpack(packed: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Copies of the parts of vLLM's uint8 `[pages, page_size, 656 or 132]`."""
+    pages, page_size, width = packed.shape
+    if width == 656:
+        spans = {"latent": (0, 512, FP8), "scales": (512, 528, torch.float32), "rope": (528, 656, torch.bfloat16)}
+    else:  # a page holds all its keys, and then their scales
+        packed = packed.flatten(1)
+        spans = {"keys": (0, 128 * page_size, FP8), "scales": (128 * page_size, 132 * page_size, torch.float32)}
+    return {
+        name: packed[..., first:end].contiguous().view(dtype).view(pages, page_size, -1)
+        for name, (first, end, dtype) in spans.items()
+    }
