@@ -20,9 +20,9 @@ from hal_conformance.mla import golden, known_faults, picks
 from hal_conformance.mla.layers import Linear, Quantized
 from hal_conformance.mla.recipe import REAL, Recipe
 from hal_conformance.mla.strategies import recipes
-from hal_conformance.mla.workspace import within
 from hal_conformance.properties import property_case
 from hal_conformance.views import broadcast, padded, sparse_rows, spread, swapped, transposed
+from hal_conformance.workspace import within
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 BASE = Recipe([150, 37, 70], [40, 1, 5], heads=2)  # a chunk, a decode and a short run
