@@ -105,12 +105,13 @@ def _validate(
     check_shape("q", q, *[1] * (q.ndim == 4), "T", "H", "K")
     *rows, size = q.shape
     heads, device = integer("the number of heads in q", rows[-1], 1), q.device
-    for name, tensor, dtypes, axes in [
+    others: list[tuple[str, torch.Tensor, tuple[torch.dtype, ...], tuple[int | str, ...]]] = [
         ("k", k, (q.dtype,), (*rows, integer("the head size of q", size, 1))),
         ("v", v, (q.dtype,), (*rows, "V")),
         ("raw_g", raw_g, FLOATS, (*rows, size)),
         ("raw_beta", raw_beta, FLOATS, (*rows,)),
-    ]:
+    ]
+    for name, tensor, dtypes, axes in others:
         check_tensor(name, tensor, dtypes, device)
         check_shape(name, tensor, *axes)
     _check_parameter("A_log", A_log, [heads], device)

@@ -19,14 +19,14 @@ def recurrent_kda(call: hal.RecurrentKDACall) -> None:
     _, heads, values, keys = call.state.shape
     height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * heads * (values + 2) * (keys + 2)))
     with torch.inference_mode():
-        schedule = _schedule(call)
+        plan = schedule(call)
         out = call.out.new_zeros(len(call.out) + 1, heads, values)
-        for piece in zip(*(part.split(height) for part in schedule), strict=True):
+        for piece in zip(*(part.split(height) for part in plan), strict=True):
             _advance(call, out, *piece)
         call.out.copy_(out[:-1])
 
 
-def _schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each sequence's starting slot, and for each step its token, or T for none, and its slot, or 0 for none."""
     tokens, slots = len(call.q), call.state_indices.long()
     slots = slots.masked_fill((slots < 0) | (slots >= len(call.state)), 0)
@@ -50,7 +50,7 @@ def _advance(
         token = row.clamp(max=len(call.q) - 1)
         q, k, v, raw_g, raw_beta = (x[token].float() for x in (call.q, call.k, call.v, call.raw_g, call.raw_beta))
         q, k = _unit(q)[:, :, None] * q.shape[-1] ** -0.5, _unit(k)[:, :, None]
-        state *= _log_decay(call, raw_g).exp()[:, :, None]
+        state *= log_decay(call, raw_g).exp()[:, :, None]
         update = raw_beta.sigmoid()[..., None] * (v - (state * k).sum(-1))
         state.addcmul_(update[..., None], k)
         out[row] = (state * q).sum(-1).to(out.dtype)
@@ -61,7 +61,7 @@ def _unit(x: torch.Tensor) -> torch.Tensor:
     return x / ((x * x).sum(-1, keepdim=True) + NORM_EPS).sqrt()
 
 
-def _log_decay(call: hal.RecurrentKDACall, raw_g: torch.Tensor) -> torch.Tensor:
+def log_decay(call: hal.RecurrentKDACall, raw_g: torch.Tensor) -> torch.Tensor:
     x = raw_g if call.dt_bias is None else raw_g + call.dt_bias
     rate = call.A_log.float().exp()[:, None]
     return -rate * softplus(x) if call.lower_bound is None else call.lower_bound * (rate * x).sigmoid()

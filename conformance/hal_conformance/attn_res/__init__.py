@@ -1,1 +1,1 @@
-"""To be written."""
+"""`attn_res`: the oracle, the cases, and kernels that they must catch."""

@@ -1,1 +1,1 @@
-"""To be written."""
+"""`recurrent_kda`: the oracle, the cases, and kernels that they must catch."""

@@ -1,1 +1,1 @@
-"""To be written."""
+"""Kimi's attention residual and recurrent delta attention."""

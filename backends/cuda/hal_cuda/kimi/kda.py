@@ -1,3 +1,106 @@
-"""To be written."""
+"""`triton`: `recurrent_kda` in one launch. `triton_kda` has the device code.
 
-recurrent_kda = None
+A model has two compiled kernels: one for dense calls, and one for any strides. They depend on the dtypes of q, `raw_g`
+and the state, and on the power of two that holds K. All else is a run-time value: the counts, V, the strides, the
+gate's formula, which optional arguments there are, and the dtypes of the other tensors.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.jit import launch
+from hal_cuda.jit.launch import Int32
+from hal_cuda.kimi.arrays import Array, Matrix, array, matrix, power_of_two
+
+ROWS = 8  # of the state, for each program
+LEAST_WIDTH, WARP_WIDTH, MOST_WARPS = 64, 128, 8
+RESIDENT_WARPS = 16  # on a multiprocessor, as registers allow
+
+
+class Inputs(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    raw_g: Array
+    raw_beta: Matrix
+
+
+class Gate(NamedTuple):
+    A_log: launch.Vector
+    dt_bias: Matrix
+    lower_bound: float  # 0 for none
+
+
+class Sequences(NamedTuple):
+    starts: launch.Vector
+    accepted: launch.Vector
+    slots: Matrix
+
+
+class Sizes(NamedTuple):
+    tokens: Int32
+    sequences: Int32
+    steps: Int32
+    key_size: Int32
+    value_size: Int32
+    first_wave: Int32  # the programs that start at once
+    slots: int
+    heads: launch.Divisor
+    tiles: launch.Divisor
+
+
+def _sizes(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Sizes:
+    slots, heads, value_size, key_size = call.state.shape
+    counts = len(call.q), *call.state_indices.shape, key_size, value_size, RESIDENT_WARPS * gpu.multiprocessors
+    return Sizes._make(
+        [*map(Int32, counts), slots, launch.divisor(heads), launch.divisor(math.ceil(value_size / ROWS))]
+    )
+
+
+def _tensors(call: hal.RecurrentKDACall) -> tuple[object, ...]:
+    inputs = Inputs(array(call.q), array(call.k), array(call.v), array(call.raw_g), matrix(call.raw_beta))
+    gate = Gate(launch.vector(call.A_log), matrix(call.dt_bias), call.lower_bound or 0.0)
+    starts, accepted = launch.vector(call.cu_seqlens), launch.vector(call.num_accepted_tokens)
+    return inputs, gate, Sequences(starts, accepted, matrix(call.state_indices)), array(call.state), array(call.out)
+
+
+def _is_dense(call: hal.RecurrentKDACall, width: int) -> bool:
+    """Whether a program's rows of the state are whole and in one piece, and all along K can be loaded in vectors."""
+    state, bias = call.state, call.dt_bias
+    return (
+        state.shape[3] == state.stride(2) == width
+        and state.shape[2] % ROWS == 0
+        and call.v.stride(2) == call.out.stride(2) == 1
+        and launch.is_aligned(call.q, call.k, call.raw_g, state)
+        and (bias is None or (bias.dtype == torch.float32 and launch.is_aligned(bias)))
+    )
+
+
+def specialization(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> launch.Specialization:
+    from hal_cuda.kimi.triton_kda import advance
+
+    width = power_of_two(call.q.shape[2], LEAST_WIDTH)
+    constants = {"ROWS": ROWS, "WIDTH": width, "DENSE": _is_dense(call, width), "OVERLAP": gpu.arch >= 90}
+    warps = min(math.ceil(width / WARP_WIDTH), MOST_WARPS)
+    return launch.Specialization.of(advance, (*_tensors(call), _sizes(call, gpu)), constants, warps)
+
+
+@hal.kernel(
+    "recurrent_kda",
+    backend="cuda",
+    name="triton",
+    options=("dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"),
+    requires=platform.needs_triton,
+    specializes=True,
+    graph_safe=True,
+)
+def recurrent_kda(call: hal.RecurrentKDACall) -> Callable[[hal.RecurrentKDACall], None]:
+    gpu = platform.gpu(call.device)
+    run, sizes = launch.launcher(specialization(call, gpu), call.device), _sizes(call, gpu)
+    grid = sizes.sequences * sizes.heads.value * sizes.tiles.value, 1, 1
+    return lambda call: run(grid, *_tensors(call), sizes)

@@ -1,0 +1,99 @@
+"""How a case's call is drawn. Slots that no sequence starts from, and rows that are no sequence's, hold NaN."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hal_conformance.problem import Tensors
+from hal_conformance.recurrent_kda.problem import PER_TOKEN, KDAProblem
+from hal_conformance.views import View, viewed
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    lengths: Sequence[int] | int = (3, 2)  # or that many at random, with as many rows as they could fill
+    steps: int | None = 3  # the table's width. With None it has one axis, and there are no accepted counts
+    slots: Sequence[Any] | None = None  # the table, which is otherwise shuffled
+    accepted: Sequence[int] | bool = True  # or whether there are any, at random
+    bounds: Sequence[int] | bool = True  # `cu_seqlens`, or whether it is given and follows the lengths
+    padding: int = 0  # rows after the last sequence
+    pool: int | None = None  # the state's slots
+    heads: int = 1
+    sizes: tuple[int, int] = (128, 8)  # K and V
+    lower_bound: float | None = -5.0
+    bias: bool = True
+    dtype: torch.dtype = torch.bfloat16
+    dtypes: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)  # of the tensors that differ
+    indices: torch.dtype = torch.int32
+    pattern: Callable[[Tensors], object] = lambda tensors: None  # changes them in place, while they are fp32
+    fused: bool = False  # whether q, k and v are columns of one buffer
+    leading_axis: bool = False
+    views: Mapping[str, View] = dataclasses.field(default_factory=dict)
+
+    def but(self, **changes: Any) -> "Recipe":
+        return dataclasses.replace(self, **changes)
+
+    def __call__(self, rng: np.random.Generator) -> KDAProblem:
+        width = self.steps or 1
+        if isinstance(self.lengths, int):
+            lengths, tokens = rng.integers(0, width + 1, self.lengths).tolist(), self.lengths * width
+        else:
+            lengths, tokens = self.lengths, sum(self.lengths)
+        bounds = np.cumsum([0, *lengths]).tolist() if isinstance(self.bounds, bool) else self.bounds
+        accepted = rng.integers(1, width + 1, len(lengths)) if isinstance(self.accepted, bool) else self.accepted
+        has_counts = self.accepted is not False and self.steps is not None
+        pool = len(lengths) * width + 2 if self.pool is None else self.pool
+        slots = 1 + rng.permutation(pool - 1)[: len(lengths) * width] if self.slots is None else self.slots
+        table = np.reshape(slots, (len(lengths), width))
+
+        tensors = self._draw(rng, tokens + self.padding, pool)
+        self.pattern(tensors)
+        columns = np.clip(accepted, 1, width) - 1 if has_counts else np.zeros(len(lengths), int)
+        origins = table[np.arange(len(lengths)), columns]
+        tensors["state"][~np.isin(np.arange(pool), origins[origins > 0])] = math.nan
+        rows = np.arange(tokens + self.padding)
+        for name in PER_TOKEN:
+            tensors[name][(rows < bounds[0]) | (rows >= bounds[-1])] = math.nan
+
+        vectors = {
+            "state_indices": table if self.steps else table[:, 0],
+            "cu_seqlens": None if self.bounds is False else bounds,
+            "num_accepted_tokens": accepted if has_counts else None,
+        }
+        parts = {name: None if x is None else torch.tensor(x, dtype=self.indices) for name, x in vectors.items()}
+        return KDAProblem(viewed(self._arrange(tensors) | parts | {"lower_bound": self.lower_bound}, self.views))
+
+    def _draw(self, rng: np.random.Generator, tokens: int, pool: int) -> dict[str, torch.Tensor]:
+        """Most channels decay slowly, or the starting state would hardly show."""
+
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.from_numpy(rng.standard_normal(shape, np.float32))
+
+        heads, (keys, values) = self.heads, self.sizes
+        return {
+            "q": normal(tokens, heads, keys),
+            "k": normal(tokens, heads, keys),
+            "v": normal(tokens, heads, values),
+            "raw_g": 2 * normal(tokens, heads, keys) - 3,
+            "raw_beta": 2 * normal(tokens, heads),
+            "A_log": normal(heads) / 2,
+            "dt_bias": normal(heads * keys),
+            "state": normal(pool, heads, values, keys),
+            "out": torch.empty(tokens, heads, values),
+        }
+
+    def _arrange(self, tensors: Tensors) -> dict[str, Any]:
+        activations = (*PER_TOKEN, "out")
+        dtypes = {**dict.fromkeys(activations, self.dtype), **self.dtypes}
+        parts: dict[str, Any] = {name: x.to(dtypes.get(name, torch.float32)) for name, x in tensors.items()}
+        if self.fused:
+            flat = [parts[name].flatten(1) for name in "qkv"]
+            columns = torch.cat(flat, 1).split([x.shape[1] for x in flat], 1)
+            parts |= {name: x.view(parts[name].shape) for name, x in zip("qkv", columns, strict=True)}
+        if self.leading_axis:
+            parts |= {name: parts[name][None] for name in activations}
+        return parts if self.bias else parts | {"dt_bias": None}
