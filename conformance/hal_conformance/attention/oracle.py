@@ -13,7 +13,7 @@ from hal_conformance.tolerance import Bounded
 
 SCORES_AT_ONCE = 1 << 20
 
-Cache: TypeAlias = hal.KVCache | hal.MLACache
+Cache: TypeAlias = hal.KVCache | hal.MLACache | hal.IndexerCache
 Cells: TypeAlias = tuple[torch.Tensor, ...]  # indices into the cache
 
 
