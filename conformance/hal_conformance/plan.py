@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import hal
+from hal_conformance import fused
 from hal_conformance.attention import cases as attention
 from hal_conformance.attn_res import cases as attn_res
 from hal_conformance.candidates import cases as candidates
@@ -19,10 +20,11 @@ from hal_conformance.recurrent_kda import cases as recurrent_kda
 from hal_conformance.topk import cases as topk
 from hal_conformance.trial import AUTOMATIC, Target, Trial
 from hal_conformance.violation import Violation
+from hal_conformance.warmup import cases as warmup
 from hal_conformance.write_kv import cases as write_kv
 from hal_conformance.write_latent import cases as write_latent
 
-CASES: Mapping[str, Sequence[Case]] = {
+_OWN: Mapping[str, Sequence[Case]] = {
     "topk": topk.CASES,
     "pack_topk": candidates.PACK_TOPK,
     "merge_topk": candidates.MERGE_TOPK,
@@ -39,7 +41,9 @@ CASES: Mapping[str, Sequence[Case]] = {
     "write_indexer": write_latent.WRITE_INDEXER,
     "attn_res": attn_res.CASES,
     "recurrent_kda": recurrent_kda.CASES,
+    "warmup": warmup.CASES,  # last, as each later compilation would log a warning
 }
+CASES: Mapping[str, Sequence[Case]] = {op: (*cases, *fused.CASES.get(op, ())) for op, cases in _OWN.items()}
 
 
 class Selection(NamedTuple):
@@ -126,7 +130,7 @@ def _targets(registry: hal.Registry, selection: Selection, ops: list[str]) -> li
         for op in ops:
             kernels: list[hal.Kernel | None] = [kernel for kernel in backend.kernels if kernel.op == op]
             # With only the fallback itself to choose from, the automatic choice would repeat each of its calls.
-            if backend.name != "reference" or len(kernels) > 1 or selection.kernel == AUTOMATIC:
+            if backend.name != "reference" or len(kernels) != 1 or selection.kernel == AUTOMATIC:
                 kernels.append(None)
             targets += [Target(registry, backend, op, kernel) for kernel in kernels]
     targets = [target for target in targets if selection.kernel in (None, target.name)]

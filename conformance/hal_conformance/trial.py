@@ -47,7 +47,7 @@ class Target:
 class Trial:
     def __init__(self, target: Target, patient: bool = False) -> None:
         self.target = target
-        self._patient = patient
+        self.patient = patient
         self.backend = target.backend
         self.device: Device = device_for(target.backend.device)
         self.interpreted = target.backend.platform.execution == "interpreted"
@@ -61,7 +61,7 @@ class Trial:
         """Put `problem` on the device, ready to be run."""
         if self.interpreted and problem.work > PATIENT_WORK:
             raise NotRun(TOO_SLOW)
-        if self.interpreted and problem.work > INTERPRETED_WORK and not self._patient:
+        if self.interpreted and problem.work > INTERPRETED_WORK and not self.patient:
             raise NotRun("slow in an interpreter (ask for it with --case)")
         if problem.empty and self.target.kernel and self.backend.name != "reference":
             raise NotRun("an empty call reaches no kernel")

@@ -72,27 +72,32 @@ class Warmer:
         own: Sequence[Kernel],
         keys_of: Callable[[Kernel, Any], Iterable[Key]],
     ) -> list[Key]:
-        keys: dict[Key, None] = {}
+        numbers: dict[Key, int] = {}  # which are quicker to compare than the keys
+        seen: set[Hashable] = set()  # shared, as one operation may run the kernels of others
 
-        def outcome(op: str, space: spaces.Space, kernels: Sequence[Kernel], choices: search.Choices) -> Hashable:
+        def outcome(op: str, space: spaces.Space, kernels: Sequence[Kernel], choices: search.Choices) -> list[Hashable]:
             call = self._record(op, space(Sketch(spec, self.platform, choices)))
             forced = next((k.name for k in kernels if (op, k.name) in self.settings.forced), None)
             chosen = choose(call, self.platform.name, kernels, name=forced, fallback=None, capturing=False).kernel
             mine = [kernel for kernel in own if (kernel.op, kernel.name) == (op, chosen) and not call.is_empty()]
-            found = dict.fromkeys(key for kernel in mine for key in keys_of(kernel, call))
-            keys.update(found)
-            return chosen, frozenset(found)
+            keys = (key for kernel in mine for key in keys_of(kernel, call))
+            return [(op, chosen), *(numbers.setdefault(key, len(numbers)) for key in keys)]
 
         for op, space in spaces.of(spec).items():
             if any(kernel.op == op for kernel in own):
                 kernels = [_standing_on(device, kernel) for kernel in self.kernels if kernel.op == op]
-                search.explore(functools.partial(outcome, op, space, kernels))
-        return list(keys)
+                search.explore(functools.partial(outcome, op, space, kernels), seen)
+        return list(numbers)
 
     def _examples(self, spec: ModelSpec, op: str) -> list[Call]:
         calls: list[Call] = []
+
+        def note(space: spaces.Space, choices: search.Choices) -> list[str]:
+            calls.append(self._record(op, space(Sketch(spec, self.platform, choices))))
+            return [op]
+
         if space := spaces.of(spec).get(op):
-            search.explore(lambda choices: calls.append(self._record(op, space(Sketch(spec, self.platform, choices)))))
+            search.explore(functools.partial(note, space), set())
         return calls
 
     def _record(self, op: str, arguments: Mapping[str, Any]) -> Call:

@@ -1,47 +1,52 @@
 """Finding all that an operation's calls compile to, without making each of millions.
 
 A call is a series of choices. Only a few of them reach a compile key, but only the kernel knows which. So the search
-starts from the corners of the sizes and from a few scattered calls. For each call that compiles to something new, it
-makes every choice in every other way, one choice at a time. Its cost grows with the number of keys, not of calls.
+starts from a few scattered calls. From each call that compiles to something new, it goes on to those that differ in
+one choice, and to those with the sizes at their extremes, since kernels look at products and ratios of sizes. Its cost
+grows with the number of keys, not of calls.
 """
 
 import itertools
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-SCATTERED = 16
-SIZES = ("sequences", "tokens", "context")
+SCATTERED = 32
+UNUSUAL = 0.1  # the chance that a scattered call varies a choice. With much more, none would be aligned
+SIZES = ("sequences", "tokens", "context", "heads")
 
 Value = TypeVar("Value")
 
 
 class Choices:
-    """Those that make one call. What is not `fixed` is up to `otherwise`, which takes the number of ways."""
+    """Those that make one call. What is not `fixed` is up to `otherwise`, which takes a name and its number of ways."""
 
-    def __init__(self, fixed: Mapping[str, int], otherwise: Callable[[int], int] = lambda ways: 0) -> None:
+    def __init__(self, fixed: Mapping[str, int], otherwise: Callable[[str, int], int] = lambda *_: 0) -> None:
         self._fixed, self._otherwise = fixed, otherwise
         self._made: dict[str, int] = {}
         self._ways: dict[str, int] = {}
 
     def of(self, name: str, values: Sequence[Value]) -> Value:
-        """One of `values`, of which the usual one comes first."""
+        """One of `values`. The usual one comes first, and sizes ascend."""
         if name not in self._made:
-            at = self._fixed[name] if name in self._fixed else self._otherwise(len(values))
+            at = self._fixed[name] if name in self._fixed else self._otherwise(name, len(values))
             self._made[name], self._ways[name] = min(at, len(values) - 1), len(values)
         return values[self._made[name]]
 
     def neighbours(self) -> Iterator[dict[str, int]]:
+        sizes = [name for name in SIZES if name in self._ways]
+        for corner in itertools.product(*((0, self._ways[name] - 1) for name in sizes)):
+            yield self._made | dict(zip(sizes, corner, strict=True))
         for name, ways in self._ways.items():
             yield from (self._made | {name: at} for at in range(ways) if at != self._made[name])
 
 
-def explore(outcome: Callable[[Choices], Hashable]) -> None:
-    """Call `outcome` with enough choices to see each value that it has."""
-    pending, outcomes, queued = list(_seeds()), set(), set()
+def explore(keys_of: Callable[[Choices], Collection[Hashable]], seen: set[Hashable]) -> None:
+    """Call `keys_of` with enough choices to see each key that it has, and add those to `seen`."""
+    pending, queued = list(_seeds()), set()
     for choices in pending:  # which grows
-        if (found := outcome(choices)) not in outcomes:
-            outcomes.add(found)
+        if not seen.issuperset(keys := keys_of(choices)):
+            seen.update(keys)
             for neighbour in choices.neighbours():
                 if (point := frozenset(neighbour.items())) not in queued:
                     queued.add(point)
@@ -49,10 +54,8 @@ def explore(outcome: Callable[[Choices], Hashable]) -> None:
 
 
 def _seeds() -> Iterator[Choices]:
-    for corner in itertools.product((0, 1 << 30), repeat=len(SIZES)):
-        sizes = dict(zip(SIZES, corner, strict=True))
-        yield Choices(sizes)
-        yield Choices(sizes, lambda ways: ways - 1)
-    scatter = random.Random(0).randrange
+    rng = random.Random(0)
+    yield Choices({})
+    yield Choices({}, lambda name, ways: ways - 1)
     for _ in range(SCATTERED):
-        yield Choices({}, scatter)
+        yield Choices({}, lambda name, ways: rng.randrange(ways) if name in SIZES or rng.random() < UNUSUAL else 0)

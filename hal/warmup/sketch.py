@@ -80,7 +80,7 @@ class Sketch:
     def heads(self, own: int) -> int:
         """Context parallelism within a tensor-parallel group gathers the group's queries first."""
         gathers = self.spec.dcp > 1 and self.spec.tp % self.spec.dcp == 0
-        return own * self.spec.dcp if gathers and self.either("gathered") else own
+        return self.choose("heads", [own, own * self.spec.dcp]) if gathers else own
 
     def sequences(self) -> int:
         return self.choose("sequences", _counts(self.spec.max_batch))

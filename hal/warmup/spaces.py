@@ -30,9 +30,10 @@ def of(spec: ModelSpec) -> dict[str, Space]:
     add(spec.attention, write_kv, chunked_prefill, decode)
     add(spec.mla, write_mla, mla_prefill, mla_decode)
     add(spec.attention or spec.mla, merge_attention)
-    add(spec.indexer, write_indexer, indexer_scores, indexer_topk, topk)
-    add(spec.indexer and (spec.mla, spec.indexer), sparse_mla)
+    add(spec.indexer, write_indexer, indexer_scores, topk)
     add(spec.indexer if spec.dcp > 1 else None, pack_topk, merge_topk)
+    add(spec.indexer, indexer_topk)  # after its parts, which leaves less to search for
+    add(spec.indexer and (spec.mla, spec.indexer), sparse_mla)
     add(spec.kda, recurrent_kda)
     add(spec.attn_res, attn_res)
     return spaces

@@ -22,7 +22,7 @@ def warmup(call: hal.WarmupCall) -> list[hal.Prepared]:
     with platform.targeting(gpu):
         needs = [(unit, where and device) for unit, where in call.reachable(needs_of)]
     absent = [unit for unit, where in needs if device is None or not units.is_loaded(unit, where)]
-    seconds = dict(_build(absent, disk, gpu, call))
+    seconds = dict(_build(absent, disk, gpu.arch, call))
     if device is not None:
         for unit, where in needs:
             units.obtain(unit, where, disk)
@@ -46,9 +46,7 @@ def _named(arch: str) -> platform.Gpu:
     return gpu
 
 
-def _build(
-    wanted: Sequence[Unit], disk: Store, gpu: platform.Gpu, call: hal.WarmupCall
-) -> Iterator[tuple[Unit, float]]:
+def _build(wanted: Sequence[Unit], disk: Store, arch: int, call: hal.WarmupCall) -> Iterator[tuple[Unit, float]]:
     from hal_cuda.compiling import pool
 
     if not (missing := [unit for unit in wanted if not unit.is_stored(disk)]):
@@ -60,7 +58,7 @@ def _build(
     with disk.turn():
         left = [unit for unit in missing if not unit.is_stored(disk)]
         call.progress(done := len(missing) - len(left), len(missing))
-        with contextlib.closing(pool.build(left, disk, call.jobs, gpu.arch)) as results:
+        with contextlib.closing(pool.build(left, disk, call.jobs, arch)) as results:
             for count, built in enumerate(results, done + 1):
                 call.progress(count, len(missing))
                 yield built

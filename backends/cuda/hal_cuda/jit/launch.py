@@ -73,13 +73,20 @@ class Specialization(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
+    registers: int = 0  # the most that a thread may have, or 0 to leave it to the compiler
 
     @classmethod
     def of(
-        cls, function: Any, arguments: Sequence[object], constants: Mapping[str, Any], warps: int = 4, stages: int = 1
+        cls,
+        function: Any,
+        arguments: Sequence[object],
+        constants: Mapping[str, Any],
+        warps: int = 4,
+        stages: int = 1,
+        registers: int = 0,
     ) -> "Specialization":
         """`function` takes the arguments and then the constants, in this order."""
-        return cls(function, tuple(map(_type, arguments)), tuple(constants.items()), warps, stages)
+        return cls(function, tuple(map(_type, arguments)), tuple(constants.items()), warps, stages, registers)
 
     def describe(self) -> str:
         constants = (f"{name}={value}" for name, value in self.constants)
@@ -94,14 +101,20 @@ class Specialization(NamedTuple):
         options = {"num_warps": self.warps, "num_stages": self.stages}
         if ("OVERLAP", True) in self.constants:  # see `language.await_previous_kernel`
             options["launch_pdl"] = True
+        if self.registers and not torch.version.hip:
+            options["maxnreg"] = self.registers
         return triton.compile(source, target=target, options=options)
 
 
+_SCALARS: dict[type, str] = {int: "i64", Int32: "i32", float: "fp32"}
+
+
 def _type(argument: object) -> Any:
+    if isinstance(argument, tuple):
+        kind = type(argument) if hasattr(argument, "_fields") else tuple  # a `torch.Size` holds only ints
+        return tuple.__new__(kind, [_SCALARS.get(type(part)) or _type(part) for part in argument])
     if isinstance(argument, torch.Tensor):
         return "*" + ELEMENTS[argument.dtype]
-    if isinstance(argument, tuple):
-        return getattr(argument, "_make", tuple)(map(_type, argument))
     return "fp32" if isinstance(argument, float) else "i32" if isinstance(argument, Int32) else "i64"
 
 

@@ -1,0 +1,1 @@
+"""The promise of `warmup`: serving the model then compiles nothing."""

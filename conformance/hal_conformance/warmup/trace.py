@@ -1,0 +1,284 @@
+"""A random stream of an engine's steps, as the calls that a model's layers make.
+
+It shares no code with the way a warmup finds a model's calls, and picks its sizes from no list that the warmup has.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import hal
+from hal_conformance.warmup.arena import Arena
+
+FP8, FP32 = torch.float8_e4m3fn, torch.float32
+AWKWARD = (1, 2, 15, 16, 17, 65)  # where a compiler that looks at values finds a 1, or a multiple of 16
+
+# These keep a step quick, and still let each size reach its limit while the others are small.
+MOST_TOKENS = 4096
+MOST_PAIRS = 1 << 25  # of a query and a key that the table has room for
+MOST_ROOM = 1 << 20  # for keys, in all the table's rows
+MOST_KEYS = 1 << 14  # that the sequences really have, beside their queries
+STATE_SLOTS = 32
+
+
+class Call(NamedTuple):
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def trace(spec: hal.ModelSpec, platform: hal.Platform, device: torch.device, seed: int) -> Iterator[Call]:
+    """It has no end."""
+    rng = random.Random(seed)
+    while True:
+        yield from _Step(spec, platform, Arena(device, rng), rng).calls()
+
+
+def _call(op: str, *args: Any, **kwargs: Any) -> Call:
+    return Call(op, args, kwargs)
+
+
+class _Step:
+    def __init__(self, spec: hal.ModelSpec, platform: hal.Platform, arena: Arena, rng: random.Random) -> None:
+        self.spec, self.arena, self.rng = spec, arena, rng
+        self.page_size = spec.page_size or (platform.page_size if spec.attention else platform.mla_page_size)
+        self.decodes = rng.random() < 0.5
+        self.q_lens = self._query_lengths(self._size(spec.max_batch))
+        self.tokens = sum(self.q_lens)
+        self.pages = math.ceil(self.tokens / self.page_size) + rng.randint(1, 8)
+        self.shard = None
+        if spec.dcp > 1:
+            self.shard = hal.Shard(rng.randrange(spec.dcp), spec.dcp, rng.choice([1, 4, self.page_size]))
+        self.batch = self._batch()
+
+    def calls(self) -> Iterator[Call]:
+        for layer in (self._attention, self._mla, self._indexer, self._kda, self._attn_res):
+            yield from layer()
+
+    def _size(self, most: int) -> int:
+        match self.rng.randrange(8):
+            case 0 | 1:
+                return min(most, self.rng.choice(AWKWARD))
+            case 2:
+                return most
+        return round(most ** self.rng.random())
+
+    def _chance(self, probability: float = 0.25) -> bool:
+        return self.rng.random() < probability
+
+    def _query_lengths(self, sequences: int) -> list[int]:
+        if self.decodes:
+            return [self.rng.randint(1, self.spec.speculative_tokens + 1)] * sequences
+        lengths = [1] * sequences
+        room = min(self.spec.max_tokens, MOST_TOKENS) - sequences
+        for at in self.rng.sample(range(sequences), min(sequences, 3)):
+            lengths[at] = self._size(max(1, min(room, self.spec.max_context)))
+            room -= lengths[at] - 1
+        return lengths
+
+    def _batch(self) -> hal.Batch:
+        rng, indices, sequences = self.rng, self.arena.indices, len(self.q_lens)
+        most = min(self.spec.max_context, MOST_PAIRS // self.tokens, MOST_ROOM // sequences)
+        self.context = max(*self.q_lens, min(most, self._size(math.ceil(most / self.page_size)) * self.page_size))
+        kv_lens = [min(self.context, n + rng.randrange(MOST_KEYS // sequences + 1)) for n in self.q_lens]
+        width = math.ceil(self._local(self.context) / self.page_size)
+        table = indices((torch.arange(sequences * width) % self.pages).view(sequences, width))
+        ragged = len(set(self.q_lens)) > 1 or self._chance(0.5)
+        on_host, bounded = self._chance(0.5), self._chance(0.5)
+        return hal.Batch(
+            table,
+            indices([0, *kv_lens])[1:] if self._chance() else indices(kv_lens),
+            indices([0, *itertools.accumulate(self.q_lens)]) if ragged else None,
+            table_rows=indices(rng.sample(range(sequences), sequences)) if self._chance() else None,
+            shard=self.shard,
+            max_q_len=max(self.q_lens) if bounded else None,
+            max_kv_len=rng.choice([max(kv_lens), self.context]) if bounded else None,
+            host_kv_lens=kv_lens if on_host else None,
+            host_q_lens=self.q_lens if on_host else None,
+        )
+
+    def _local(self, length: int) -> int:
+        return max(1, self.shard.local_lengths(length)) if self.shard else length
+
+    def _rows(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.arena.view(dtype or self.spec.dtype, self.tokens, *shape)
+
+    def _out(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor | None:
+        return self._rows(*shape, dtype=dtype) if self._chance() else None
+
+    def _slots(self) -> torch.Tensor:
+        return self.arena.indices(torch.arange(self.tokens) - 1)
+
+    def _paged(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return self.arena.pool(dtype, self.pages, self.page_size, *shape)
+
+    def _scale(self) -> float | torch.Tensor:
+        return torch.ones((), device=self.arena.device) if self._chance(0.5) else self.rng.uniform(0.1, 2)
+
+    def _heads(self, own: int) -> int:
+        return own * self.spec.dcp if self.spec.tp % self.spec.dcp == 0 and self._chance(0.5) else own
+
+    def _results(self, heads: int, size: int) -> dict[str, Any]:
+        lse, out = self.shard is not None or self._chance(), self._out(heads, size)
+        pair = (out, self._rows(heads, dtype=FP32)) if lse and out is not None else out
+        return {"return_lse": lse, "out": pair, "batch_invariant": self._chance(0.1)}
+
+    def _merge(self, heads: int, size: int) -> Iterator[Call]:
+        if self.shard is None and not self._chance():
+            return
+        parts = max(2, self.spec.dcp)
+        if self._chance(0.5):
+            outs = [self._rows(heads, size) for _ in range(parts)]
+            lses = [self._rows(heads, dtype=FP32) for _ in range(parts)]
+            yield _call("merge_attention", outs, lses, out=(outs[0], lses[0]) if self._chance() else None)
+        else:
+            stacked = self.arena.view(self.spec.dtype, parts, self.tokens, heads, size)
+            yield _call("merge_attention", stacked, self.arena.view(FP32, parts, self.tokens, heads))
+
+    def _attention(self) -> Iterator[Call]:
+        if (layer := self.spec.attention) is None:
+            return
+        dtype, shape, heads = self.spec.cache_dtype, (layer.kv_heads, layer.head_size), self._heads(layer.heads)
+        scales = (self._scale(), self._scale()) if dtype == FP8 else (None, None)
+        cache = hal.KVCache(self._paged(dtype, *shape), self._paged(dtype, *shape), *scales)
+        yield _call("write_kv", cache, self._rows(*shape), self._rows(*shape), self._slots())
+        for window in dict.fromkeys([None, layer.window]):
+            sinks = self.arena.view(self.rng.choice([self.spec.dtype, FP32]), heads)
+            yield _call(
+                "decode" if self.decodes else "chunked_prefill",
+                self._rows(heads, layer.head_size),
+                cache,
+                self.batch,
+                scale=layer.scale,
+                window=window,
+                softcap=None if self._chance() else layer.softcap,
+                sinks=sinks if layer.sinks and not self._chance() else None,
+                **self._results(heads, layer.head_size),
+            )
+        yield from self._merge(heads, layer.head_size)
+
+    def _mla_cache(self, latent: int, rope: int) -> hal.MLACache:
+        dtype, sizes = self.spec.cache_dtype, {"latent_size": latent, "rope_size": rope}
+        if dtype == FP8 and self._chance(0.5):
+            rows = self.arena.plain(torch.uint8, self.pages, self.page_size, latent + latent // 32 + 2 * rope)
+            return hal.MLACache.from_packed(rows, **sizes)
+        scale = self._scale() if dtype == FP8 else None
+        if self._chance():
+            return hal.MLACache(self._paged(dtype, latent), self._paged(dtype, rope), scale)
+        return hal.MLACache.from_packed(self._paged(dtype, latent + rope), scale, **sizes)
+
+    def _mla(self) -> Iterator[Call]:
+        if (layer := self.spec.mla) is None:
+            return
+        latent, rope, heads = layer.latent_size, layer.rope_size, self._heads(layer.heads)
+        cache, scale_format = self._mla_cache(latent, rope), self.rng.choice(["ue8m0", "fp32"])
+        new = self._rows(latent + rope).split([latent, rope], -1)
+        yield _call("write_mla", cache, *new, self._slots(), scale_format=scale_format)
+
+        absorbed = self._rows(heads, latent + rope).split([latent, rope], -1)
+        if self._chance(0.5):
+            absorbed = self._rows(heads, latent), self._rows(heads, rope)
+        size = latent if (sparse := self.spec.indexer and self._chance(0.5)) or self.decodes else layer.value_size
+        options = {"scale": layer.scale, **self._results(heads, size)}
+        if sparse and self.spec.indexer:
+            positions = self.arena.indices(torch.arange(self.spec.indexer.topk).expand(self.tokens, -1))
+            yield _call("sparse_mla", *absorbed, cache, positions, self.batch, **options)
+        elif self.decodes:
+            yield _call("mla_decode", *absorbed, cache, self.batch, **options)
+        else:
+            weight = self.arena.view(self.spec.dtype, heads * (layer.nope_size + layer.value_size), latent)
+            kv_b_proj = _Linear(weight) if self._chance() and not options["batch_invariant"] else weight
+            q = self._rows(heads, layer.nope_size + rope)
+            yield _call("mla_prefill", q, cache, kv_b_proj, self.batch, **options)
+        yield from self._merge(heads, size)
+
+    def _indexer(self) -> Iterator[Call]:
+        if (layer := self.spec.indexer) is None:
+            return
+        dtype, size, k, rng = self.rng.choice(self.spec.indexer_dtypes), layer.head_size, layer.topk, self.rng
+        if dtype == FP8 and self._chance(0.75):
+            rows = self.arena.plain(torch.uint8, self.pages, self.page_size, size + 4)
+            cache = hal.IndexerCache.from_packed(rows, head_size=size)
+        else:
+            cache = hal.IndexerCache(self._paged(dtype, size), self._paged(FP32) if dtype == FP8 else None)
+        scale_format = rng.choice(["ue8m0", "fp32"])
+        yield _call("write_indexer", cache, self._rows(size), self._slots(), scale_format=scale_format)
+
+        q = self._rows(layer.heads, size, dtype=rng.choice([self.spec.dtype, *self.spec.indexer_dtypes]))
+        inputs = q, self._rows(layer.heads, dtype=FP32), cache, self.batch
+        order = rng.choice(["any", "index"])
+        selection = {"stable": not self._chance(), "order": order}
+        if self._chance(0.5):
+            out = self._out(k, 2, dtype=FP32) if self.shard else self._out(k, dtype=torch.int32)
+            yield _call("indexer_topk", *inputs, k, **selection, return_candidates=self.shard is not None, out=out)
+        else:
+            yield _call("indexer_scores", *inputs)
+            yield from self._topk(k, selection)
+        if self.shard:
+            shape = rng.choice([(self.spec.dcp, self.tokens, k), (self.tokens, self.spec.dcp * k)])
+            candidates = self.arena.view(FP32, *shape, 2).fill_(-1)
+            yield _call("merge_topk", candidates, k, order=order, out=self._out(k, dtype=torch.int32))
+
+    def _topk(self, k: int, selection: dict[str, Any]) -> Iterator[Call]:
+        columns, indices = self._local(self.context), self.arena.indices
+        scores, next_n = self._rows(columns, dtype=FP32), self.q_lens[0] if self.decodes else 1
+        ends = [self.rng.randint(1, columns) for _ in range(self.tokens // next_n)]
+        starts = indices([0] * self.tokens) if self._chance() else None
+        max_len = self.rng.choice([None, max(ends)])
+        windows = {"ends": indices(ends), "starts": starts, "next_n": next_n, "max_len": max_len}
+        yield _call("topk", scores, k, **windows, **selection, out=self._out(k, dtype=torch.int32))
+        if self.shard:
+            yield _call("pack_topk", scores, self._rows(k, dtype=torch.int32), self.shard, starts=starts)
+
+    def _kda(self) -> Iterator[Call]:
+        if (layer := self.spec.kda) is None or not self.decodes:
+            return
+        rng, arena, heads, size = self.rng, self.arena, layer.heads, layer.head_size
+        sequences, steps = len(self.q_lens), rng.randint(self.q_lens[0], self.spec.speculative_tokens + 1)
+        lengths = [rng.randint(1, most) for most in self.q_lens]  # the rest of the tokens are padding
+        qkv = self._rows(3, heads, size).unbind(1) if self._chance(0.5) else [self._rows(heads, size) for _ in "qkv"]
+        gate = self._rows(heads, size, dtype=rng.choice([self.spec.dtype, FP32]))
+        beta = self._rows(heads, dtype=rng.choice([self.spec.dtype, FP32]))
+        tensors = [tensor[None] for tensor in (*qkv, gate, beta)] if self._chance() else [*qkv, gate, beta]
+        slots = torch.arange(1, sequences * steps + 1).view(sequences, steps)
+        state = arena.pool(self.spec.state_dtype, min(STATE_SLOTS, slots.numel() + 1), heads, size, size)
+        yield _call(
+            "recurrent_kda",
+            *tensors,
+            arena.view(FP32, heads),
+            None if self._chance() else arena.view(FP32, heads * size),
+            None if self._chance() else layer.lower_bound,
+            state,
+            arena.indices([0, *itertools.accumulate(lengths)]) if self.tokens > sequences or self._chance() else None,
+            arena.indices(slots.masked_fill(slots >= len(state), 0).squeeze(1)),
+            arena.indices([rng.randint(1, steps) for _ in lengths]) if steps > 1 or self._chance() else None,
+        )
+
+    def _attn_res(self) -> Iterator[Call]:
+        if (layer := self.spec.attn_res) is None:
+            return
+        size, depth, rng = self.spec.hidden_size, self.spec.layers, self.rng
+        blocks = self._rows(layer.blocks, size)
+        n = rng.randrange(0, depth, layer.block_size) if self._chance() else rng.randrange(depth)
+        saved, writes = math.ceil(n / layer.block_size), n % layer.block_size == 0
+        before_attention = n > 0, saved, saved if writes else -1, True
+        before_mlp = not writes, saved + writes, -1, True
+        after_all = True, layer.blocks, -1, False
+        for has_delta, num_blocks, write, has_norm in [before_attention, before_mlp, *[after_all] * self._chance()]:
+            norm, qk, output_norm = (self.arena.view(self.spec.dtype, size) for _ in range(3))
+            tensors = self._rows(size), self._rows(size) if has_delta else None, blocks, norm, qk
+            scalars = num_blocks, write, layer.eps, layer.eps
+            yield _call("attn_res", *tensors, output_norm if has_norm else None, *scalars, out=self._out(size))
+
+
+class _Linear:
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight = weight
+        self.out_features, self.in_features = weight.shape
+
+    def __call__(self, latents: torch.Tensor) -> torch.Tensor:
+        return latents @ self._weight.T

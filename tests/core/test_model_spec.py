@@ -1,0 +1,140 @@
+"""Reading configs as people have them."""
+
+import json
+
+import pytest
+import torch
+
+import hal
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Indexer
+from hal.model.presets import PRESETS
+
+read = hal.ModelSpec.from_config
+LLAMA, DEEPSEEK, KIMI, GEMMA = (PRESETS[name] for name in ("llama-3-8b", "deepseek-v3", "kimi-k3", "gemma-2-9b"))
+
+
+def near(scale):
+    return pytest.approx(scale, abs=1e-6)
+
+
+def without(config, *fields):
+    return {name: value for name, value in config.items() if name not in fields}
+
+
+KINDS = ("attention", "mla", "indexer", "kda", "attn_res")
+LAYERS = {
+    "deepseek-v3": {"mla": MLA(16, 512, 64, 128, 128, near(0.135234))},
+    "deepseek-v3.1": {"mla": MLA(16, 512, 64, 128, 128, near(0.135234))},
+    "deepseek-v3.2": {"mla": MLA(16, 512, 64, 128, 128, near(0.135234)), "indexer": Indexer(64, 128, 2048)},
+    "glm-5": {"mla": MLA(8, 512, 64, 192, 256, 0.0625), "indexer": Indexer(32, 128, 2048)},
+    "kimi-k3": {
+        "mla": MLA(12, 512, 64, 128, 128, near(0.072169)),
+        "kda": KDA(12, 128, -5.0),
+        "attn_res": AttnRes(8, 12, 1e-5),
+    },
+    "kimi-linear-48b-a3b": {"mla": MLA(4, 512, 64, 128, 128, near(0.072169)), "kda": KDA(4, 128, None)},
+    "llama-3-8b": {"attention": Attention(4, 1, 128, near(0.088388), None, None, False)},
+    "llama-3.1-8b": {"attention": Attention(4, 1, 128, near(0.088388), None, None, False)},
+    "qwen3-32b": {"attention": Attention(8, 1, 128, near(0.088388), None, None, False)},
+    "gpt-oss-20b": {"attention": Attention(8, 1, 64, 0.125, 128, None, True)},
+    "gemma-2-9b": {"attention": Attention(2, 1, 256, 0.0625, 4096, 50.0, False)},
+}
+
+
+@pytest.mark.parametrize("preset", hal.ModelSpec.PRESETS)
+def test_a_preset_has_these_layers_on_one_of_eight_ranks(preset):
+    spec = read(preset, tp=8)
+    assert {kind: getattr(spec, kind) for kind in KINDS if getattr(spec, kind)} == LAYERS[preset]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_or_its_folder_as_windows_saves_it(tmp_path, encoding):
+    (path := tmp_path / "config.json").write_text(json.dumps(KIMI, indent=2), encoding, newline="\r\n")
+    assert read(path) == read(str(path)) == read(tmp_path) == read(KIMI) == read("Kimi-K3")
+
+
+@pytest.mark.parametrize("preset", ["llama-3-8b", "qwen3-32b", "gpt-oss-20b", "gemma-2-9b", "deepseek-v3.2", "glm-5"])
+def test_an_object_of_transformers_and_the_file_that_it_saves(preset, tmp_path):
+    config = pytest.importorskip("transformers").AutoConfig.for_model(**json.loads(json.dumps(PRESETS[preset])))
+    config.save_pretrained(tmp_path)
+    assert read(config) == read(tmp_path) == read(preset)
+
+
+def test_a_nested_config_takes_what_it_lacks_from_outside():
+    outer = {"model_type": "kimi_k3", "dtype": "float16", "hidden_size": 1}
+    assert read(outer | {"text_config": KIMI}) == read(KIMI, dtype="fp16")
+    assert read(outer | {"text_config": without(KIMI, "model_type")}).kda == read(KIMI).kda
+    assert read(outer | {"text_config": KIMI | {"torch_dtype": "bfloat16"}}).dtype == torch.bfloat16
+    assert read(LLAMA | {"text_config": None}) == read(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        (LLAMA, LLAMA | {"head_dim": None, "rope_scaling": None, "dtype": None, "torch_dtype": None}),
+        (LLAMA, without(LLAMA, "model_type") | {"architectures": ["LlamaForCausalLM"]}),
+        (LLAMA, LLAMA | {"hidden_size": 4096.0}),
+        (LLAMA | {"num_key_value_heads": 32}, LLAMA | {"num_key_value_heads": None}),
+        (LLAMA | {"dtype": "float16"}, LLAMA | {"dtype": None, "torch_dtype": torch.float16}),
+        (DEEPSEEK, DEEPSEEK | {"rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1}}),
+        (DEEPSEEK, DEEPSEEK | {"rope_scaling": None, "rope_parameters": DEEPSEEK["rope_scaling"]}),
+        (DEEPSEEK, DEEPSEEK | {"head_dim": 72, "num_key_value_heads": 3, "q_lora_rank": None}),
+        (KIMI, without(KIMI, "max_position_embeddings") | {"model_max_length": 1 << 20}),
+        (GEMMA, without(GEMMA, "head_dim", "sliding_window", "attn_logit_softcapping", "query_pre_attn_scalar")),
+        (PRESETS["qwen3-32b"], PRESETS["qwen3-32b"] | {"sliding_window": 4096, "use_sliding_window": False}),
+    ],
+)
+def test_two_spellings_mean_the_same(usual, other):
+    assert read(other) == read(usual)
+
+
+def test_what_a_config_turns_off_is_gone():
+    attention = read(GEMMA | {"attn_logit_softcapping": None, "layer_types": ["full_attention"] * 42}).attention
+    assert (attention.softcap, attention.window) == (None, None)
+    assert read(DEEPSEEK | {"rope_scaling": None}).mla.scale == 192**-0.5
+    assert read(KIMI | {"attn_res_block_size": None}).attn_res is None
+    assert read(KIMI | {"num_hidden_layers": 3}).mla is None
+
+
+def test_serving_settings():
+    spec = read(LLAMA, tp=16, dtype="half", cache_dtype="fp8", speculative_tokens=3, max_batch=64, max_tokens=8)
+    assert (spec.attention.heads, spec.attention.kv_heads) == (2, 1)
+    assert (spec.dtype, spec.cache_dtype) == (torch.float16, torch.float8_e4m3fn)
+    assert (spec.max_tokens, spec.max_context) == (256, 8192)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        (LLAMA | {"model_type": "mamba"}, {}, "model_type must be one of deepseek_v3, .* got 'mamba'"),
+        ({"architectures": ["BertModel"]}, {}, "architectures must list one of .*BertModel"),
+        ({}, {}, "model_type must be one of"),
+        (LLAMA, {"tp": 3}, "num_attention_heads must be a multiple of tp=3, got 32"),
+        (LLAMA | {"num_key_value_heads": 5}, {}, "num_key_value_heads must divide the 32"),
+        (LLAMA | {"num_attention_heads": 48}, {"tp": 6}, "num_key_value_heads must be a multiple or a divisor of tp=6"),
+        (LLAMA | {"hidden_size": 100}, {}, "hidden_size must be a multiple of the 32"),
+        (
+            {"text_config": KIMI | {"linear_attn_config": {"num_heads": 12, "head_dim": 128}}},
+            {"tp": 8},
+            "text_config.linear_attn_config.num_heads must be a multiple of tp=8, got 12",
+        ),
+        (without(DEEPSEEK, "kv_lora_rank"), {}, "kv_lora_rank must be in the config"),
+        (LLAMA | {"num_attention_heads": "32"}, {}, "num_attention_heads must be an int, got str"),
+        (DEEPSEEK | {"rope_scaling": "yarn"}, {}, "rope_scaling must hold named fields"),
+        (LLAMA | {"torch_dtype": "int8"}, {}, "torch_dtype must be one of bfloat16, float16, float32, got 'int8'"),
+        (LLAMA, {"cache_dtype": "fp16"}, "cache_dtype must be one of bfloat16, float8_e4m3fn"),
+        (LLAMA, {"tp": 0}, "tp must be at least 1"),
+        (LLAMA, {"speculative_tokens": -1}, "speculative_tokens must be at least 0"),
+        ("no/such/model", {}, "config must be a config.json, its folder, or one of deepseek-v3, "),
+        (7, {}, "config must hold named fields"),
+    ],
+)
+def test_an_error_names_the_field(config, settings, message):
+    with pytest.raises(hal.InvalidInput, match=message):
+        read(config, **settings)
+
+
+def test_a_broken_file_is_named_with_the_place(tmp_path):
+    (tmp_path / "config.json").write_text('{\n"model_type": "llama",\n')
+    with pytest.raises(hal.InvalidInput, match=r"config\.json must hold JSON: .*line 3"):
+        read(tmp_path)

@@ -1,0 +1,219 @@
+"""The disk cache, filled through the `warmup` hook with tiny kernels of both compilers."""
+
+import concurrent.futures
+import importlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.compiling import store
+from hal_cuda.dsl import cache as dsl
+from hal_cuda.jit.cache import TritonUnit
+from hal_cuda.jit.launch import Specialization
+from hal_cuda.warmup import warmup
+
+triton = pytest.importorskip("triton")
+pytestmark = [
+    pytest.mark.skipif(bool(list(platform.needs_dsl())), reason="the CuTe DSL is not installed"),
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+]
+
+FORK = multiprocessing.get_context("fork")  # spares each process the seconds that importing torch takes
+NOBODY = 65534
+SOURCE = """
+import triton
+import triton.language as tl
+from cutlass import Int32, cute
+
+@triton.jit
+def value():
+    return {value}
+
+@triton.jit
+def fill(out, COUNT: tl.constexpr):
+    tl.store(out + tl.arange(0, COUNT), value())
+
+@cute.jit
+def host(number: Int32):
+    pass
+
+def compile_host(key):
+    return cute.compile(host, Int32({value}), options="--enable-tvm-ffi --gpu-arch sm_90a")
+"""
+
+
+def tiny_units(folder, value=1):
+    """One of each compiler, from a module that a new process can import too."""
+    (folder / "tiny_kernels.py").write_text(SOURCE.format(value=value))
+    sys.modules.pop("tiny_kernels", None)
+    dsl._source_digest.cache_clear()
+    importlib.invalidate_caches()
+    module = importlib.import_module("tiny_kernels")
+    key = Specialization.of(module.fill, [torch.empty(1)], {"COUNT": 2})
+    return [TritonUnit(key, 90), dsl.CuteUnit(module.compile_host, "key")]
+
+
+def fill(units, folder, jobs=1):
+    """Whether each was compiled."""
+    needs = [(unit, None) for unit in units]
+    call = hal.WarmupCall("cuda", None, None, "sm90", folder, jobs, 1, lambda _: needs, lambda *_: None)
+    return [item.compiled for item in warmup(call)]
+
+
+def in_child(function):
+    """Starts it, and returns what waits for its result, or for its exit code if there is none."""
+    results = FORK.SimpleQueue()
+    child = FORK.Process(target=lambda: results.put(function()))
+    child.start()
+
+    def result():
+        child.join()
+        return child.exitcode if results.empty() else results.get()
+
+    return result
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder := tmp_path_factory.mktemp("sources"))
+        patch.setattr(sys, "dont_write_bytecode", True)
+        yield folder
+
+
+@pytest.fixture
+def units(sources):
+    return tiny_units(sources)
+
+
+@pytest.fixture(scope="module")
+def filled(sources, tmp_path_factory):
+    """By two workers."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in (TritonUnit, dsl.CuteUnit):
+            patch.delattr(kind, "build")  # in this process
+        assert fill(tiny_units(sources), folder, jobs=2) == [True, True]
+    return folder
+
+
+@pytest.fixture
+def full(filled):
+    """A copy in another place, which any user can reach."""
+    with tempfile.TemporaryDirectory() as parent:
+        Path(parent).chmod(0o755)
+        yield Path(shutil.copytree(filled, Path(parent, "cache")))
+
+
+def test_a_moved_cache_has_the_kernels_and_what_triton_builds_in_c(units, full):
+    assert fill(units, full) == [False, False]
+    names = {path.name.split(".")[1] for path in full.rglob("*.so")}
+    assert names == {"cuda_utils", "__triton_launcher"}
+    assert all(b"libcuda.so.1" in path.read_bytes() for path in full.rglob("*.so"))
+    units[1].load(store.at(full), None)(5)
+
+
+def test_the_key_covers_the_source_and_the_compilers(units, sources, full, monkeypatch):
+    disk = store.at(full)
+    assert [unit.is_stored(disk) for unit in units] == [True, True]
+    with monkeypatch.context() as patch:
+        patch.setattr("triton.runtime.cache.triton_key", lambda: "another release")
+        patch.setattr(dsl, "_versions", lambda: ("another release",))
+        assert [unit.is_stored(disk) for unit in units] == [False, False]
+    assert not units[0]._replace(arch=80).is_stored(disk)
+    assert [unit.is_stored(disk) for unit in tiny_units(sources, value=2)] == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "compiled"),
+    [("*.cubin", [1, 0]), ("*.json", [1, 0]), ("*.group", [1, 0]), ("*launcher*.so", [1, 0]), ("*.o", [0, 1])],
+)
+def test_a_damaged_file_is_built_again(units, full, pattern, compiled):
+    (path,) = full.rglob(pattern)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert fill(units, full) == compiled
+    assert fill(units, full) == [False, False]
+
+
+def forget_kernels(folder):
+    for path in [*folder.rglob("*.cubin"), *folder.rglob("*.o")]:
+        path.unlink()
+
+
+def test_eight_processes_compile_once_after_one_was_killed_while_writing(units, full):
+    def die_writing():
+        def write_half(path, data):
+            with path.open("wb") as file:
+                file.write(data[: len(data) // 2] if full in path.parents else data)
+            if full in path.parents:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        Path.write_bytes = write_half
+        fill(units, full)
+
+    forget_kernels(full)
+    assert in_child(die_writing)() == -signal.SIGKILL
+    assert list(full.rglob("*.partial"))
+    results = [result() for result in [in_child(lambda: fill(units, full)) for _ in range(8)]]
+    assert sorted(results) == [[False, False]] * 7 + [[True, True]]
+
+
+def test_writers_that_take_no_turns_leave_whole_entries(tmp_path):
+    disk, versions = store.at(tmp_path), [bytes([n]) * 100_000 for n in range(8)]
+
+    def write_and_read(data):
+        disk.add("key", "file", data)
+        return disk.find("key", "file").read_bytes() in versions
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(write_and_read, versions * 9))
+
+
+def test_a_cache_that_can_only_be_read_serves(units, full):
+    def as_nobody():
+        if os.getuid() == 0:  # whom no mode stops
+            os.setuid(NOBODY)
+        return store.at(full).obstacle() is not None, [unit.is_stored(store.at(full)) for unit in units]
+
+    assert fill(units, full) == [False, False]
+    for folder in (full, full / store.FORMAT):
+        folder.chmod(0o555)
+    assert in_child(as_nobody)() == (True, [True, True])
+
+
+def test_a_home_that_cannot_be_written_costs_a_warning(units, tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "file" / "home"))  # unlike a mode, this stops root too
+    for name in ("HAL_CACHE_DIR", "TRITON_CACHE_DIR", "QUACK_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(hal.InvalidInput, match="cache_dir must be a folder that can be filled"):
+        fill(units, None)
+    disk = store.at(None)._replace(spare=tmp_path / "spare")
+    for unit in units:
+        unit.build(disk)
+    assert all(unit.is_stored(disk) for unit in units)
+    assert caplog.text.count("compiling without the disk cache (set HAL_CACHE_DIR)") == 1
+
+    monkeypatch.setenv("QUACK_CACHE_DIR", str(tmp_path / "quack"))
+    assert store.at(None).folder == tmp_path / "quack" / "hal"
+    monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path / "chosen"))
+    assert store.at(None).folder == tmp_path / "chosen"
+
+
+def test_without_workers_it_compiles_here_and_shows_the_error(units, full, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    forget_kernels(full)
+    broken = units[0]._replace(key=units[0].key._replace(constants=(("COUNT", 3),)))
+    with pytest.raises(triton.CompilationError, match="power of 2"):
+        fill([*units, broken], full, jobs=2)
+    assert "the workers left 3 kernels" in caplog.text
+    assert fill(units, full) == [False, False]

@@ -1,0 +1,82 @@
+"""What a warmup collects for a GPU holds all that the serving trace needs there. Nothing is compiled to show it."""
+
+import collections
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+import hal
+from hal.registry import WORKSPACE_BYTES
+from hal.settings import read_settings
+from hal.warmup import watch
+from hal.warmup.run import Hook
+from hal_conformance.warmup import cases
+from hal_cuda import platform
+from hal_cuda.compiling import units
+from hal_cuda.warmup import needs_of
+
+pytest.importorskip("triton")
+
+MOST_KEYS = 80  # beyond which a cold warmup on 16 cores comes near a minute
+
+
+@pytest.fixture(autouse=True)
+def leave_no_warmup_behind(monkeypatch):
+    monkeypatch.setattr(watch, "_states", collections.defaultdict(watch._State))
+
+
+def check(preset, arch):
+    """Both go through the real backend, on the meta device, with kernels that are bound but not run."""
+    spec, collected, needed = cases.spec_of(preset), set(), {}
+
+    def stand_in(kernel):
+        def function(call):
+            needs = needs_of(kernel, call)
+            assert needs, f"{call.op} kernel {kernel.name} is bound without compiling"
+            needed.update(dict.fromkeys(needs, call.op))
+
+        return dataclasses.replace(kernel, function=function, specializes=False)
+
+    def hook(call):
+        collected.update(call.reachable(lambda kernel, record: needs_of(real[kernel.op, kernel.name], record)))
+
+    (info,) = (info for info in hal.list_backends() if info.name == "cuda")
+    real, kernels = {(kernel.op, kernel.name): kernel for kernel in info.kernels}, list(map(stand_in, info.kernels))
+    on_meta = hal.Platform(name="cuda", device_type="meta")
+    settings = read_settings(strict=True, workspace_bytes=WORKSPACE_BYTES)
+    with platform.targeting(platform.GPUS[arch]):
+        kernels = [dataclasses.replace(kernel, requires=functools.cache(kernel.unavailable)) for kernel in kernels]
+        backend = hal.Backend(on_meta, torch.device("meta"), kernels, [], settings, [Hook(hook, kernels)])
+        backend.warmup(spec)
+        for op, args, kwargs in cases.calls_of(preset, spec, on_meta, backend.device, cases.CALLS):
+            getattr(backend, op)(*args, **kwargs)
+    assert not [f"{needed[unit, where]}: {unit.name}({unit.details})" for unit, where in needed.keys() - collected]
+    assert len(collected) <= MOST_KEYS
+
+
+@pytest.mark.parametrize("preset", hal.ModelSpec.PRESETS)
+def test_the_trace_needs_nothing_more_on_sm90(preset):
+    check(preset, "sm90")
+
+
+@pytest.mark.parametrize(("preset", "arch"), [("glm-5", "sm80"), ("kimi-k3", "sm120")])
+def test_nor_on_other_gpus(preset, arch):
+    check(preset, arch)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_warmup_allocates_nothing_and_frozen_covers_both_compilers():
+    backend, spec = hal.get_backend("cuda"), cases.spec_of("glm-5")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    backend.warmup(spec)
+    assert torch.cuda.max_memory_allocated() == before
+
+    scores = torch.zeros(3, 77, dtype=torch.float16, device="cuda")
+    for kernel in ["per_row", *["persistent"] * (not any(platform.needs_dsl()))]:
+        with pytest.MonkeyPatch.context() as patch, backend.frozen():
+            patch.setattr(units, "_loaded", {})  # whatever other tests have compiled
+            with pytest.raises(hal.CompileAfterWarmup, match=rf"topk kernel {kernel} .* scores.dtype is .*float16"):
+                backend.topk(scores, 5, kernel=kernel)
