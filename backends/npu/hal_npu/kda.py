@@ -19,9 +19,7 @@ from torch.nn.functional import pad
 
 import hal
 from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous
-from hal_reference.recurrent_kda import NORM_EPS
-from hal_reference.recurrent_kda import _log_decay as log_decay
-from hal_reference.recurrent_kda import _schedule as schedule
+from hal_reference.recurrent_kda import NORM_EPS, log_decay, schedule
 
 STEPS, OUTPUT_STEP = 5, 3
 SHORT_OF_IT = 1 - 2.0**-7  # even rounded up, such an update does not overshoot
