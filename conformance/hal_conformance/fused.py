@@ -24,9 +24,9 @@ from hal_conformance.indexer import recipe as indexer
 from hal_conformance.mla import picks
 from hal_conformance.mla import recipe as mla
 from hal_conformance.mla.layers import Quantized
-from hal_conformance.mla.workspace import within
 from hal_conformance.recurrent_kda import cases as kda
 from hal_conformance.views import padded, swapped
+from hal_conformance.workspace import within
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 PAGES = Paged(128)
@@ -38,7 +38,8 @@ class SharedPrefix(Paged):
 
     def place(self, rng: np.random.Generator, seen: Sequence[Any], room: Sequence[int]) -> Placement:
         shape, [slots], indices = super().place(rng, seen[:1], room[:1])
-        assert (row := indices["page_table"]) is not None
+        row = indices["page_table"]
+        assert row is not None
         return Placement(shape, [slots[: len(keys)] for keys in seen], {"page_table": row.repeat(len(seen), 1)})
 
 
@@ -106,8 +107,8 @@ INDEXERS = {
     "ties-in-order": INDEXER.but(pattern=indexer_patterns.tied, order="index"),
     "below-zero": INDEXER.but(pattern=indexer_patterns.below_zero),
     "short-rows": INDEXER.but(kv_lens=[3, 0, 41], q_lens=[6, 1, 0], padding=2, order="index"),
-    "page-16": INDEXER.but(paging=Paged(16, table_rows=True, garbage=True), indices=torch.int64, on_host=False),
-    "clamped": INDEXER.but(max_kv_len=67, on_host=False),
+    "page-16": INDEXER.but(paging=Paged(16, table_rows=True, garbage=True), indices=torch.int64, hints="none"),
+    "clamped": INDEXER.but(max_kv_len=67, hints="none"),
     "shard": INDEXER.but(q_lens=1, shard=Shard(1, 2, 3), order="index"),
     "strided": INDEXER.but(views={"q": swapped(0, 1), "weights": padded(1, 2), "out": padded(3, 0)}),
     "model": INDEXER.but(kv_lens=[2500, 2047], q_lens=2, heads=64, k=2048),

@@ -30,10 +30,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def submit(work, launched=()):
+def submit(work, launched=""):
     if _thread.open is None:
         work()
-    elif refused := runtime.uncapturable(launched):
+    elif refused := runtime.uncapturable(launched.split()):
         raise RuntimeError(f"a graph cannot hold {refused[0]}")
     else:
         _thread.open.append(work)

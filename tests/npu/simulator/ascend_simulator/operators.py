@@ -13,19 +13,10 @@ import torch
 from ascend_simulator import graphs, runtime, stand_ins
 
 CPU = torch.device("cpu")
+FIRST_ADDRESS, ADDRESSES = 4096, 1 << 56
 # They launch nothing of their own, and neither do views.
-UNTOUCHED = (
-    "empty",
-    "new_empty",
-    "set_",
-    "resize_",
-    "is_",
-    "record_stream",
-    "contiguous",
-    "clone",
-    "_to_copy",
-    "_pin_memory",
-)
+UNTOUCHED = ("empty", "new_empty", "set_", "resize_", "is_", "record_stream", "contiguous", "clone", "_to_copy", "_pin")
+PRODUCTS = ("mm", "bmm", "addmm", "matmul", "linear")  # which many CPUs are very slow at in 16 bits
 
 _libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "npu")}
 
@@ -41,7 +32,7 @@ _thread = _Thread()
 def start():
     with warnings.catch_warnings(action="ignore"):  # torch remarks on the replaced kernels
         for operator in _operators():
-            kernel = functools.partial(_run, operator, torch.library.get_kernel(operator, "PrivateUse1"))
+            kernel = _Kernel(operator).run
             _libraries[operator.namespace].impl(operator, kernel, "PrivateUse1", with_keyset=True, allow_override=True)
 
 
@@ -56,65 +47,93 @@ def _operators():
                 yield operator
 
 
+class _Kernel:
+    def __init__(self, operator):
+        self._operator, self._vendor = operator, torch.library.get_kernel(operator, "PrivateUse1").call_boxed
+        self._writes = operator._schema.is_mutable
+        self._writes_results = self._writes and operator.namespace == "aten"
+
+    def run(self, keys, /, *args, **kwargs):
+        if _thread.in_vendor:
+            return self._call_vendor(keys, args, kwargs)
+        if "aclnn" in (missed := runtime.drain()):
+            raise RuntimeError(f"an operator that the simulator does not see launched {missed}")
+        _thread.in_vendor = True
+        try:
+            results = self._call_vendor(keys, args, kwargs)
+        finally:
+            _thread.in_vendor, launched = False, runtime.drain()
+        if not launched:
+            return results
+
+        args, kwargs = on_host(args), {name: on_host(value) for name, value in kwargs.items()}
+        if "aclrtSynchronize" in launched and not self._writes:
+            return _as_if_waited(results, self._on_cpu(*args, **kwargs))
+        targets = None if self._writes_results else on_host(results)
+        graphs.submit(lambda: self._store(targets, self._on_cpu(*args, **kwargs)), launched)
+        return results
+
+    def _call_vendor(self, keys, args, kwargs):
+        """A number may stand for a tensor, as in `x + 1`. torch allows that only within a call of the operator."""
+        if not _thread.takes_numbers:
+            for position in self._tensor_positions:
+                if not isinstance(args[position], torch.Tensor):
+                    _thread.takes_numbers = True
+                    return self._operator._op(*args, **kwargs)
+        _thread.takes_numbers = False
+        return self._vendor(keys, *args, **kwargs)
+
+    @functools.cached_property
+    def _tensor_positions(self):
+        parameters = self._operator._schema.arguments
+        return [at for at, each in enumerate(parameters) if str(each.type) == "Tensor" and not each.kwarg_only]
+
+    @functools.cached_property
+    def _on_cpu(self):
+        operator = self._operator
+        if operator.namespace == "npu":
+            return stand_ins.find(operator)
+        if operator.overloadpacket.__name__ in PRODUCTS:
+            return functools.partial(_in_fp32, operator.overloadpacket.default)
+        return operator._op
+
+    def _store(self, target, value):
+        if isinstance(target, list):
+            for pair in zip(target, value, strict=True):
+                self._store(*pair)
+        elif target is not None and value is not None:
+            if target.shape != value.shape:
+                raise RuntimeError(f"{self._operator} gave {list(target.shape)}, but {list(value.shape)} on the CPU")
+            target.copy_(value)
+
+
 def on_host(value):
     """The same bytes as a CPU tensor, which like a kernel's argument does not keep them alive."""
     if isinstance(value, torch.Tensor):
-        if not value.is_npu:
+        if value.is_cpu:
             return value
-        storage = value.untyped_storage()
-        same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-        return torch.empty(0, dtype=value.dtype, device=CPU).set_(
-            same, value.storage_offset(), value.shape, value.stride()
-        )
-    if isinstance(value, list | tuple):
+        offset = max(value.data_ptr() - FIRST_ADDRESS, 0) // value.itemsize
+        return _all_memory(value.dtype).as_strided(value.shape, value.stride(), offset)
+    if isinstance(value, (list, tuple)):
         return [on_host(item) for item in value]
     return CPU if isinstance(value, torch.device) else value
 
 
-def _run(operator, vendor, keys, /, *args, **kwargs):
-    if _thread.in_vendor:
-        return _call_vendor(operator, vendor, keys, args, kwargs)
-    if missed := [name for name in runtime.drain() if name.startswith("aclnn")]:
-        raise RuntimeError(f"{missed} were launched by an operator that the simulator does not see")
-    _thread.in_vendor = True
-    try:
-        results = _call_vendor(operator, vendor, keys, args, kwargs)
-    finally:
-        _thread.in_vendor, launched = False, runtime.drain()
-    if not launched:
-        return results
-
-    function = stand_ins.find(operator) if operator.namespace == "npu" else operator
-    compute = functools.partial(function, *on_host(args), **{name: on_host(value) for name, value in kwargs.items()})
-    if any(name.startswith("aclrtSynchronize") for name in launched) and not _writes(operator):
-        return _as_if_waited(results, compute())
-    targets = None if _writes(operator) and operator.namespace == "aten" else on_host(results)
-    graphs.submit(lambda: _store(operator, targets, compute()), launched)
-    return results
-
-
-def _call_vendor(operator, vendor, keys, args, kwargs):
-    """A number may stand for a tensor, as in `x + 1`. torch converts it only while a call of the operator is open."""
-    if _thread.takes_numbers or not any(isinstance(args[at], int | float) for at in _tensor_positions(operator)):
-        _thread.takes_numbers = False
-        return vendor.call_boxed(keys, *args, **kwargs)
-    _thread.takes_numbers = True
-    return operator(*args, **kwargs)
-
-
 @functools.cache
-def _tensor_positions(operator):
-    return [at for at, a in enumerate(operator._schema.arguments) if str(a.type) == "Tensor" and not a.kwarg_only]
+def _all_memory(dtype):
+    storage = torch._C._construct_storage_from_data_pointer(FIRST_ADDRESS, CPU, ADDRESSES)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage)
 
 
-@functools.cache
-def _writes(operator):
-    return operator._schema.is_mutable
+def _in_fp32(product, *args, out=None, **kwargs):
+    result = product(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+    return result if out is None else out.copy_(result)
 
 
 def _as_if_waited(results, values):
     """The vendor's code waited for a value or a shape, and read one that was never computed."""
-    if isinstance(results, list | tuple):
+    if isinstance(results, (list, tuple)):
         return type(results)(map(_as_if_waited, results, values))
     if not isinstance(results, torch.Tensor):
         return values
@@ -122,13 +141,3 @@ def _as_if_waited(results, values):
         results = results.new_empty(values.shape)
     on_host(results).copy_(values)
     return results
-
-
-def _store(operator, target, value):
-    if isinstance(target, list):
-        for pair in zip(target, value, strict=True):
-            _store(operator, *pair)
-    elif target is not None and value is not None:
-        if target.shape != value.shape:
-            raise RuntimeError(f"{operator} gave {list(target.shape)}, but {list(value.shape)} on the CPU")
-        target.copy_(value)

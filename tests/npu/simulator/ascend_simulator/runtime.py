@@ -21,10 +21,10 @@ _listeners = _Listeners()
 
 
 def drain():
-    """This thread's launches, copies and syncs since the last call."""
-    names = library.drain().decode().split()
-    for trace in _listeners.traces:
-        trace += names
+    """This thread's launches, copies and syncs since the last call, as one string."""
+    if names := library.drain().decode():
+        for trace in _listeners.traces:
+            trace += names.split()
     return names
 
 
