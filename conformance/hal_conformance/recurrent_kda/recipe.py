@@ -54,8 +54,8 @@ class Recipe:
         self.pattern(tensors)
         columns = np.clip(accepted, 1, width) - 1 if has_counts else np.zeros(len(lengths), int)
         origins = table[np.arange(len(lengths)), columns]
-        tensors["state"][~np.isin(np.arange(pool), origins[origins > 0])] = math.nan
-        rows = np.arange(tokens + self.padding)
+        tensors["state"][sorted(set(range(pool)) - set(origins[origins > 0]))] = math.nan
+        rows = torch.arange(tokens + self.padding)
         for name in PER_TOKEN:
             tensors[name][(rows < bounds[0]) | (rows >= bounds[-1])] = math.nan
 

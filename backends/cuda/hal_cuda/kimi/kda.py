@@ -19,7 +19,7 @@ from hal_cuda.kimi.arrays import Array, Matrix, array, matrix, power_of_two
 
 ROWS = 8  # of the state, for each program
 LEAST_WIDTH, WARP_WIDTH, MOST_WARPS = 64, 128, 8
-RESIDENT_WARPS = 16  # on a multiprocessor, as registers allow
+PREFETCHERS = 4  # the first programs on each multiprocessor. More would only compete with the kernel before
 
 
 class Inputs(NamedTuple):
@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
     steps: Int32
     key_size: Int32
     value_size: Int32
-    first_wave: Int32  # the programs that start at once
+    prefetchers: Int32
     slots: int
     heads: launch.Divisor
     tiles: launch.Divisor
@@ -56,7 +56,7 @@ class Sizes(NamedTuple):
 
 def _sizes(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Sizes:
     slots, heads, value_size, key_size = call.state.shape
-    counts = len(call.q), *call.state_indices.shape, key_size, value_size, RESIDENT_WARPS * gpu.multiprocessors
+    counts = len(call.q), *call.state_indices.shape, key_size, value_size, PREFETCHERS * gpu.multiprocessors
     return Sizes._make(
         [*map(Int32, counts), slots, launch.divisor(heads), launch.divisor(math.ceil(value_size / ROWS))]
     )

@@ -5,6 +5,8 @@ run-time value. Many tokens are bound by memory, and take one block at a time th
 leaves registers for a second program. Few tokens are bound by the latency of each score's sum, and take more.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
@@ -13,7 +15,8 @@ from hal_cuda.jit.language import INTERPRETED, await_previous_kernel, narrow, sp
 
 PREFETCHED_BLOCKS = tl.constexpr(2)  # more would push what other programs still need out of L2
 
-_staged_steps = (lambda *bounds, num_stages: steps(*bounds)) if INTERPRETED else steps
+# The interpreter's loop takes no hints.
+_staged_steps: Any = (lambda *bounds, num_stages: steps(*bounds)) if INTERPRETED else steps
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Recurrent KDA. The rows of a state do not affect each other, so a warp keeps a few in registers for all its tokens.
 
 The time goes into reading the state once and writing it after each token. In a small batch latency counts instead:
-- While the kernel before still runs, a program guesses its slot and its tokens, and has L2 fetch them.
+- While the kernel before still runs, the first programs guess their slot and tokens, and have L2 fetch them.
 - A token's inputs are loaded during the step before.
 - The five sums of a step do not wait for each other, as the norms are applied afterwards and `(S + u k^T) q` is taken
   as `S q + u (k . q)`.
@@ -20,7 +20,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 NORM_EPS = tl.constexpr(1e-6)
 LINEAR_SOFTPLUS = tl.constexpr(20.0)  # from here on it is x itself in fp32
 ZEROED_TOKENS, PREFETCHED_TOKENS = tl.constexpr(32), tl.constexpr(8)
-SECTOR = tl.constexpr(16)  # 16-bit elements that one prefetch brings
+SECTOR, STATE_SECTOR = tl.constexpr(16), tl.constexpr(8)  # the 32 bytes of a prefetch, in bf16 and in fp32
 
 
 class Place(NamedTuple):
@@ -195,15 +195,14 @@ def advance(
     table = sequences.slots
     slots = Vector(table.start + sequence.to(tl.int64) * table.strides[0], table.strides[1], table.kind)
     if OVERLAP and DENSE:  # noqa: SIM102 (only the inner test is made at run time)
-        if tl.program_id(0) < sizes.first_wave:  # later programs hide each other's waits
-            start, stop = (
-                _peek(sequences.starts, sequence, sequence),
-                _peek(sequences.starts, sequence + 1, sequence + 1),
-            )
+        if tl.program_id(0) < sizes.prefetchers:  # later programs hide each other's waits
+            start = _peek(sequences.starts, sequence, sequence)
+            stop = _peek(sequences.starts, sequence + 1, sequence + 1)
             guess = _peek(slots, _clamp(_peek(sequences.accepted, sequence, 1), 1, sizes.steps) - 1, 0)
             _prefetch_tokens(inputs, start, _clamp(stop, 1, sizes.tokens) - 1, place)
             if _is_live(guess, sizes):
-                _prefetch(_start(state, guess, head) + first_row * WIDTH + tl.arange(0, ROWS * WIDTH // 8) * 8)
+                guessed = _start(state, guess, head) + first_row * WIDTH
+                _prefetch(guessed + tl.arange(0, ROWS * WIDTH // STATE_SECTOR) * STATE_SECTOR)
     await_previous_kernel(OVERLAP)
 
     first = read_index(sequences.starts, sequence, True, sequence)
@@ -218,11 +217,11 @@ def advance(
 
     if count > 0:
         corner = first_row * state.strides[2]
-        cells = tl.arange(0, ROWS)[:, None] * (WIDTH if DENSE else state.strides[2].to(tl.int64)) + _offsets(
-            state, keys, DENSE
-        )
+        down = tl.arange(0, ROWS)[:, None] * (WIDTH if DENSE else state.strides[2].to(tl.int64))
+        cells = down + _offsets(state, keys, DENSE)
         in_cells = in_rows[:, None] & in_keys
         pointers = _in_vectors(_start(state, origin, head) + corner, cells, DENSE)
+        # No state is needed again before all other layers have run, so none should displace anything in L2.
         tile = tl.load(pointers, mask=in_cells, other=0.0, eviction_policy="evict_first").to(tl.float32)
         rate = tl.exp(_widen(log_rate, gate.A_log.kind))
         for step in steps(0, count):
