@@ -5,8 +5,6 @@ run-time value. Many tokens are bound by memory, and take one block at a time th
 leaves registers for a second program. Few tokens are bound by the latency of each score's sum, and take more.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
@@ -14,9 +12,6 @@ from triton.language.extra.cuda import num_threads
 from hal_cuda.jit.language import INTERPRETED, await_previous_kernel, narrow, spread, steps
 
 PREFETCHED_BLOCKS = tl.constexpr(2)  # more would push what other programs still need out of L2
-
-# The interpreter's loop takes no hints.
-_staged_steps: Any = (lambda *bounds, num_stages: steps(*bounds)) if INTERPRETED else steps
 
 
 @triton.jit
@@ -99,7 +94,7 @@ def mix_held(
     top = _scores(mixed, query, scalars)
     total = tl.where((scalars.written >= 0) & (scalars.written < scalars.num_blocks), 2.0, 1.0)
     mixed *= total
-    for first in _staged_steps(0, scalars.num_blocks, GROUP, num_stages=1 if GROUP > 1 else 3):
+    for first in steps(0, scalars.num_blocks, GROUP, num_stages=1 if GROUP > 1 else 3):
         group = first + tl.arange(0, GROUP)
         if GROUP > 1:
             x = _widen(ahead)
