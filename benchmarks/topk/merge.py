@@ -86,6 +86,7 @@ class PackAndMerge(Workload):
 
 
 def tables(run: Run) -> Iterator[Table]:
+    """The columns "in L2" reuse one copy of the inputs. In a model, the step before has just touched them."""
     rows: list[Row] = []
     held: list[Row] = []
     for shape in PackAndMerge.grid(run.device):
@@ -104,7 +105,10 @@ def tables(run: Run) -> Iterator[Table]:
             'order="index" µs': run.time(workload, step="merge", order="index"),
             "triton µs": run.time(workload, step="merge", kernel="triton") if has_triton else None,
         }
-        rows.append(row)
+        for hot in (workload, single):
+            hot.inputs[1:] = hot.inputs[:1] * (len(hot.inputs) - 1)
+        hot_us = run.time(workload)
+        rows.append(row | {"both in L2 µs": hot_us, "ratio in L2": ratio(hot_us, run.time(single))})
         held += [row] * (shape == FLOOR_SHAPE)
     floor = at_most(f"Ratio at {FLOOR_SHAPE.rows} rows of {FLOOR_SHAPE.ranks} ranks", column(held, "ratio"), 1.5)
     yield Table("Packing and merging, beside a top-k of as many scores as there are candidates", rows, [floor])

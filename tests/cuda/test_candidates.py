@@ -87,7 +87,7 @@ def test_the_triton_merge_compiles():
 
 
 @needs_dsl
-@pytest.mark.parametrize(("arch", "rows", "count"), [(80, 1000, 2048), (90, 1, 2048)])
+@pytest.mark.parametrize(("arch", "rows", "count"), [(80, 1000, 2048), (90, 1, 4096)])
 def test_the_cute_merge_compiles(arch, rows, count, tmp_path):
     variant, _ = launch.merge_variant(merge_call(meta(8, rows, count, 2)), GPUS[arch])
     launch._compile(variant).export_to_c(object_file_path=str(tmp_path / "kernel.o"), function_name="merge")
@@ -126,7 +126,8 @@ def test_only_whole_aligned_tiles_are_read_as_vectors(candidates, strided):
 def test_every_plan_of_a_merge_keeps_what_the_kernel_relies_on(length, k, arch):
     plan = sizes.merge_plan(1, length, k, GPUS[arch].shared_bytes)
     assert plan.shared_bytes <= GPUS[arch].shared_bytes
-    assert sizes.MIN_CAPACITY <= plan.capacity <= plan.short
+    assert plan.capacity >= sizes.MIN_CAPACITY
+    assert k <= plan.short < 2**31
     assert ((length - 1) >> plan.round_bits) * 2 * sizes.THREADS < 2**30, "a sample's size would overflow"
 
 
@@ -161,7 +162,7 @@ def every_path(kernel):
     """Rows that are sampled, too tied, mostly padding, short, and too many to hold; from the first byte to the last."""
     backend = hal.get_backend("cuda")
     mix = {"scores": [patterns.gaussian, patterns.all_equal, patterns.few_finite], "real": [1.0, 1.0, 1.0, 0.05]}
-    shapes = [(8, 4, 2048, 2048), (2, 4, 512, 300), (3, 4, 1999, 777), (1, 2, 30_208, 25_000)]
+    shapes = [(8, 4, 2048, 2048), (2, 4, 512, 300), (5, 4, 1999, 777), (20, 4, 1024, 1024), (1, 2, 30_208, 25_000)]
     for shape, order in itertools.product(shapes, ["any", "index"]):
         check_merge(backend, Merge(*shape, **mix, order=order), kernel)
     check_repeated_positions(backend, kernel)

@@ -108,7 +108,7 @@ def _among_others(rng: np.random.Generator, *, others: int) -> MergeProblem:
 MERGE = Merge(4, 2, 100, 100)
 ONE_ROW = Merge(3, 1, 100, 70, real=[0.9])
 DECODE = Merge(8, 2, 2048, 2048)
-ALL_FILLS = (1.0, 0.5, 0.2, 0.14, 0.1, 0, 1, 2047, 2048, 2049, 4096, 4097)
+ALL_FILLS = (1.0, 0.5, 0.2, 0.14, 0.1, 0, 1, 2047, 2048, 2049, 4097)
 
 # Each in both orders.
 MERGES = {
@@ -122,15 +122,19 @@ MERGES = {
     "size/k-above-count": Merge(2, 1, 30, 1100),
     "size/k-5000": Merge(4, 4, 5120, 5000),
     "size/k-40000": Merge(2, 3, 40_448, 40_000, real=[1.0, 0.3, 0.01]),
-    "size/64-ranks": Merge(64, 2, 2048, 2048),
+    "size/32-ranks": Merge(
+        32, 5, 2048, 2048, real=[1.0, 0.5, 0.04, 0.01, 0], scores=[patterns.few_finite, patterns.packed]
+    ),
+    "size/17-ranks-odd": Merge(17, 4, 1001, 1001, scores=[patterns.all_equal, patterns.bursts], real=[1.0, 1.0, 0.05]),
     "size/5000-ranks": Merge(5000, 4, 1, 300),
-    "padding/every-amount": DECODE.but(rows=12, real=ALL_FILLS, scores=[patterns.negative]),
-    "padding/every-amount-masked": DECODE.but(rows=12, real=ALL_FILLS, scores=[patterns.nan_and_masked]),
-    "padding/every-amount-scattered": Merge(7, 12, 2047, 2048, real=ALL_FILLS, scattered=True),
+    "padding/every-amount": DECODE.but(rows=11, real=ALL_FILLS, scores=[patterns.negative]),
+    "padding/every-amount-masked": DECODE.but(rows=11, real=ALL_FILLS, scores=[patterns.nan_and_masked]),
+    "padding/every-amount-scattered": Merge(7, 11, 2047, 2048, real=ALL_FILLS, scattered=True),
+    "padding/every-amount-short": Merge(3, 11, 2048, 2048, real=ALL_FILLS, scores=[patterns.few_finite, patterns.huge]),
     "position/just-under-2^24": MERGE.but(rows=1, highest=LIMIT - 1, scores=[patterns.all_equal]),
     "position/just-under-2^24-wide": DECODE.but(rows=4, highest=LIMIT - 1, real=[1.0, 1.0, 2048, 100]),
     "batch/40-rows": Merge(8, 40, 1536, 512, EVERY_PATTERN, (1.0, 1.0, 0.7, 0.03)),
-    "batch/140-rows": Merge(4, 140, 1536, 1024, EVERY_PATTERN, (1.0, 1.0, 0.7, 0.1)),
+    "batch/140-rows": Merge(6, 140, 1536, 1024, EVERY_PATTERN, (1.0, 1.0, 0.7, 0.1)),
 }
 MERGES_IN_ANY_ORDER = {
     "size/one-candidate": Merge(None, 1, 1, 3),
@@ -149,13 +153,13 @@ MERGES_IN_ANY_ORDER = {
     "layout/gaps": DECODE.but(views={"candidates": padded(2, 6, axis=2), "out": padded(3, 0)}),
     "layout/8-bytes-off": DECODE.but(views={"candidates": padded(1, 1, axis=2)}),
     "layout/fields-apart": DECODE.but(views={"candidates": swapped(0, 3)}),
-    "layout/strided": MERGE.but(views={"candidates": STRIDED, "out": STRIDED}, order="index"),
+    "layout/strided": ONE_ROW.but(views={"candidates": STRIDED, "out": STRIDED}, order="index"),
     "layout/strided-out": DECODE.but(views={"out": transposed}),
     "layout/row-stride-0": DECODE.but(views={"candidates": broadcast(1)}),
     "offset/ranks": Merge(3, 1, 512, 100, views={"candidates": spread(FAR, 1024, 2, 1)}),
-    "offset/rows": Merge(None, 3, 512, 100, views={"candidates": spread(FAR, 2, 1)}),
+    "offset/rows": Merge(None, 3, 1024, 100, views={"candidates": spread(FAR, 2, 1)}),
     "offset/candidates": Merge(None, 1, 80, 30, views={"candidates": spread(2, 2**25, 1)}),
-    "offset/out": MERGE.but(rows=3, views={"out": spread(FAR, 1)}),
+    "offset/out": MERGE.but(rows=3, count=512, views={"out": spread(FAR, 1)}),
 }
 MERGE_RECIPES = st.builds(
     Merge,

@@ -87,11 +87,6 @@ def prefetch(pointer: cute.Pointer) -> None:
     cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[pointer.toint()])
 
 
-def prefetch_bulk(pointer: cute.Pointer, size: int) -> None:
-    """That many bytes of global memory into L2. Both are multiples of 16. Needs sm90."""
-    cute.arch.inline_ptx(f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size};", read_only_args=[pointer.toint()])
-
-
 def store(pointer: cute.Pointer, words: Sequence[Int32 | int]) -> None:
     """One, two or four words, in one access."""
     values = [Int32(word).ir_value() for word in words]

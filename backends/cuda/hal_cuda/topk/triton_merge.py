@@ -23,7 +23,8 @@ def _read(window: tl.tuple, first: tl.tensor, lanes: tl.tensor, mask: tl.tensor)
     ranks = divide(slots, window[4])
     pointers = window[0] + ranks.to(tl.int64) * window[5] + (slots - ranks * window[4].value).to(tl.int64) * window[1]
     scores, positions = tl.load(pointers, mask=mask), tl.load(pointers + window[6], mask=mask)
-    return tl.where((positions >= 0) & (positions < POSITIONS), nan_as_lowest(scores), float("nan")), positions
+    real = (positions >= 0) & (positions < POSITIONS)
+    return tl.where(real, nan_as_lowest(scores), float("nan")), tl.where(real, positions, -1.0)
 
 
 @triton.jit

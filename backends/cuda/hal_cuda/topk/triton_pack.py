@@ -25,11 +25,13 @@ def pack_rows(
     slots = (tl.program_id(0) - row * layout.blocks.value).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = slots < layout.k
     scores += row.to(tl.int64) * score_strides[0]
-    indices += row.to(tl.int64) * index_strides[0] + slots * index_strides[1]
+    indices += row.to(tl.int64) * index_strides[0] + tl.minimum(slots, layout.k - 1) * index_strides[1]
     out += row.to(tl.int64) * out_strides[0] + slots * out_strides[1]
+    if OVERLAP:  # so that the first address is worked out and translated before the wait
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [indices], tl.int32, is_pure=False, pack=1)
     await_previous_kernel(OVERLAP)
 
-    index = tl.load(indices, mask=inside, other=-1)
+    index = tl.load(indices)
     start = tl.maximum(read_index(starts, row, True, 0), 0)
     real = (index >= 0) & (index < layout.columns - start)
     local = tl.where(real, index, 0).to(tl.int32)

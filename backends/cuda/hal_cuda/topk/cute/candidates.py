@@ -52,19 +52,29 @@ class Candidates(NamedTuple):
         return self.first + (Int64(rank) * self.rank_stride + Int64(slot - rank * self.per_rank) * stride)
 
     def fetch_inside(self, slot: Int32, offsets: Sequence[int]) -> list[Int32]:
-        if self.variant.strided:
-            return self.fetch_padded(slot, offsets)
-        first = self.at(slot)
-        return [word for offset in offsets for word in ptx.load(first + 2 * offset, 4)]
-
-    def fetch_padded(self, slot: Int32, offsets: Sequence[int]) -> list[Int32]:
+        """Vectors of two candidates. If strided, they may reach past the end, and are padding there."""
+        if not self.variant.strided:
+            first = self.at(slot)
+            return [word for offset in offsets for word in ptx.load(first + 2 * offset, 4)]
         slots = [slot + (offset + i) for offset in offsets for i in range(self.per_vector)]
-        if not self.variant.strided:  # no tile reaches over the end
-            return [Int32(NAN)] * (2 * len(slots))
         return [word for at in slots for word in _fetch_one(self.at(at), self.field_stride, ptx.below(at, self.length))]
 
     def unpack(self, words: Sequence[Int32], slot: Int32, offsets: Sequence[int]) -> list[Item]:
-        return [_item(*(word.bitcast(Float32) for word in words[i : i + 2])) for i in range(0, len(words), 2)]
+        return list(map(cleaned, raw_items(words)))
+
+
+def raw_items(words: Sequence[Int32]) -> list[Item]:
+    """Their scores may still be NaN, and those of padding anything."""
+    floats = [word.bitcast(Float32) for word in words]
+    return [Item(score, ptx.small_integer(at)) for score, at in zip(floats[::2], floats[1::2], strict=True)]
+
+
+def is_real(item: Item) -> Boolean:
+    return ptx.below(item.position, EXACT_POSITIONS)
+
+
+def cleaned(item: Item) -> Item:
+    return Item(ptx.where(is_real(item), cute.arch.fmax(item.score, LOWEST), LOWEST), item.position)
 
 
 @cute.jit
@@ -73,8 +83,3 @@ def _fetch_one(candidate: cute.Pointer, field_stride: Int64, inside: Boolean) ->
     if inside:
         score, position = ptx.load_word(candidate), ptx.load_word(candidate + field_stride)
     return score, position
-
-
-def _item(score: Float32, position: Float32) -> Item:
-    whole = ptx.small_integer(position)
-    return Item(ptx.where(ptx.below(whole, EXACT_POSITIONS), cute.arch.fmax(score, LOWEST), LOWEST), whole)

@@ -88,8 +88,7 @@ def hal_topk(
     row, part, _ = cute.arch.block_idx()
     smem = shared.allocate()
     bounds = Bounds.of(row, starts, ends, next_n)
-    if const_expr(variant.arch >= 90):
-        cute.arch.griddepcontrol_wait()  # up to here, the kernel before this one may still be running
+    await_previous_kernel(variant)
     window = Window.of(scores, row, bounds, variant)
     result = Result.of(out, row, ordered, variant)
 
@@ -139,6 +138,12 @@ def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
         row = Row(window)
         items = unpack_first(row, fetch_first(row))
         select(row, items, ScoreRuler.spanning(*glance(items, smem)), result, smem.survivors, smem)
+
+
+def await_previous_kernel(variant: Variant) -> None:
+    """Up to here, it may still be running."""
+    if variant.arch >= 90:
+        cute.arch.griddepcontrol_wait()
 
 
 def admit_next_kernel(variant: Variant) -> None:

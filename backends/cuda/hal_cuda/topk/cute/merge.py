@@ -2,7 +2,7 @@
 
 What differs is that a row's padding may stand anywhere, so the number of its real items is unknown. Padding never
 survives. If the threshold lets all real items in, the survivors are that number; else k of them show that there are
-enough. A row that fits into shared memory needs no sample, and takes that threshold at once.
+enough. Selecting from the row itself starts with a count. The result is filled with -1 before all else.
 
 Positions should not repeat, but do in a buffer that was never filled. Such a row gets some of its positions, and -1.
 """
@@ -10,25 +10,33 @@ Positions should not repeat, but do in a buffer that was never filled. Such a ro
 from collections.abc import Callable
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from quack.compile_utils import make_fake_tensor
 
 from hal_cuda.dsl import ptx
-from hal_cuda.dsl.block import lane
+from hal_cuda.dsl.block import lane, warp_sum
 from hal_cuda.topk.cute import cluster, shared
-from hal_cuda.topk.cute.candidates import Candidates
+from hal_cuda.topk.cute.candidates import Candidates, cleaned, is_real, raw_items
 from hal_cuda.topk.cute.cut import glance
 from hal_cuda.topk.cute.items import LOWEST, Item
-from hal_cuda.topk.cute.kernel import admit_next_kernel, compile_launch, launch_options
+from hal_cuda.topk.cute.kernel import admit_next_kernel, await_previous_kernel, compile_launch, launch_options
 from hal_cuda.topk.cute.result import Result, write_all
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.select import select
-from hal_cuda.topk.cute.shared import Shared
-from hal_cuda.topk.cute.sift import collect, estimate
-from hal_cuda.topk.cute.sizes import ITEM_BYTES, Plan, Variant
-from hal_cuda.topk.cute.sources import Row, Sample, Survivors, fetch_first, unpack_first
-
-PREFETCHED_TILES = 4  # per warp. All blocks together then ask for less than L2 holds
+from hal_cuda.topk.cute.shared import REAL, Shared
+from hal_cuda.topk.cute.sift import count_survivors, estimate, keep
+from hal_cuda.topk.cute.sizes import Plan, Variant
+from hal_cuda.topk.cute.sources import (
+    Row,
+    Sample,
+    Survivors,
+    Words,
+    fetch_first,
+    fill_buffers,
+    tiles,
+    tiles_in_turn,
+    unpack_first,
+)
 
 
 def compile_merge(variant: Variant) -> Callable[..., None]:
@@ -67,61 +75,89 @@ def hal_merge_topk(
     index, part, _ = cute.arch.block_idx()
     smem = shared.allocate()
     window, result = Candidates.of(candidates, index, magic, bits, variant), Result.of(out, index, ordered, variant)
-    sample = Sample.of(window, plan)
+
+    done = part != 0
+    if window.length > plan.short:
+        done |= _select_from_survivors(window, result, part, plan, smem)
+    if not done:
+        _select_from_row(Row(window), result, smem)
+
+
+@cute.jit
+def _select_from_survivors(window: Candidates, result: Result, part: Int32, plan: Plan, smem: Shared) -> Boolean:
+    """Returns whether the estimate held; if not, the result holds only -1."""
+    variant, sample = window.variant, Sample.of(window, plan)
     row = Row(window, part, plan.parts) if const_expr(variant.clustered) else Row(window)
-    if const_expr(variant.arch >= 90 and not variant.strided):
-        _prefetch(sample, row)
+    if const_expr(not variant.strided):  # so that the first address is worked out and translated before the wait
+        ptx.prefetch(window.at(sample.position(Int32(0))))
+    await_previous_kernel(variant)
+    sample_words, buffers = fetch_first(sample), fill_buffers(row, 1 if const_expr(variant.frugal) else 2)
     if const_expr(variant.clustered):
         cluster.open_barriers(smem)
-    cute.arch.sync_threads()
-    if const_expr(variant.arch >= 90):
-        cute.arch.griddepcontrol_wait()  # up to here, the kernel before this one may still be running
-
-    sample_words, row_words = fetch_first(sample), fetch_first(row)
     if part == 0:
         write_all(Int32(0), result)
-    worst = Item(Float32(LOWEST), window.beyond - 1)
-    threshold, high = worst, Float32(LOWEST)
-    if window.length > plan.short:
-        threshold, high = estimate(sample, sample_words, result.k, smem)
-        threshold = Item(threshold.score, Int32(ptx.minimum(Uint32(threshold.position), worst.position)))
-
-    count = total = collect(row, row_words, threshold, plan.capacity, smem)
-    admit_next_kernel(variant)
+    threshold, high = estimate(sample, sample_words, result.k, smem)
     if const_expr(variant.clustered):
         cluster.await_barriers()
+
+    takes_all_ties = ~is_real(threshold)
+    if takes_all_ties & (threshold.score > LOWEST):
+        _collect(row, buffers, threshold, plan.capacity, smem, by_score=True)
+    else:
+        _collect(row, buffers, threshold, plan.capacity, smem, by_score=False)
+    count = total = count_survivors(smem)
+    admit_next_kernel(variant)
+    if const_expr(variant.clustered):
         offset, total = cluster.share_counts(count, part, plan.parts, smem)
-    all_in = (threshold.score == LOWEST) & (threshold.position == worst.position)
-    if ((total >= result.k) | all_in) & (total <= plan.capacity):
+
+    held = ((total >= result.k) | (takes_all_ties & (threshold.score == LOWEST))) & (total <= plan.capacity)
+    if held:
         if const_expr(variant.clustered):
             cluster.gather(count, offset, total, part, smem)
-        if part == 0:
-            _select(Survivors(window, smem.survivors, total), total, threshold.score, high, result, smem.stage, smem)
-    elif part == 0:
-        cute.arch.sync_threads()  # all have read the counter, which now goes on
-        whole = Row(window)
-        real = collect(whole, fetch_first(whole), worst, Int32(0), smem) - count
-        _select(whole, real, worst.score, high, result, smem.survivors, smem)
+        if (part == 0) & (total > 0):
+            survivors = Survivors(window, smem.survivors, total)
+            items = unpack_first(survivors, fetch_first(survivors))
+            low = threshold.score
+            if low == LOWEST:
+                low, high = glance(items, smem)
+            select(survivors, items, ScoreRuler.spanning(low, high), _at_most(total, result), smem.stage, smem)
+    return held
+
+
+def _collect(row: Row, buffers: list[Words], threshold: Item, capacity: Int32, smem: Shared, by_score: bool) -> None:
+    for tile, words in tiles_in_turn(row, buffers):
+        _collect_tile(row, tile, words, threshold, capacity, smem, by_score)
 
 
 @cute.jit
-def _prefetch(sample: Sample, row: Row) -> None:
-    """Into L2, where what the kernel before this one has yet to write will replace it."""
-    ptx.prefetch(row.window.at(sample.position(Int32(0))))
-    first, stop, step = row.walk()
-    for i in cutlass.range_constexpr(PREFETCHED_TILES):
-        if (lane() == 0) & (first + i * step < stop):
-            ptx.prefetch_bulk(row.window.at(row.start(first + i * step)), ITEM_BYTES * row.tile_size)
-
-
-@cute.jit
-def _select(
-    source: Row | Survivors, real: Int32, low: Float32, high: Float32, result: Result, stage: cute.Pointer, smem: Shared
+def _collect_tile(
+    row: Row, tile: Int32, words: Words, threshold: Item, capacity: Int32, smem: Shared, by_score: cutlass.Constexpr
 ) -> None:
-    """From a source with that many real items. Their scores were seen to lie between `low` and `high`, if finite."""
-    if real > 0:
-        items = unpack_first(source, fetch_first(source))
-        if low == LOWEST:
-            low, high = glance(items, smem)
-        best = result._replace(k=ptx.minimum(result.k, real))
-        select(source, items, ScoreRuler.spanning(low, high), best, stage, smem)
+    """`by_score` is the usual case, and twice as fast: a threshold that parts no ties, and that NaN does not reach."""
+    if tile < row.walk()[1]:
+        items = raw_items(words) if const_expr(by_score) else [cleaned(item) for item in raw_items(words)]
+        reach = [item.score >= threshold.score if const_expr(by_score) else ~threshold.beats(item) for item in items]
+        reached = ptx.mask([is_real(item) & reaches for item, reaches in zip(items, reach, strict=True)])
+        keep(row, items, reached, capacity, smem)
+
+
+@cute.jit
+def _select_from_row(row: Row, result: Result, smem: Shared) -> None:
+    await_previous_kernel(row.window.variant)
+    admit_next_kernel(row.window.variant)
+    words = fetch_first(row)
+    write_all(Int32(0), result)
+    cute.arch.sync_threads()
+    held = unpack_first(row, words)
+    for items in tiles(row, held):
+        real = warp_sum(cute.arch.popc(ptx.mask([is_real(item) for item in items])))
+        if lane() == 0:
+            ptx.add(smem.counters + REAL, real)
+    ruler = ScoreRuler.spanning(*glance(held, smem))
+    total = ptx.load_word(smem.counters + REAL)
+    if total > 0:
+        select(row, held, ruler, _at_most(total, result), smem.survivors, smem)
+
+
+def _at_most(real: Int32, result: Result) -> Result:
+    return result._replace(k=ptx.minimum(result.k, real))

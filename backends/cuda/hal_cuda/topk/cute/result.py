@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from hal_cuda.dsl import ptx
 from hal_cuda.dsl.block import block_scan, lane, thread
 from hal_cuda.topk.cute.items import Item
-from hal_cuda.topk.cute.shared import EXTENT, Shared
+from hal_cuda.topk.cute.shared import Shared
 from hal_cuda.topk.cute.sizes import STAGE_WORDS, THREADS, WARPS, Variant
 from hal_cuda.topk.cute.sources import Row, Survivors, tiles, tiles_between
 
@@ -78,10 +78,13 @@ def write_in_order(source: Row | Survivors, last: Item, result: Result, smem: Sh
 @cute.jit
 def _extent(source: Row | Survivors, smem: Shared) -> Int32:
     """One more than the highest position of a real item."""
+    if thread() == 0:
+        ptx.store(smem.box, [0])
+    cute.arch.sync_threads()
     for items in tiles(source):
         ends = [ptx.where(ptx.below(item.position, source.window.beyond), item.position + 1, 0) for item in items]
         end = cute.arch.warp_redux_sync(functools.reduce(ptx.maximum, ends), "max")
         if lane() == 0:
-            cute.arch.atomic_max(smem.counters + EXTENT, end, sem="relaxed", scope="cta")
+            cute.arch.atomic_max(smem.box, end, sem="relaxed", scope="cta")
     cute.arch.sync_threads()
-    return ptx.load_word(smem.counters + EXTENT)
+    return ptx.load_word(smem.box)

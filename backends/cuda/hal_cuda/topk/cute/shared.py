@@ -8,7 +8,7 @@ from hal_cuda.dsl import ptx
 from hal_cuda.dsl.block import thread
 from hal_cuda.topk.cute.sizes import BINS, REGIONS, THREADS
 
-SURVIVORS, EMITTED, EDGES, EXTENT = range(4)  # in `counters`
+SURVIVORS, EMITTED, EDGES, REAL = range(4)  # in `counters`
 BINS_PER_THREAD = BINS // THREADS
 
 
@@ -16,7 +16,7 @@ class Shared(NamedTuple):
     counters: cute.Pointer
     barriers: cute.Pointer  # two mbarriers, for a cluster's counts and for its survivors
     cut: cute.Pointer  # what one thread found, for all to read
-    box: cute.Pointer  # the least and greatest code and position in a crowded bin
+    box: cute.Pointer  # the least and greatest code and position in a crowded bin, or the end of a row's positions
     counts: cute.Pointer  # the survivors of each block of the cluster
     totals: cute.Pointer  # one per warp, for scans
     extremes: cute.Pointer  # two per warp

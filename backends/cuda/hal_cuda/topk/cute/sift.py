@@ -8,7 +8,7 @@ from hal_cuda.topk.cute.cut import find_cut, glance, refine
 from hal_cuda.topk.cute.items import LOWEST, Item
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.shared import SURVIVORS, Shared
-from hal_cuda.topk.cute.sizes import DEVIATIONS, SPARE
+from hal_cuda.topk.cute.sizes import BINS, DEVIATIONS, SPARE
 from hal_cuda.topk.cute.sources import Row, Sample, Words, tiles_ahead, unpack_first
 
 
@@ -25,7 +25,13 @@ def estimate(sample: Sample, first: Words, k: Int32, smem: Shared) -> tuple[Item
     ruler = ScoreRuler.spanning(low, high)
     cut = find_cut(sample, held, ruler, rank, smem)
     threshold = ruler.floor(cut.bin)
-    if cut.before + cut.inside > rank + room:
+    crowded = cut.before + cut.inside > rank + room
+    if const_expr(sample.window.variant.merges):
+        # Among candidates, a crowd at -inf is most likely padding. That never survives, so all the rest may.
+        padded = (cut.bin == BINS - 1) | (high == LOWEST)
+        threshold = Item(ptx.where(~padded, threshold.score, LOWEST), threshold.position)
+        crowded &= ~padded
+    if crowded:
         fine, cut = refine(sample, ruler, cut, rank, room, smem)
         threshold = fine.floor(cut.bin)
     return threshold, high
@@ -35,35 +41,25 @@ def estimate(sample: Sample, first: Words, k: Int32, smem: Shared) -> tuple[Item
 def collect(row: Row, words: Words, threshold: Item, capacity: Int32, smem: Shared) -> Int32:
     """List this block's items that reach the threshold. Returns their number, even if they did not all fit.
 
-    In a window, ties with the threshold are let in by whole tiles, so each item needs a single comparison.
+    Ties with the threshold are let in by whole tiles, so each item needs a single comparison.
     """
     next_score = threshold.score_above()
     for tile, items in tiles_ahead(row, words):
-        if const_expr(row.window.variant.merges):
-            reached = _reaching(items, threshold, next_score, row.window.beyond)
-        else:
-            past_ties = ptx.below(threshold.position, ptx.maximum(row.start(tile), 0))
-            least = ptx.where(past_ties, next_score, threshold.score)
-            reached = ptx.mask([item.score >= least for item in items])
-        first, offset, total = reserve(smem.counters + SURVIVORS, cute.arch.popc(reached))
-        if ptx.below(first + total, capacity + 1):
-            pack(
-                smem.survivors + 2 * (first + offset),
-                [item.words() for item in items],
-                reached,
-                row.window.variant.frugal,
-            )
-    cute.arch.sync_threads()
-    return ptx.load_word(smem.counters + SURVIVORS)
+        past_ties = ptx.below(threshold.position, ptx.maximum(row.start(tile), 0))
+        least = ptx.where(past_ties, next_score, threshold.score)
+        keep(row, items, ptx.mask([item.score >= least for item in items]), capacity, smem)
+    return count_survivors(smem)
 
 
 @cute.jit
-def _reaching(items: list[Item], threshold: Item, next_score: Float32, beyond: Int32) -> Int32:
-    """For positions in any order. They count only if the threshold parts ties, or real items from padding."""
-    reached = Int32(0)
-    if (threshold.position < beyond - 1) | (threshold.score == LOWEST):
-        least = [ptx.where(ptx.below(threshold.position, item.position), next_score, threshold.score) for item in items]
-        reached = ptx.mask([item.score >= score for item, score in zip(items, least, strict=True)])
-    else:
-        reached = ptx.mask([item.score >= threshold.score for item in items])
-    return reached
+def keep(row: Row, items: list[Item], reached: Int32, capacity: Int32, smem: Shared) -> None:
+    """Count the items whose bit is set in `reached`, and list them if they fit."""
+    first, offset, total = reserve(smem.counters + SURVIVORS, cute.arch.popc(reached))
+    if ptx.below(first + total, capacity + 1):
+        words = [item.words() for item in items]
+        pack(smem.survivors + 2 * (first + offset), words, reached, row.window.variant.frugal)
+
+
+def count_survivors(smem: Shared) -> Int32:
+    cute.arch.sync_threads()
+    return ptx.load_word(smem.counters + SURVIVORS)

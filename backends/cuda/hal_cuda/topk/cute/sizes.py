@@ -74,7 +74,7 @@ class Plan(NamedTuple):
 
     parts: int  # blocks per row
     capacity: int  # survivors that shared memory holds: at least MIN_CAPACITY, in whole tiles
-    short: int  # rows up to this length are not sampled: at least SHORT and k, or in a merge the capacity
+    short: int  # rows up to this length are not sampled: at least k, and SHORT unless in a merge
     round_bits: int  # a sample has one vector per thread for every 2^round_bits columns
 
     @property
@@ -106,14 +106,15 @@ def plan(dtype: torch.dtype, parts: int, max_len: int, k: int, shared_bytes: int
 
 
 def merge_parts(rows: int, length: int, multiprocessors: int) -> int:
+    """One block fetches two tiles per warp at once, so only a longer row gains from a cluster."""
     parts = min(parts_for(rows, length, multiprocessors), 8)
-    return parts if rows * parts <= multiprocessors and length > 2 * MIN_CAPACITY else 1
+    return parts if parts > 2 and length > 2 * WARPS * ROW_TILE else 1
 
 
 def merge_plan(parts: int, length: int, k: int, shared_bytes: int) -> Plan:
-    """As `plan`, but candidates are sampled as soon as they may not all fit."""
+    """As `plan`. Candidates take longer to read again, so only those that registers hold are not sampled."""
     chosen = plan(CANDIDATE, parts, length, k, shared_bytes)
-    return chosen._replace(short=chosen.capacity) if chosen.short < NEVER else chosen
+    return chosen._replace(short=max(WARPS * ROW_TILE, 2 * k)) if chosen.short < NEVER else chosen
 
 
 def _with_margin(count: float) -> float:

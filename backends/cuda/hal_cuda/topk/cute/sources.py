@@ -52,14 +52,28 @@ class Row(NamedTuple):
 
     def fetch(self, tile: Int32) -> Words:
         padding = [Int32(-1)] * (4 * len(self._offsets()))  # NaN in every dtype
-        words: Words = self.fetch_rim(tile, self.fetch_whole(tile, padding))
+        words: Words
+        if self.window.variant.merges:
+            words = self.fetch_any(tile, padding)
+        else:
+            words = self.fetch_rim(tile, self.fetch_whole(tile, padding))
+        return words
+
+    def fetch_inside(self, tile: Int32) -> Words:
+        return self.window.fetch_inside(self._position(tile), self._offsets())
+
+    @cute.jit
+    def fetch_any(self, tile: Int32, words: Words) -> Words:
+        """The tile if there is one, else `words`. For `Candidates`, which read all tiles in one way."""
+        if tile < self.walk()[1]:
+            words = self.fetch_inside(tile)
         return words
 
     @cute.jit
     def fetch_whole(self, tile: Int32, words: Words) -> Words:
         """The tile if it lies wholly inside the window, else `words`."""
         if self._is_whole(tile):
-            words = self.window.fetch_inside(self._position(tile), self._offsets())
+            words = self.fetch_inside(tile)
         return words
 
     @cute.jit
@@ -192,3 +206,26 @@ def tiles_ahead(row: Row, words: Words) -> Iterator[tuple[Int32, list[Item]]]:
         following = row.fetch_whole(Int32(tile) + step, list(current))
         yield Int32(tile), items
         yield_out(row.fetch_rim(Int32(tile) + step, following))  # rare, and too wide to share registers with `items`
+
+
+def fill_buffers(row: Row, count: int) -> list[Words]:
+    """This warp's first tiles of candidates. The last of the row stands in for those past it, which spares a branch."""
+    first, stop, step = row.walk()
+    return [row.fetch_inside(ptx.minimum(first + i * step, stop - 1)) for i in range(count)]
+
+
+def tiles_in_turn(row: Row, buffers: Sequence[Words]) -> Iterator[tuple[Int32, Words]]:
+    """As `tiles_ahead`, for candidates. Each of the buffers is refilled once it is done with.
+
+    A tile past the end is not padding here, and must be skipped.
+    """
+    first, stop, step = row.walk()
+    size, stride = len(buffers[0]), len(buffers) * step
+    held = [word for words in buffers for word in words]
+    for tile, current, _ in for_generate(first, stop, stride, held, unroll=LoopUnroll(disable=True)):
+        following: list[Int32] = []
+        for i in range(len(buffers)):
+            words = list(current[i * size : (i + 1) * size])
+            yield Int32(tile) + i * step, words
+            following += row.fetch_any(Int32(tile) + i * step + stride, words)
+        yield_out(following)
