@@ -1,17 +1,15 @@
 """An attention call as the Triton kernels see it. Nearly all of it is a run-time value, and so compiles nothing.
 
-A key may have a tail that lies elsewhere, as MLA's rope part does. A part that a call lacks is an empty tuple.
+A key may have a tail that lies elsewhere, as MLA's rope part does.
 """
 
 import dataclasses
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import torch
 
-from hal_cuda.attention.sequences import UNBOUNDED, Matrix, Sequences
+from hal_cuda.attention.sequences import UNBOUNDED, Absent, Matrix, Sequences
 from hal_cuda.jit.launch import Divisor, Int32, Vector, is_aligned, vector
-
-Absent: TypeAlias = tuple[()]
 
 
 class Rows(NamedTuple):
@@ -103,10 +101,13 @@ class Form:
     fp8: bool = False
     native_fp8: bool = False  # and the GPU can convert it
     unscaled_tail: bool = False  # `k_scale` is not that of the keys' tail
-    run: int = 256  # the most channels that are held as one block
-    apart: bool = False
-    swapped: bool = False
-    peeled: bool = False
+
+    # What the tiling decides.
+    run: int = 128  # the most channels that are held as one block
+    once: bool = False  # no other program wants the same keys, so L2 need not keep them
+    by_columns: bool = False  # there are so few rows that the warps share out a block's keys
+    jp: int = 32
+    settled: bool = False  # a block's products end before the next block's start, which spares registers
 
     @property
     def key_width(self) -> int:

@@ -1,6 +1,6 @@
-"""A batch as the Triton kernels see it. All of it is a run-time value. `triton_sequences` has the device's side."""
+"""A batch as the Triton kernels see it. `triton_sequences` has the device's side."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -8,6 +8,9 @@ import hal
 from hal_cuda.jit.launch import Divisor, Int32, Vector, divisor, vector
 
 UNBOUNDED = 2**31 - 1
+
+Absent: TypeAlias = tuple[()]
+"""Stands for a part that a call lacks. Whether a part is there is compiled in."""
 
 
 class Matrix(NamedTuple):
@@ -33,12 +36,9 @@ class Deal(NamedTuple):
     round: Divisor
 
 
-ALL = Deal(Int32(0), divisor(1), divisor(1))
-
-
-def deal(shard: hal.Shard | None) -> Deal:
-    if shard is None:
-        return ALL
+def deal(shard: hal.Shard | None) -> Deal | Absent:
+    if shard is None or shard.world_size == 1:
+        return ()
     run = shard.interleave
     return Deal(Int32(shard.rank * run), divisor(run), divisor(shard.world_size * run))
 
@@ -54,7 +54,7 @@ class Sequences(NamedTuple):
     table: Matrix
     reach: Int32  # of the table, or of a cache without one
     page_size: Divisor
-    shard: Deal
+    shard: Deal | Absent
 
 
 def describe_sequences(

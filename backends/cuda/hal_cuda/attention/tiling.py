@@ -15,18 +15,19 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int = 2  # programs of `by_keys` per multiprocessor: one loads while the other starts a sequence
-    swapped: bool = False
-    peeled: bool = False
-    run: int = 256
-    apart: bool = False
-    once: bool = True
+    run: int = 256  # this and the next three are as in `Form`
+    once: bool = False
+    by_columns: bool = False
+    jp: int = 32
+    settled: bool = False
+
+    def shape(self, form: Form) -> Form:
+        return dataclasses.replace(
+            form, run=self.run, once=self.once, jp=self.jp, by_columns=self.by_columns, settled=self.settled
+        )
 
     def constants(self, form: Form) -> dict[str, Any]:
-        return {
-            "M": self.rows,
-            "N": self.keys,
-            "F": dataclasses.replace(form, run=self.run, apart=self.apart, swapped=self.swapped, peeled=self.peeled),
-        }
+        return {"M": self.rows, "N": self.keys, "F": self.shape(form)}
 
 
 # fp32 and misaligned tensors get no help from the tensor cores or from vector loads, and large tiles only spill.
@@ -34,12 +35,12 @@ PLAIN = Tiling(16, 32, 4, 2)
 
 
 def for_many_queries(form: Form, dtype: torch.dtype, gpu: platform.Gpu) -> Tiling:
+    is_narrow = max(form.key_width - form.tail_size, form.value_width) <= 128 and form.tail_size <= 64
     if dtype == torch.float32 or not form.aligned:
         tiling = PLAIN._replace(rows=32)
-    elif gpu.arch == 90 and max(form.key_width, form.value_width) <= 128 and not form.biased and not form.fp8:
-        tiling = Tiling(
-            256, 64, 16, 3, peeled=True
-        )  # leaves 128 registers a thread, which only the plainest loop lives with
+    elif gpu.arch == 90 and is_narrow and not form.biased and not form.fp8:
+        # This leaves a thread 128 registers. They do for the plainest loop, if it reads one key and settles.
+        tiling = Tiling(256, 64, 16, 3, run=64, settled=True)
     else:
         tiling = Tiling(128, 64, 8, 3)
     return _fitted(tiling, form, dtype, gpu.shared_bytes, buffers=tiling.stages + form.fp8)
@@ -49,19 +50,32 @@ def for_few_queries(form: Form, dtype: torch.dtype, gpu: platform.Gpu, rows: int
     if dtype == torch.float32 or not form.aligned:
         tiling = PLAIN
     else:
-        tiling = Tiling(16, 128, 4, 2) if rows <= 16 else Tiling(64, 64, 4, 2)
+        tiling = Tiling(16, 128, 4, 2, once=True) if rows <= 16 else Tiling(64, 64, 4, 2)
     buffers = 1 if tiling.rows == 16 else tiling.stages + form.fp8  # Hopper's wide products hold theirs a stage longer
     return _fitted(tiling, form, dtype, gpu.shared_bytes // tiling.resident, buffers)
 
 
 def for_latents(form: Form, dtype: torch.dtype, gpu: platform.Gpu, rows: int) -> Tiling:
-    return Tiling(16, 32, 4, 2, run=128)
+    """A row's sums take so many registers that a tile has 64 rows at most. Short runs spare a thread lookups."""
+    if dtype == torch.float32 or not form.aligned:
+        tiling, buffers = PLAIN._replace(keys=16, run=64), 1
+    elif rows > 32 and gpu.arch == 90 and not form.fp8:
+        tiling, buffers = Tiling(64, 32, 8, 4, resident=1, run=128 if form.keys == "cached" else 64), 4
+    else:
+        tiling, buffers = Tiling(16 if rows <= 16 else 32, 64, 4, 2, run=128 if form.fp8 else 64), 1
+    tiling = tiling._replace(by_columns=True)
+    return _fitted(tiling, form, dtype, gpu.shared_bytes // tiling.resident, buffers, with_values=False)
 
 
-def _fitted(tiling: Tiling, form: Form, dtype: torch.dtype, shared_bytes: int, buffers: int) -> Tiling:
+def _fitted(
+    tiling: Tiling, form: Form, dtype: torch.dtype, shared_bytes: int, buffers: int, with_values: bool = True
+) -> Tiling:
+    form = tiling.shape(form)
+    per_key = buffers * (form.key_width + with_values * form.value_width)
+
     def needed(tiling: Tiling) -> int:
-        queries_and_weights = tiling.rows * (form.key_width + tiling.keys)
-        return dtype.itemsize * (queries_and_weights + buffers * tiling.keys * (form.key_width + form.value_width))
+        weights = tiling.rows * tiling.keys * (not tiling.settled)  # those stay in registers
+        return dtype.itemsize * (tiling.rows * form.key_width + weights + tiling.keys * per_key)
 
     while needed(tiling) > shared_bytes and tiling.keys > 16:
         tiling = tiling._replace(keys=tiling.keys // 2)

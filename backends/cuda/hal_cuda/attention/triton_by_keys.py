@@ -94,7 +94,6 @@ def by_keys(
     M: tl.constexpr,
     N: tl.constexpr,
     F: tl.constexpr,
-    ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Takes the sequences with at most `few` queries. With no rows for parts, each stays whole, where it starts."""
@@ -116,8 +115,8 @@ def by_keys(
 
             rows = tl.arange(0, M)
             kv_head, tile = _tile(p, (first, count, length), rows, M)
-            bounds = low, high, plain_low, plain_high
-            sums = attend(p, home, kv_head, tile, no_sums(M, F), bounds, N, F, ONCE)
+            bounds = low, high, plain_low, plain_high if F.keys != "picked" else plain_low  # any may be skipped
+            sums = attend(p, home, kv_head, tile, no_sums(M, F), bounds, N, F)
             if started | goes_on:
                 save_part(parts.sums, _part_rows(parts, 2 * share + tl.where(started, 0, 1), rows), tile[3], sums, F)
             else:
@@ -133,40 +132,53 @@ def by_keys(
 
 
 @triton.jit
-def join(
+def _join_rows(
     p: tl.tuple,
-    few: tl.tensor,
     parts: tl.tuple,
-    M: tl.constexpr,
+    cut: tl.tuple,
+    ROWS: tl.constexpr,
     PARTS: tl.constexpr,
+    M: tl.constexpr,
     F: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    """Finishes the sequence in one slot of `parts.cuts`, a run of channels of a row at a time. Also fills the padding."""
-    slot = tl.program_id(2)
-    _, queries, _, _ = locate(p.batch, slot)  # `by_keys` has waited for whatever wrote this
-    await_previous_kernel(OVERLAP)
-    first, count, share, later_parts = [tl.load(parts.cuts + 4 * slot + field) for field in (0, 1, 2, 3)]
-    is_cut = (later_parts > 0) & ((parts.by_sequence == 0) | ((queries > 0) & (queries <= few)))  # or it has no record
-    for piece in steps(tl.program_id(1), tl.where(is_cut, parts.rows * F.value_runs, 0), tl.num_programs(1)):
-        row, channel = piece // F.value_runs, piece % F.value_runs * F.value_run
-        kv_head, tile = _tile(p, (first, count, count), row + tl.arange(0, 1), M)
-        totals, top, weight = no_sums(PARTS, F)
+    """This program's pieces of a sequence. Each is one run of channels in `ROWS` rows, added `PARTS` parts at a time."""
+    first, count, share, later_parts = cut
+    lines = tl.arange(0, PARTS * ROWS)
+    for piece in steps(tl.program_id(1), tl.cdiv(parts.rows, ROWS) * F.value_runs, tl.num_programs(1)):
+        row, channel = piece // F.value_runs * ROWS, piece % F.value_runs * F.value_run
+        _, tile = _tile(p, (first, count, count), row + lines % ROWS, M)
+        totals, top, weight = no_sums(PARTS * ROWS, F)
         total = totals[0]
         for start in steps(0, later_parts + 1, PARTS):
-            index = start + tl.arange(0, PARTS)
-            rows = _part_rows(parts, 2 * (share + index) + tl.where(index == 0, 1, 0), row)
+            index = start + lines // ROWS
+            rows = _part_rows(parts, 2 * (share + index) + tl.where(index == 0, 1, 0), row + lines % ROWS)
             runs, tops, weights = load_part(parts.sums, rows, (index <= later_parts) & tile[3], channel, 1, F)
             new_top = tl.maximum(top, tops)
             shrink, shrinks = tl.exp2(top - finite(new_top)), tl.exp2(tops - finite(new_top))
             total = total * shrink[:, None] + runs[0] * shrinks[:, None]
             top, weight = new_top, weight * shrink + weights * shrinks
-        shrink = tl.exp2(top - finite(tl.max(top)))
-        sums = (
-            (tl.sum(total * shrink[:, None], 0, True),),
-            tl.max(top, 0, keep_dims=True),
-            tl.sum(weight * shrink, 0, True),
+        top, weight, total = (
+            top.reshape(PARTS, ROWS),
+            weight.reshape(PARTS, ROWS),
+            total.reshape(PARTS, ROWS, total.shape[1]),
         )
+        shrink = tl.exp2(top - finite(tl.max(top, 0))[None, :])
+        sums = (tl.sum(total * shrink[:, :, None], 0),), tl.max(top, 0), tl.sum(weight * shrink, 0)
+        kv_head, tile = _tile(p, (first, count, count), row + tl.arange(0, ROWS), M)
         finish(p, kv_head, tile, sums, channel, F)
+
+
+@triton.jit
+def join(p: tl.tuple, few: tl.tensor, parts: tl.tuple, M: tl.constexpr, F: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    """Finishes the sequence in one slot of `parts.cuts`. Also fills the padding."""
+    slot = tl.program_id(2)
+    _, queries, _, _ = locate(p.batch, slot)  # `by_keys` has waited for whatever wrote this
+    await_previous_kernel(OVERLAP)
+    cut = [tl.load(parts.cuts + 4 * slot + field) for field in (0, 1, 2, 3)]
+    has_record = (parts.by_sequence == 0) | ((queries > 0) & (queries <= few))
+    if has_record & (cut[3] >= 16):
+        _join_rows(p, parts, cut, 1, F.jp, M, F)
+    elif has_record & (cut[3] > 0):
+        _join_rows(p, parts, cut, 8, 4, M, F)
     if p.batch.q_starts.kind != 0:
         fill_padding(p, F)

@@ -34,5 +34,5 @@ def by_queries(p: tl.tuple, few: tl.tensor, band: tl.tensor, M: tl.constexpr, N:
     """Leaves out the sequences with at most `few` queries."""
     has_work, _, home, kv_head, tile, bounds = own_tile(p, few, band, M)
     if has_work:
-        sums = attend(p, home, kv_head, tile, no_sums(M, F), bounds, N, F, ONCE=False)
+        sums = attend(p, home, kv_head, tile, no_sums(M, F), bounds, N, F)
         finish(p, kv_head, tile, sums, 0, F)

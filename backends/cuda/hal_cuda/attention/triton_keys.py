@@ -41,7 +41,7 @@ def open_source(p: tl.tuple, home: tl.tensor, low: tl.tensor, high: tl.tensor, F
 
 
 @triton.jit
-def _positions(p: tl.tuple, source: tl.tuple, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def read_positions(p: tl.tuple, source: tl.tuple, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The two halves of those sparse positions."""
     cells = table_row(p.batch, source[0]) + offset(columns, p.batch.table.column >> 2)
     wanted = (columns >= source[1]) & (columns < source[2])
@@ -49,38 +49,57 @@ def _positions(p: tl.tuple, source: tl.tuple, columns: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def _pick(p: tl.tuple, source: tl.tuple, halves: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """The pages and the keys at those positions. A key that is skipped is -1."""
-    _, _, _, home, length = source
+def picked_keys(p: tl.tuple, source: tl.tuple, halves: tl.tuple) -> tl.tensor:
+    """The keys at those positions. One that is skipped is -1."""
     positions, upper = halves
-    keys = tl.where((upper == 0) & (positions >= 0) & (positions < length), key_at(p.owners.batch.shard, positions), -1)
-    return pages_of(p.owners.batch, home, keys, keys >= 0), keys
+    is_valid = (upper == 0) & (positions.to(tl.uint32) < source[4].to(tl.uint32))
+    return tl.where(is_valid, key_at(p.owners.batch.shard, positions), -1)
 
 
 @triton.jit
-def look_ahead(p: tl.tuple, source: tl.tuple, keys: tl.tensor, cursor: tl.tuple, F: tl.constexpr) -> tl.tuple:
+def look_ahead(
+    p: tl.tuple, source: tl.tuple, block: tl.tensor, cursor: tl.tuple, N: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
     """The cursor for a block of keys, from that for the block before or from `()`."""
+    home, low, high = source[0], source[1], source[2]
+    keys = block * N + tl.arange(0, N)
     if F.keys == "picked":
-        pages, picked = _pick(p, source, cursor[2] if len(cursor) > 0 else _positions(p, source, keys))
-        result = pages, picked, _positions(p, source, keys + keys.shape[0])
+        picked = picked_keys(p, source, cursor[2] if len(cursor) > 0 else read_positions(p, source, keys))
+        result = pages_of(p.owners.batch, source[3], picked, picked >= 0), picked, read_positions(p, source, keys + N)
     elif F.keys == "cached":
-        result = (pages_of(p.batch, source[0], keys, (keys >= source[1]) & (keys < source[2])),)
+        result = (pages_of(p.batch, home, keys, (keys >= low) & (keys < high)),)
     else:
-        result = (source[0],)
+        result = (tl.zeros_like(home),)
     return result
 
 
 @triton.jit
-def cells_of(p: tl.tuple, source: tl.tuple, keys: tl.tensor, cursor: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    """For each key of a block: its page, its place in that, and whether it is wanted."""
+def cells_of(
+    p: tl.tuple, source: tl.tuple, block: tl.tensor, cursor: tl.tuple, N: tl.constexpr, F: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """A block's cells as `read` takes them, and which of its keys are wanted."""
+    within = tl.arange(0, N)
+    keys = block * N + within
     wanted = (keys >= source[1]) & (keys < source[2])
     if F.keys == "picked":
-        cells = cursor[0], places_of(p.owners.batch, cursor[1]), cursor[1] >= 0
+        cells, wanted = (cursor[0], places_of(p.owners.batch, cursor[1]), block * 0), cursor[1] >= 0
     elif F.keys == "cached":
-        cells = cursor[0], places_of(p.batch, keys), wanted
+        cells = cursor[0], places_of(p.batch, keys), block * 0
     else:
-        cells = cursor[0] + keys, tl.zeros_like(keys), wanted
-    return cells
+        cells = cursor[0], source[0] + block * N, within
+    return cells, wanted
+
+
+@triton.jit
+def _rows(part: tl.tuple, kv_head: tl.tensor, cells: tl.tuple, NARROW: tl.constexpr) -> tl.tensor:
+    """With strides that are `NARROW` enough for 32 bits, a product takes one instruction instead of four."""
+    pages, places, further = cells
+    start = part.pointer + kv_head.to(tl.int64) * part.head
+    if NARROW:
+        rows = start + (offset(pages, part.page) + offset(places, part.token)) + offset(further, part.token)
+    else:
+        rows = start + pages.to(tl.int64) * part.page + (places + further).to(tl.int64) * part.token
+    return rows
 
 
 @triton.jit
@@ -112,23 +131,21 @@ def read(
     tile_scales: tl.tuple,
     kv_head: tl.tensor,
     cells: tl.tuple,
+    wanted: tl.tensor,
     dtype: tl.constexpr,
     SIZE: tl.constexpr,
     F: tl.constexpr,
-    ONCE: tl.constexpr,
 ) -> tl.tuple:
-    """A block of one part of the cache, in runs of `dtype`. Of its scales, only `tile_scales` are applied."""
-    pages, places, wanted = cells
-    if F.aligned:  # then the strides fit 32 bits, and a product takes one instruction instead of four
-        rows = offset(pages, part.page) + offset(places, part.token)
-    else:
-        rows = pages.to(tl.int64) * part.page + places.to(tl.int64) * part.token
-    stored = load(part.pointer + kv_head.to(tl.int64) * part.head + rows, part.channel, wanted, SIZE, F, ONCE)
+    """A block of one part of the cache, in runs of `dtype`. Of its scales, only `tile_scales` are applied.
+
+    `cells` are pages, places in them, and how much further each key lies. Whatever is the same for all is a scalar.
+    """
+    stored = load(_rows(part, kv_head, cells, F.aligned), part.channel, wanted, SIZE, F, F.once)
     runs = ()
     for index in tl.static_range(len(stored)):
         if len(tile_scales) > 0:
-            rows = pages.to(tl.int64) * tile_scales.page + places.to(tl.int64) * tile_scales.token
-            scales = tl.load(tile_scales.pointer + rows + index * F.run // TILE * tile_scales.channel, wanted, 0.0)
+            scales = _rows(tile_scales, kv_head, cells, False) + index * F.run // TILE * tile_scales.channel
+            scales = tl.load(scales, wanted, 0.0)
             runs += (narrow(_convert(stored[index], tl.float32, F) * scales[:, None], dtype),)
         else:
             runs += (_convert(stored[index], dtype, F),)

@@ -20,22 +20,29 @@ def _within(x: tl.tensor, most: tl.tensor) -> tl.tensor:
 @triton.jit
 def keys_before(shard: tl.tuple, positions: tl.tensor) -> tl.tensor:
     """How many of this rank's keys stand before each of `positions`, which are at least 0."""
-    rounds = divide(positions, shard.round)
-    return rounds * shard.run.value + _within(positions - rounds * shard.round.value - shard.first, shard.run.value)
+    if len(shard) > 0:
+        rounds = divide(positions, shard.round)
+        place = positions - rounds * shard.round.value - shard.first
+        positions = rounds * shard.run.value + _within(place, shard.run.value)
+    return positions
 
 
 @triton.jit
 def key_at(shard: tl.tuple, positions: tl.tensor) -> tl.tensor:
     """The keys at `positions`, which are at least 0. Another rank's is -1."""
-    rounds = divide(positions, shard.round)
-    place = positions - rounds * shard.round.value - shard.first
-    return tl.where((place >= 0) & (place < shard.run.value), rounds * shard.run.value + place, -1)
+    if len(shard) > 0:
+        rounds = divide(positions, shard.round)
+        place = positions - rounds * shard.round.value - shard.first
+        positions = tl.where((place >= 0) & (place < shard.run.value), rounds * shard.run.value + place, -1)
+    return positions
 
 
 @triton.jit
 def position_of(shard: tl.tuple, keys: tl.tensor) -> tl.tensor:
-    """As int64. The keys are at least 0."""
-    return offset(divide(keys, shard.run), shard.round.value - shard.run.value) + keys + shard.first
+    """As int64, or without a shard as they are. The keys are at least 0."""
+    if len(shard) > 0:
+        keys = offset(divide(keys, shard.run), shard.round.value - shard.run.value) + keys + shard.first
+    return keys
 
 
 @triton.jit
@@ -99,7 +106,7 @@ def locate(batch: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tens
     length, home = read_index(batch.kv_lens, b, real, batch.reach), read_index(batch.homes, b, real, b)
     first, stop = _within(first, batch.tokens), _within(stop, batch.tokens)
     room = tl.where(batch.table.address != 0, batch.reach, batch.reach - home)
-    length = _within(length.to(tl.int64), position_of(batch.shard, room)).to(tl.int32)
+    length = _within(length, position_of(batch.shard, room)).to(tl.int32)
     return first, tl.maximum(stop - first, 0), tl.where(real & (home >= 0) & (home < batch.home_count), length, 0), home
 
 

@@ -15,7 +15,6 @@ from hal_cuda.jit.launch import Int32, Specialization, launcher
 Step = Callable[[Problem], None]
 
 BAND = 8  # cache heads whose tiles run side by side
-JOIN_CELLS = 4096  # the floats that a join adds in one step
 JOIN_PROGRAMS = 16  # per multiprocessor, at most
 
 
@@ -52,7 +51,10 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
     from hal_cuda.attention import triton_by_keys as kernels
 
     device, sequences = problem.q.pointer.device, problem.batch.size
-    gpu, form = platform.gpu(device), dataclasses.replace(form, run=tiles.run)
+    gpu, form = platform.gpu(device), tiles.shape(form)
+    joined = dataclasses.replace(
+        form, run=128 if form.value_width % 128 == 0 else form.run, once=False, by_columns=False, settled=False
+    )
     lanes = problem.kv_heads * math.ceil(few * problem.group.value / tiles.rows)
     rows = min(few * problem.group.value, tiles.rows)
     floats = 2 * lanes * rows * form.part_width  # per share
@@ -69,11 +71,11 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
         return Parts(sums, torch.empty(4 * slots, dtype=torch.int32, device=device), Int32(rows), Int32(slots < shares))
 
     arguments, overlap = [problem, Int32(few), allocate()], {"OVERLAP": gpu.arch >= 90}
-    constants = {**tiles.constants(form), "ONCE": tiles.once, **overlap}
+    constants = {**tiles.constants(form), **overlap}
     split = launcher(Specialization.of(kernels.by_keys, arguments, constants, tiles.warps, tiles.stages), device)
-    constants = {"M": tiles.rows, "PARTS": JOIN_CELLS // max(64, form.value_run), "F": form, **overlap}
+    constants = {"M": tiles.rows, "F": joined, **overlap}
     finish = launcher(Specialization.of(kernels.join, arguments, constants), device)
-    pieces = max(1, rows * form.value_runs)
+    pieces = max(1, rows * joined.value_runs)
     pieces = min(pieces, max(4, JOIN_PROGRAMS * gpu.multiprocessors // (lanes * slots)))
 
     def step(problem: Problem) -> None:

@@ -12,7 +12,7 @@ from hal_cuda import platform
 INTERPRETED = tl.constexpr(platform.interpreting())
 
 
-def _interpreted_steps(*bounds: Any) -> Iterator[tl.tensor]:
+def _interpreted_steps(*bounds: Any, **hints: int) -> Iterator[tl.tensor]:
     numbers = [int(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound) for bound in bounds]
     return (tl.full((), number, tl.int32) for number in range(*numbers))
 
@@ -89,6 +89,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor
     if INTERPRETED:  # it would multiply the bit patterns of bf16
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+
+
+@triton.jit
+def settle(product: tl.tensor) -> tl.tensor:
+    """The same value, waited for. On Hopper a product would run on into the loop's next turn, and hold its operands."""
+    return product if INTERPRETED else tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, True, 1)
 
 
 @triton.constexpr_function

@@ -13,7 +13,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import tiling, ways
 from hal_cuda.attention.problem import Form, Owners, Problem, allows_vectors, is_unusual, pages, rows, scale
-from hal_cuda.attention.sequences import ALL, UNBOUNDED, Sequences, describe_sequences, matrix
+from hal_cuda.attention.sequences import UNBOUNDED, Sequences, describe_sequences, matrix
 from hal_cuda.jit.launch import Int32, divisor, vector
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "tensor_scale", "lse")
@@ -23,7 +23,7 @@ MAX_LATENT_SIZE, MAX_ROPE_SIZE = 512, 128
 def _one_sequence_each(positions: torch.Tensor) -> Sequences:
     tokens, k = map(Int32, positions.shape)
     none = vector(None)
-    return Sequences(tokens, tokens, Int32(1), none, none, none, tokens, matrix(positions), k, divisor(1), ALL)
+    return Sequences(tokens, tokens, Int32(1), none, none, none, tokens, matrix(positions), k, divisor(1), ())
 
 
 def _describe(call: hal.MLACall) -> Problem:

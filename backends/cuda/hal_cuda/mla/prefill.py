@@ -97,7 +97,6 @@ def _gathering(call: hal.MLAPrefillCall) -> Callable[..., None]:
         value_size=cache.latent_size,
         aligned=allows_vectors([], [latent, rope] if cache.rope_size else [latent]),
         biased=False,
-        run=128,
         fp8=cache.is_fp8,
         native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
     )
@@ -138,9 +137,9 @@ def _by_weight(call: hal.MLAPrefillCall) -> Expansion:
 
 
 def _halves(call: hal.MLAPrefillCall, expanded: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Its keys and its values, as pages of one token."""
+    """Its keys and its values, as one page."""
     _, heads, value_size = call.out.shape
-    return expanded.view(len(expanded), 1, heads, -1).split([expanded.shape[1] // heads - value_size, value_size], -1)
+    return expanded.view(1, len(expanded), heads, -1).split([expanded.shape[1] // heads - value_size, value_size], -1)
 
 
 def _describe(call: hal.MLAPrefillCall, batch: Sequences, scratch: Scratch, expanded: torch.Tensor) -> Problem:
@@ -161,7 +160,7 @@ def _describe(call: hal.MLAPrefillCall, batch: Sequences, scratch: Scratch, expa
         sinks=vector(None),
         ahead=Int32(0 if call.causal else UNBOUNDED),
         q_tail=rows(q_rope) if call.cache.rope_size else (),
-        k_tail=pages(scratch.rope[:, None]) if call.cache.rope_size else (),
+        k_tail=pages(scratch.rope[None]) if call.cache.rope_size else (),
     )
 
 

@@ -13,7 +13,7 @@ from hal_cuda.attention.triton_keys import read
 from hal_cuda.attention.triton_results import fill_padding, finish, load_part, save_part
 from hal_cuda.attention.triton_sequences import SEARCH, keys_before, locate, pages_of, places_of
 from hal_cuda.attention.triton_tile import attend, read_scale
-from hal_cuda.jit.language import dot, narrow, padded, spread, steps
+from hal_cuda.jit.language import dot, narrow, spread, steps
 
 BLOCK = tl.constexpr(128)  # keys
 
@@ -50,12 +50,13 @@ def _copy(
     tile_scales: tl.tuple,
     scale: tl.tensor,
     cells: tl.tuple,
+    wanted: tl.tensor,
     target: tl.tensor,
     SIZE: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
     """To the rows that `target` points at."""
-    runs = read(part, tile_scales, tl.full((), 0, tl.int32), cells, tl.float32, SIZE, F, False)
+    runs = read(part, tile_scales, tl.full((), 0, tl.int32), cells, wanted, tl.float32, SIZE, F)
     RUN: tl.constexpr = runs[0].shape[1]
     for index in tl.static_range(len(runs)):
         values = runs[index] * scale if part.pointer.dtype.element_ty == tl.uint8 else runs[index]
@@ -83,11 +84,11 @@ def gather(
         within = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
         keys = (block - start) * BLOCK + within
         wanted = is_used & (keys < keys_before(cache.batch.shard, length))
-        cells = pages_of(cache.batch, home, keys, wanted), places_of(cache.batch, keys), wanted
+        cells = pages_of(cache.batch, home, keys, wanted), places_of(cache.batch, keys), block * 0
         rows, scale = tl.program_id(0).to(tl.int64) * BLOCK + within, read_scale(cache.scale, block * 0)
-        _copy(cache.latent, cache.tile_scales, scale, cells, scratch.latent + rows * F.key_size, F.key_size, F)
+        _copy(cache.latent, cache.tile_scales, scale, cells, wanted, scratch.latent + rows * F.key_size, F.key_size, F)
         if F.tail_size > 0:
-            _copy(cache.rope, (), scale, cells, scratch.rope + rows * F.tail_size, F.tail_size, F)
+            _copy(cache.rope, (), scale, cells, wanted, scratch.rope + rows * F.tail_size, F.tail_size, F)
 
 
 @triton.jit
@@ -139,7 +140,7 @@ def attend_round(
         rows, real = tile[0].to(tl.int64) * p.kv_heads + head, tile[3]
         sums = load_part(parts, rows, real & (low > 0), 0, F.value_runs, F)
         bounds = low.to(tl.int32), tl.maximum(high, 0).to(tl.int32), plain_low, plain_high
-        sums = attend(p, origin.to(tl.int32), head, tile, sums, bounds, N, F, ONCE=False)
+        sums = attend(p, origin.to(tl.int32), head, tile, sums, bounds, N, F)
         if (high < stop) & (stop > 0):
             save_part(parts, rows, real, sums, F)
         else:
