@@ -239,8 +239,8 @@ def radix_select(
         lead = (start % VECTOR).to(tl.int32)
         stride = 1 if VECTOR > 1 else strides[1]
         scores += row.to(tl.int64) * strides[0] + (start - lead) * stride
-        if VECTOR > 1:
-            scores = tl.multiple_of(scores, 16)
+        if VECTOR > 1:  # by way of an int, since a sum of pointers loses its hint when it is folded into the next
+            scores = tl.multiple_of(scores.to(tl.uint64).to(scores.dtype), 16)
         window = scores, stride, lead, lead + length
         cut, ties = find_cut(window, length, k, _read, PIVOTS, THREADS, VECTOR)
         _collect(window, cut, ties, out, out_strides[1], THREADS, VECTOR)
