@@ -121,11 +121,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
     parser.add_argument("--max-new-tokens", type=int, default=32)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     arguments = parser.parse_args()
 
     backend = hal.get_backend()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(backend.device)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, arguments.dtype)).to(backend.device)
     chats = [[{"role": "user", "content": prompt}] for prompt in arguments.prompts]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     requests = [Request(prompt, arguments.max_new_tokens) for prompt in prompts]

@@ -27,6 +27,8 @@ from hal_conformance.mla.layers import Quantized
 from hal_conformance.recurrent_kda import cases as kda
 from hal_conformance.views import padded, swapped
 from hal_conformance.workspace import within
+from hal_conformance.write_latent import cases as writes
+from hal_conformance.write_latent.recipe import Recipe as WriteRecipe
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 PAGES = Paged(128)
@@ -114,6 +116,8 @@ INDEXERS = {
     "model": INDEXER.but(kv_lens=[2500, 2047], q_lens=2, heads=64, k=2048),
 }
 
+NO_ROPE = WriteRecipe({"latent": 128, "rope": 0})
+
 KDA = kda.PLAIN.but(dtypes={"state": BF16}, pool=11)
 KDAS = {
     "plain": KDA,
@@ -124,6 +128,14 @@ KDAS = {
     "extreme-gates": KDA.but(pattern=kda.extreme_gates),
     "halving": KDA.but(pattern=kda.halving, lower_bound=None),
 }
+
+
+def _writes(base: WriteRecipe) -> dict[str, Builder]:
+    return {
+        "padding": base.but(slots=[-1, 79, 80, 0, -2, 2**32 + 5], spare_rows=2),
+        "only-padding": base.but(slots=[-1] * 4, indices=torch.int32),
+        "unpaged": base.but(pages=(77,)),
+    }
 
 
 def _values(table: Mapping[str, Builder], group: str = "") -> Iterator[Case]:
@@ -183,5 +195,7 @@ CASES: Mapping[str, Sequence[Case]] = {
     "decode": tuple(_attention(decode=True)),
     **{op: tuple(_mla(op)) for op in OWN_MLAS},
     "indexer_topk": tuple(_with_replay(INDEXERS, INDEXER.but(varied=True))),
+    "write_mla": tuple(_with_replay(_writes(writes.DEEPSEEK) | {"no-rope": NO_ROPE}, writes.DEEPSEEK)),
+    "write_indexer": tuple(_with_replay(_writes(writes.INDEXER), writes.INDEXER)),
     "recurrent_kda": tuple(_with_replay(KDAS, KDA)),
 }

@@ -12,7 +12,7 @@ from hal_conformance.problem import Problem
 from hal_conformance.trial import Trial
 
 EXAMPLES = 60
-INTERPRETED_EXAMPLES = 10
+INTERPRETED_EXAMPLES = 10  # in a simulator too
 
 
 def property_case(name: str, builders: strategies.SearchStrategy[Builder]) -> Case:
@@ -23,7 +23,7 @@ def property_case(name: str, builders: strategies.SearchStrategy[Builder]) -> Ca
 
         @hypothesis.seed(seed_of(name))
         @hypothesis.settings(
-            max_examples=INTERPRETED_EXAMPLES if trial.interpreted else EXAMPLES,
+            max_examples=EXAMPLES if trial.backend.platform.execution == "native" else INTERPRETED_EXAMPLES,
             database=None,
             deadline=None,
             derandomize=False,

@@ -19,7 +19,6 @@ _stream, _graph = (ctypes.c_void_p.in_dll(runtime.library, f"capturing_{what}") 
 _handles = itertools.count(8, 8)
 _steps = {}  # by the handle of a graph or of a task group: its functions, in order
 _owners = {}  # the graph of each task group
-_recorded = set()  # the events that are set
 _under_way = set()  # the graphs that were replayed since the host last waited for the device
 
 
@@ -48,8 +47,9 @@ def _perform(handle):
         step()
 
 
-def _wait(event):
-    if event not in _recorded:
+def _wait(event, value):
+    """An external event is a word in device memory."""
+    if event.value != value:
         raise RuntimeError("the graph waits for an event that was not recorded, and would hang")
 
 
@@ -93,14 +93,11 @@ class _Runtime:
     def aclmdlRIDestroy(self, graph, *_):
         _steps[graph].clear()
 
-    def aclrtRecordEvent(self, event, *_):
-        submit(functools.partial(_recorded.add, event))
+    def aclrtValueWrite(self, address, value, _):
+        submit(functools.partial(setattr, ctypes.c_uint64.from_address(address), "value", value or 0))
 
-    def aclrtResetEvent(self, event, *_):
-        submit(functools.partial(_recorded.discard, event))
-
-    def aclrtStreamWaitEvent(self, stream, event, _):
-        submit(functools.partial(_wait, event))
+    def aclrtValueWait(self, address, value, _):
+        submit(functools.partial(_wait, ctypes.c_uint64.from_address(address), value or 0))
 
     def synchronize(self, *_):
         if _thread.open is not None:

@@ -43,9 +43,8 @@ HANDLED(aclmdlRICaptureTaskUpdateBegin)
 HANDLED(aclmdlRICaptureTaskUpdateEnd)
 HANDLED(aclmdlRIExecuteAsync)
 HANDLED(aclmdlRIDestroy)
-HANDLED(aclrtRecordEvent)
-HANDLED(aclrtResetEvent)
-HANDLED(aclrtStreamWaitEvent)
+HANDLED(aclrtValueWait)
+HANDLED(aclrtValueWrite)
 SYNC(aclrtSynchronizeDevice)
 SYNC(aclrtSynchronizeDeviceWithTimeout)
 SYNC(aclrtSynchronizeEvent)
@@ -83,7 +82,11 @@ int aclrtFreeHost(void *memory) { free(memory); return 0; }
 
 #define COPY(name) \
   int name(void *to, size_t room, void *from, size_t size) { memmove(to, from, size); return note(#name); }
+#define SET(name) \
+  int name(void *to, size_t room, int byte, size_t size) { memset(to, byte, size); return note(#name); }
 
+SET(aclrtMemset)
+SET(aclrtMemsetAsync)
 COPY(aclrtMemcpy)
 COPY(aclrtMemcpyAsync)
 COPY(aclrtMemcpyAsyncWithCondition)

@@ -24,20 +24,20 @@ def drain():
     """This thread's launches, copies and syncs since the last call, as one string."""
     if names := library.drain().decode():
         for trace in _listeners.traces:
-            trace += names.split()
+            trace.extend(names.split())
     return names
 
 
 @contextlib.contextmanager
-def tracing():
+def tracing(kind=list):
     """Gives a list, which at the end of the block holds this thread's launches, copies and syncs in it."""
     drain()
-    outer, trace = _listeners.traces, []
+    outer, trace = _listeners.traces, kind()
     _listeners.traces = (*outer, trace)
     try:
         yield trace
-    finally:
         drain()
+    finally:
         _listeners.traces = outer
 
 

@@ -1,0 +1,73 @@
+"""The short run for each family of chips: which fused kernels it has, and that passing cases really launch them."""
+
+import pytest
+import torch
+
+import hal
+from ascend_simulator import runtime
+from ascend_simulator.stand_ins.limits import chip
+from hal.ops.catalogue import OPERATIONS
+from hal_conformance.outcome import Outcome, Status
+from hal_conformance.plan import Selection, plan
+
+ATTENTION = "aclnnFusedInferAttentionScore"
+FUSED = {  # the vendor's kernel, and cases that reach it
+    "chunked_prefill": (ATTENTION, ["fused/sinks", "fused/replay-with-padding"]),
+    "decode": (ATTENTION, ["fused/window", "fused/replay"]),
+    "mla_prefill": (ATTENTION, ["fused/padding"]),
+    "mla_decode": (ATTENTION, ["fused/heads-12", "fused/replay-in-a-recording"]),
+    "sparse_mla": ("aclnnSparseFlashAttention", ["fused/heads-12", "fused/holes"]),
+    "indexer_topk": ("aclnnLightningIndexer", ["fused/short-rows"]),
+    "write_kv": ("aclnnScatterPaKvCache", ["slots/outside"]),
+    "write_mla": ("aclnnScatterPaKvCache", ["fused/padding"]),
+    "write_indexer": ("aclnnScatterNdUpdate", ["fused/padding"]),
+    "merge_attention": ("aclnnAttentionUpdate", ["value/plus-inf"]),
+    "recurrent_kda": ("aclnnRecurrentGatedDeltaRule", ["fused/null-slots"]),
+}
+LACKS = {"A2": [], "A3": [], "A5": ["indexer_topk", "recurrent_kda"], "310P": list(FUSED)}[chip()]
+REACHING = [(op, case) for op, (_, cases) in FUSED.items() for case in cases]
+
+
+@pytest.fixture(autouse=True)
+def internal_formats():
+    """Engines differ in this setting, and an operator whose input has such a format falls to aclop."""
+    if chip() == "A3":
+        torch.npu.config.allow_internal_format = True
+
+
+def run(op, kernel, case):
+    """The outcome of that case, and all that it launched."""
+    jobs = plan(hal.default_registry(), Selection("npu", op, kernel, case))
+    with runtime.tracing() as trace:
+        outcome = next(job for job in jobs if job.case.name == case).judge()
+    return outcome, " ".join(trace)
+
+
+def test_these_are_all_the_fused_kernels(backend):
+    assert {kernel.op for kernel in backend.kernels if kernel.name == "aclnn"} == set(FUSED)
+
+
+@pytest.mark.parametrize(("op", "case"), REACHING)
+def test_the_fused_kernel_runs_if_the_chip_has_it(op, case):
+    outcome, launched = run(op, "aclnn" if op == "recurrent_kda" and op not in LACKS else "automatic", case)
+    assert outcome == Outcome(Status.PASSED)
+    assert (FUSED[op][0] in launched) == (op not in LACKS)
+
+
+def test_a_kernel_that_the_chip_lacks_names_the_family(backend):
+    reasons = {kernel.op: kernel.unavailable(backend.device) for kernel in backend.kernels if kernel.name == "aclnn"}
+    assert sorted(op for op in reasons if reasons[op]) == sorted(LACKS)
+    assert all(reasons[op][0].endswith(f"got {chip()}") for op in LACKS)
+
+
+def test_sparse_sinks_are_fused_on_an_a5_alone():
+    outcome, launched = run("sparse_mla", "automatic", "fused/sinks")
+    assert outcome == Outcome(Status.PASSED)
+    assert (FUSED["sparse_mla"][0] in launched) == (chip() == "A5")
+
+
+@pytest.mark.skipif(chip() == "A2", reason="it runs the whole suite")
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_vanilla_runs_without_a_sync(op):
+    jobs = plan(hal.default_registry(), Selection("npu", op, "vanilla", "no-host-sync/"))
+    assert jobs[0].judge() == Outcome(Status.PASSED)

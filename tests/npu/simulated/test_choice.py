@@ -1,0 +1,127 @@
+"""Which calls the fused kernels take, and their reasons against the others."""
+
+import pytest
+import torch
+
+import hal
+
+pytestmark = pytest.mark.usefixtures("only_on_a2")
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="npu")
+
+
+def batch(sequences=2, **fields):
+    table = empty(sequences, 1, dtype=torch.int32)
+    return hal.Batch(table, empty(sequences, dtype=torch.int32), **{"host_kv_lens": [1] * sequences} | fields)
+
+
+def attention(backend, heads=8, kv_heads=2, size=128, tokens=2, new=None, view=None, **options):
+    cache = backend.new_kv_cache(1, kv_heads, size, **new or {})
+    cache = hal.KVCache(view(cache.k), view(cache.v)) if view else cache
+    q = empty(tokens, heads, size, dtype=BF16 if cache.is_fp8 else cache.dtype)
+    return backend.explain("chunked_prefill", q, cache, **{"batch": batch()} | options)
+
+
+def mla(backend, op="mla_decode", heads=16, cache=None, **options):
+    cache = cache or backend.new_mla_cache(1)
+    queries = empty(2, heads, cache.latent_size), empty(2, heads, cache.rope_size)
+    options |= {"positions": empty(2, 4, dtype=torch.int32)} if op == "sparse_mla" else {}
+    return backend.explain(op, *queries, cache, batch=batch(), scale=1.0, **options)
+
+
+def mla_prefill(backend, nope_size=128):
+    q, weight = empty(2, 4, nope_size + 64), empty(4 * (nope_size + 128), 512)
+    return backend.explain("mla_prefill", q, backend.new_mla_cache(1), weight, batch(), scale=1.0)
+
+
+def indexer(backend, heads=64, k=2048, new=None, **options):
+    q, weights, cache = empty(2, heads, 128), empty(2, heads, dtype=torch.float32), new or {}
+    cache = backend.new_indexer_cache(1, **cache)
+    return backend.explain("indexer_topk", q, weights, cache, batch(), k, **{"stable": False} | options)
+
+
+def write_mla(backend, cache):
+    return backend.explain("write_mla", cache, empty(1, 512), empty(1, 64), empty(1, dtype=torch.int32))
+
+
+def merge(backend, parts=2, size=128):
+    return backend.explain("merge_attention", empty(parts, 1, 1, size), empty(parts, 1, 1, dtype=torch.float32))
+
+
+def head_major(part):
+    return part.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def packed():
+    return hal.MLACache.from_packed(empty(1, 128, 576))
+
+
+TAKEN = {
+    "the allocator's KV cache": attention,
+    "a head-major cache": lambda b: attention(b, view=head_major),
+    "a window and sinks": lambda b: attention(b, size=64, window=128, sinks=empty(8, dtype=torch.float32)),
+    "the allocator's MLA cache": mla,
+    "96 heads": lambda b: mla(b, heads=96),
+    "sparse MLA": lambda b: mla(b, "sparse_mla"),
+    "MLA prefill": mla_prefill,
+    "the allocator's indexer cache": indexer,
+    "k=8192": lambda b: indexer(b, k=8192),
+    "an MLA write": lambda b: write_mla(b, b.new_mla_cache(1)),
+    "16 parts": lambda b: merge(b, parts=16),
+}
+DECLINED = {
+    "fp16 or bf16, got torch.float32": lambda b: attention(b, new={"dtype": torch.float32}),
+    "an FP8 cache": lambda b: attention(b, new={"dtype": FP8, "k_scale": 1.0, "v_scale": 1.0}),
+    "64 or 128, both alike, got (256, 256)": lambda b: attention(b, size=256),
+    "multiple of 16 up to 1024, got 8": lambda b: attention(b, new={"page_size": 8}),
+    "multiple of 16 up to 1024, got 2048": lambda b: attention(b, new={"page_size": 2048}),
+    "at most 256 heads, got 264": lambda b: attention(b, heads=264, kv_heads=8),
+    "at most 64 heads for each of the cache's, got 65": lambda b: attention(b, heads=130),
+    "at most 4095 sequences, got 4096": lambda b: attention(b, heads=2, tokens=4096, batch=batch(4096)),
+    "softcap=30.0": lambda b: attention(b, softcap=30.0),
+    "alibi_slopes": lambda b: attention(b, alibi_slopes=empty(8)),
+    "a contiguous cache.k": lambda b: attention(b, view=lambda part: part.repeat(1, 1, 2, 1)[:, :, :2]),
+    "fewer heads in a head-major cache": lambda b: attention(b, heads=2, view=head_major),
+    "lengths on the host": lambda b: attention(b, batch=batch(host_kv_lens=None)),
+    "one query per sequence": lambda b: attention(b, tokens=4, batch=batch(shard=hal.Shard(0, 2))),
+    "a contiguous cache.latent": lambda b: mla(b, cache=packed()),
+    "of 512 and 64, got (512, 0)": lambda b: mla(b, cache=b.new_mla_cache(1, rope_size=0)),
+    "at most 128 heads, got 129": lambda b: mla(b, heads=129),
+    "return_lse=True": lambda b: mla(b, "sparse_mla", return_lse=True),
+    "A5 for sinks, got A2": lambda b: mla(b, "sparse_mla", sinks=empty(16)),
+    "got (192, 64, 128)": lambda b: mla_prefill(b, nope_size=192),
+    "stable=True": lambda b: indexer(b, stable=True),
+    "return_candidates=True": lambda b: indexer(b, return_candidates=True),
+    "up to 8192, got 3000": lambda b: indexer(b, k=3000),
+    "at most 64 heads, got 65": lambda b: indexer(b, heads=65),
+    "a contiguous cache.rope": lambda b: write_mla(b, packed()),
+    "at most 16 parts, got 17": lambda b: merge(b, parts=17),
+    "up to 512, got 12": lambda b: merge(b, size=12),
+}
+
+
+@pytest.mark.parametrize("name", TAKEN)
+def test_the_fused_kernel_is_chosen(backend, name):
+    assert TAKEN[name](backend).kernel == "aclnn"
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_vanilla_takes_what_it_declines(backend, reason):
+    choice = DECLINED[reason](backend)
+    assert choice.kernel == "vanilla"
+    assert reason in "; ".join(choice.reasons["aclnn"])
+
+
+@pytest.mark.parametrize("view", [torch.clone, head_major])
+def test_no_cache_is_copied(backend, view):
+    new = backend.new_kv_cache(1 << 16, 2, 128)
+    cache, q = hal.KVCache(view(new.k), view(new.v)), empty(1, 8, 128).zero_()
+    lengths = hal.Batch.from_lengths(torch.tensor([[3, 500]]).npu(), [200])
+    backend.decode(q, cache, lengths, kernel="aclnn")
+    torch.npu.reset_peak_memory_stats()
+    backend.decode(q, cache, lengths, kernel="aclnn")
+    assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < cache.k.nbytes // 100

@@ -1,0 +1,121 @@
+"""The fused attention's host lengths in a graph, and what a warmup builds for it."""
+
+import pytest
+import torch
+
+import hal
+from ascend_simulator import runtime
+from hal_npu import graphs, mask
+
+pytestmark = pytest.mark.usefixtures("only_on_a2")
+
+
+class Probe:
+    """Two sequences whose output is the mean of the positions that they see."""
+
+    def __init__(self, backend, kv_lens=(5, 9), pages=4):
+        self.backend, self.q = backend, torch.zeros(2, 4, 128, dtype=torch.float16).npu()
+        self.cache = backend.new_kv_cache(128 * pages, 2, 128, dtype=torch.float16)
+        self.cache.v[:2] = torch.arange(256).view(2, 128, 1, 1).npu()
+        self.batch = hal.Batch.from_lengths(torch.tensor([[0, 1], [0, 1]]).npu(), kv_lens)
+
+    def __call__(self, **options):
+        return self.backend.decode(self.q, self.cache, self.batch, **options)[:, 0, 0]
+
+
+def capture(work):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph), runtime.tracing() as trace:
+        result = work()
+    return graph, result, " ".join(trace)
+
+
+def test_every_layer_gets_the_new_lengths(backend):
+    probe = Probe(backend)
+    graph = backend.capture(lambda: [probe(kernel="aclnn"), probe(kernel="aclnn", window=3)], probe.batch)
+    assert [out.tolist() for out in graph.replay()] == [[2, 4], [3, 7]]
+    probe.batch.update_(kv_lens=[201, 0])
+    assert [out.tolist() for out in graph.replay()] == [[100, 0], [199, 0]]
+
+
+def test_each_batch_of_a_graph_keeps_its_own_lengths(backend):
+    first, second = Probe(backend), Probe(backend)
+    graph = backend.capture(lambda: [first(kernel="aclnn"), second(kernel="aclnn")], first.batch)
+    first.batch.update_(kv_lens=[11, 21])
+    second.batch.update_(kv_lens=[31, 41])
+    assert [out.tolist() for out in graph.replay()] == [[5, 10], [15, 20]]
+
+
+def test_outside_a_recording_vanilla_is_captured_instead(backend):
+    probe = Probe(backend)
+    graph, out, launched = capture(probe)
+    assert "FusedInferAttention" not in launched
+    probe.batch.update_(kv_lens=[201, 3])
+    graph.replay()
+    assert out.tolist() == [100, 1]
+    with pytest.raises(hal.Unsupported, match="would replay stale lengths"):
+        capture(lambda: probe(kernel="aclnn"))
+
+
+def test_a_replay_without_an_update_never_runs_on_stale_lengths(backend):
+    probe = Probe(backend)
+    with backend.recording() as recording:
+        graph, out, _ = capture(probe)
+    recording.update(probe.batch)
+    graph.replay()
+    assert out.tolist() == [2, 4]
+    with pytest.raises(RuntimeError, match="would hang"):
+        graph.replay()
+
+
+def test_a_batch_that_does_not_fit_the_graph_is_refused(backend):
+    probe = Probe(backend, pages=3)
+    with backend.recording() as recording:
+        graph, out, _ = capture(probe)
+    table, kv_lens = probe.batch.page_table, probe.batch.kv_lens
+    with pytest.raises(hal.InvalidInput, match="lengths on the host"):
+        recording.update(hal.Batch(table, kv_lens))
+    with pytest.raises(hal.InvalidInput, match="must have 2 sequences"):
+        recording.update(hal.Batch.from_lengths(table, [1]))
+    with pytest.raises(hal.Unsupported, match=r"the cache's 3 pages.*got 4"):
+        recording.update(hal.Batch.from_lengths(table, [200, 200]))
+    recording.update(probe.batch.update_(kv_lens=[201, 101]))
+    graph.replay()
+    assert out.tolist() == [100, 50]
+
+
+def test_mla_prefill_is_captured_as_vanilla(backend):
+    cache, batch = backend.new_mla_cache(128), hal.Batch.from_lengths(torch.tensor([[0]]).npu(), [5])
+    cache.latent[0] = torch.arange(128)[:, None].npu()
+    q, weight = torch.zeros(1, 1, 192).bfloat16().npu(), torch.full((256, 512), 1 / 512).bfloat16().npu()
+    assert backend.explain("mla_prefill", q, cache, weight, batch, scale=1.0).kernel == "aclnn"
+    graph = backend.capture(lambda: backend.mla_prefill(q, cache, weight, batch, scale=1.0), batch)
+    batch.update_(kv_lens=[101])
+    assert graph.replay().unique().tolist() == [50]
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    monkeypatch.setattr(mask, "_masks", {})
+    monkeypatch.setattr(graphs, "spare_workspaces", {})
+
+
+def test_a_mask_built_during_a_capture_is_not_kept(backend, cold):
+    probe = Probe(backend)
+    with backend.recording():
+        capture(probe)
+    assert probe().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("preset", ["llama-3.1-8b", "deepseek-v3.1"])
+def test_warmup_builds_the_mask_and_the_workspace(backend, cold, preset):
+    probe, spec = Probe(backend), hal.ModelSpec.from_config(preset, tp=8, max_batch=4, max_tokens=16, max_context=256)
+    with backend.frozen(), pytest.raises(hal.CompileAfterWarmup, match="the causal mask"):
+        probe()
+    first, again = (backend.warmup(spec, progress=False) for _ in range(2))
+    assert [item.name for item in first.compiled] == ["causal mask", "attention workspace"]
+    assert (len(again.compiled), len(again.loaded)) == (0, 2)
+    with backend.frozen(), runtime.tracing() as trace:
+        assert backend.capture(probe, probe.batch).replay().tolist() == [2, 4]
+    assert not any("Triu" in name for name in trace)
+    assert not graphs.spare_workspaces  # the graph has it now

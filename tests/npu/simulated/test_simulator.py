@@ -1,0 +1,53 @@
+"""The simulated card shows the faults that it is there to show."""
+
+import pytest
+import torch
+import torch_npu
+
+import hal
+import hal_reference
+from ascend_simulator import runtime
+
+pytestmark = pytest.mark.usefixtures("only_on_a2")
+
+FAULTS = {
+    "item": (lambda x: x[0, 0].item(), "aclrtSynchronize"),
+    "boolean mask": (lambda x: x[x > 2], "aclrtSynchronize"),
+    "cpu fallback": (lambda x: x.scatter_reduce(1, x.long() % 2, x, "amax"), "aclrtSynchronize"),
+    "upload": (lambda x: torch.ones(2).to(x.device, non_blocking=True), "aclrtMemcpy|aclrtSynchronize"),
+    "aclop": (lambda x: torch_npu.npu_sort_v2(x), "aclop|has no stand-in"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_call_fails_if_a_graph_could_not_hold_it(acme, scores, name):
+    fault, message = FAULTS[name]
+    acme.platform(device_type="npu")
+    acme.kernel("faulty", lambda call: (fault(call.scores), hal_reference.topk(call)))
+    acme.kernel("sound")
+    backend = acme.backend()
+    assert backend.topk(scores.npu(), 2, order="index", kernel="sound").tolist() == [[1, 3], [0, 4]]
+    with pytest.raises((AssertionError, NotImplementedError), match=message):
+        backend.topk(scores.npu(), 2, kernel="faulty")
+
+
+def test_checked_calls_may_sync(backend, scores):
+    with hal.checked(), runtime.tracing() as trace:
+        backend.topk(scores.npu(), 2, ends=torch.tensor([5, 3]).npu())
+    assert runtime.uncapturable(trace)
+
+
+def test_captured_work_runs_only_in_a_replay():
+    x, graph = torch.ones(3).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        x.mul_(2).add_(1)
+    assert x.tolist() == [1] * 3
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [7] * 3
+
+
+def test_a_capture_refuses_a_sync():
+    x = torch.ones(3).npu()
+    with pytest.raises(RuntimeError, match="a graph cannot hold"), torch.npu.graph(torch.npu.NPUGraph()):
+        x.sum().item()
