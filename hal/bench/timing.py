@@ -94,22 +94,27 @@ class Limit(NamedTuple):
     launch_us: float
     bytes_per_second: float
     flops_per_second: float
+    fp8_flops_per_second: float | None = None  # None without FP8 matrix units
 
-    def us(self, nbytes: int, flops: int = 0) -> float:
-        return self.launch_us + max(nbytes / self.bytes_per_second, flops / self.flops_per_second) * 1e6
+    def us(self, nbytes: int, flops: int = 0, fp8: bool = False) -> float:
+        """`fp8` says that both operands of the products are FP8."""
+        rate = (fp8 and self.fp8_flops_per_second) or self.flops_per_second
+        return self.launch_us + max(nbytes / self.bytes_per_second, flops / rate) * 1e6
 
     def __str__(self) -> str:
         rates = f"{self.bytes_per_second / 1e9:.0f} GB/s, {self.flops_per_second / 1e12:.3g} TFLOP/s"
-        return f"{self.launch_us:.1f} µs a launch, {rates}"
+        in_fp8 = f" ({self.fp8_flops_per_second / 1e12:.0f} in FP8)" if self.fp8_flops_per_second else ""
+        return f"{self.launch_us:.1f} µs a launch, {rates}{in_fp8}"
 
 
 def measure_limit(device: torch.device) -> Limit:
-    """Time a kernel that does next to nothing, one that only streams through memory, and a matrix product."""
+    """Time a kernel that does next to nothing, one that only streams through memory, and matrix products."""
     size = min(1 << 30, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else ROTATION_BYTES // 2
     source = torch.ones(size // 4, device=device)
     target, cell = torch.zeros_like(source), torch.zeros(1, dtype=torch.int32, device=device)
     stream_us = time_us([lambda: torch.neg(source, out=target)] * 2, device)
-    return Limit(time_us([cell.zero_] * MAX_COPIES, device), 2 * source.nbytes / stream_us * 1e6, _matrix_rate(device))
+    launch_us = time_us([cell.zero_] * MAX_COPIES, device)
+    return Limit(launch_us, 2 * source.nbytes / stream_us * 1e6, _matrix_rate(device), _fp8_matrix_rate(device))
 
 
 def _matrix_rate(device: torch.device) -> float:
@@ -118,3 +123,15 @@ def _matrix_rate(device: torch.device) -> float:
     generator = torch.Generator(device).manual_seed(0)
     left, right, product = torch.randn(3, size, size, generator=generator, dtype=dtype, device=device)
     return 2 * size**3 / time_us([lambda: torch.mm(left, right, out=product)] * 2, device) * 1e6
+
+
+def _fp8_matrix_rate(device: torch.device) -> float | None:
+    """With the matrix units' own narrow sums, which is their fastest way."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+        return None
+    size, generator, one = 8192, torch.Generator(device).manual_seed(0), torch.ones((), device=device)
+    left, right = torch.randn(2, size, size, generator=generator, device=device).to(torch.float8_e4m3fn)
+    product = functools.partial(
+        torch._scaled_mm, left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
+    return 2 * size**3 / time_us([product] * 2, device) * 1e6

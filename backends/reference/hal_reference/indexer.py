@@ -12,6 +12,7 @@ import torch
 
 import hal
 from hal_reference.declaring import kernel
+from hal_reference.tiles import Cells, origins_and_lengths
 from hal_reference.topk import topk
 
 Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
@@ -78,22 +79,21 @@ def _best(call: hal.IndexerTopkCall, queries: Queries) -> tuple[torch.Tensor, to
 def _score(call: Call, queries: Queries, first: int) -> torch.Tensor:
     """`[queries, keys]` from that column on, with -inf past each row's end."""
     keys, scales = call.cache.paged()
-    columns = torch.arange(first, first + queries.blocks.step, device=call.device)
-    cells = _locate(call, queries.origins, columns.minimum(queries.ends - 1).clamp(min=0))
-    block = _rows_in_fp32(keys, cells)
-    products = block.new_empty(*queries.q.shape[:2], len(columns))
+    cells = _locate(call, queries, torch.arange(first, first + queries.blocks.step, device=call.device))
+    block = cells.of(keys).float().contiguous()
+    products = block.new_empty(*queries.q.shape[:2], queries.blocks.step)
     torch.bmm(queries.q, block.mT, out=products)  # with `out`, autocast leaves it in fp32
     scores = products.relu_().mul_(queries.weights).sum(1)
     if scales is not None:
-        scores.mul_(scales[cells])
-    return scores.masked_fill_(columns >= queries.ends, -math.inf)
+        scores.mul_(cells.of(scales))
+    return scores.masked_fill_(cells.hidden, -math.inf)
 
 
 def _queries(call: Call) -> Iterator[Queries]:
     count, keys = _step(call)
     batch, tokens = call.batch, len(call.q)
     starts = batch.query_starts(tokens)
-    origins, lengths = _origins_and_lengths(call)
+    origins, lengths = origins_and_lengths(batch, batch.reach(call.cache))
     if batch.max_kv_len is not None:
         lengths = lengths.clamp(max=batch.max_kv_len)
     for first in range(0, tokens, count):
@@ -102,7 +102,7 @@ def _queries(call: Call) -> Iterator[Queries]:
         later = starts[sequences + 1] - rows - 1  # queries of its sequence, or below 0 in a padding row
         ends = (batch.shard or WHOLE).local_lengths((lengths[sequences] - later).masked_fill(later < 0, 0))
         longest = int(ends.max()) if call.device.type == "cpu" else batch.most_keys(call.cache)
-        q, weights = _rows_in_fp32(call.q, (rows,)), call.weights[rows, :, None]
+        q, weights = call.q[first : first + count].float()[rows - first].contiguous(), call.weights[rows, :, None]
         yield Queries(
             slice(first, first + count), q, weights, origins[sequences, None], ends[:, None], range(0, longest, keys)
         )
@@ -117,23 +117,9 @@ def _step(call: Call) -> tuple[int, int]:
     return queries, keys
 
 
-def _rows_in_fp32(stored: torch.Tensor, index: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    rows = stored.view(torch.uint8)[index].view(stored.dtype) if stored.itemsize == 1 else stored[index]
-    return rows.float().contiguous()
-
-
-def _locate(call: Call, origins: torch.Tensor, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _locate(call: Call, queries: Queries, columns: torch.Tensor) -> Cells:
+    """Past the end of its keys, a query reads its last one again."""
     table, page_size = call.batch.page_table, call.cache.page_size
-    pages = origins + columns if table is None else table[origins, columns // page_size].long()
-    return pages.clamp(0, call.cache.pages - 1), columns % page_size
-
-
-def _origins_and_lengths(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, reach, shard = call.batch, call.batch.reach(call.cache), call.batch.shard or WHOLE
-    lengths = batch.kv_lens.long().clamp(0, shard.to_global(reach))
-    if batch.kv_starts is not None:
-        starts = batch.kv_starts[: len(batch)].long().clamp(0, reach)
-        return starts, lengths.minimum(shard.to_global(reach - starts))
-    if batch.table_rows is None or batch.page_table is None:
-        return torch.arange(len(batch), device=call.device), lengths
-    return batch.table_rows.long().clamp(0, len(batch.page_table) - 1), lengths
+    keys = columns.minimum(queries.ends - 1).clamp(min=0)
+    pages = queries.origins + keys if table is None else table[queries.origins, keys // page_size].long()
+    return Cells(pages.clamp(0, call.cache.pages - 1), keys % page_size, columns >= queries.ends)

@@ -4,8 +4,7 @@ A kernel may be compiled for each pair of dtypes, head count and head size. So t
 those of the top-k leave most of them to the scores.
 """
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -18,15 +17,15 @@ from hal_conformance.indexer import golden, invariance, patterns
 from hal_conformance.indexer.patterns import rising, tied, whole
 from hal_conformance.indexer.recipe import Recipe
 from hal_conformance.indexer.strategies import recipes
-from hal_conformance.problem import Problem, Spread
 from hal_conformance.properties import property_case
-from hal_conformance.trial import Trial
-from hal_conformance.views import broadcast, padded, spread, swapped
+from hal_conformance.views import broadcast, padded, sparse_rows, spread, swapped
+from hal_conformance.workspace import within
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 PLAIN = Recipe([100, 37, 64], [5, 1, 2])  # a chunk, a decode and a short run
 BASE = PLAIN.but(pattern=whole)
 MODEL = PLAIN.but(heads=64)
+SMALL = Recipe([70, 9], [5, 1], whole)  # quick enough for an interpreter
 STRIDED = padded(1, 0, step=3)
 
 # Draft tokens that see 12, 13 and 14 tokens: counting back from the local length would drop the newest.
@@ -35,22 +34,23 @@ NAMES = {FP8: "fp8", BF16: "bf16", FP16: "fp16", FP32: "fp32"}
 PAIRS = [(FP8, FP8), *(pair for dtype in (BF16, FP16, FP32) for pair in [(dtype, dtype), (dtype, FP8), (FP8, dtype)])]
 DTYPES = {f"{NAMES[q]}-on-{NAMES[keys]}": PLAIN.but(dtypes=(q, keys)) for q, keys in PAIRS}
 SHAPES = {
-    **{f"{heads}-heads": BASE.but(heads=heads) for heads in (1, 7, 32, 48, 64, 130)},
+    **{f"{heads}-heads": BASE.but(heads=heads) for heads in (1, 7, 32, 48, 64)},
+    "130-heads": SMALL.but(kv_lens=[9, 5], heads=130),
     **{f"{count}-queries-of-64-heads": MODEL.but(q_lens=count) for count in (1, 2, 3)},
     "64-heads-bf16": MODEL.but(dtypes=(BF16, BF16)),
     **{f"size-{size}": BASE.but(size=size) for size in (16, 80)},
     "size-256-fp32": PLAIN.but(size=256, heads=64, dtypes=(FP32, FP32)),
-    "size-odd": PLAIN.but(size=27, heads=3, dtypes=(BF16, FP8)),
+    "size-odd": SMALL.but(pattern=patterns.gaussian, size=27, heads=3, dtypes=(BF16, FP8)),
 }
 CACHES = {
-    "token-table": BASE.but(paging=Paged(1, table_rows=True)),
+    "token-table": SMALL.but(kv_lens=[60, 9, 20], q_lens=[5, 1, 1], paging=Paged(1, table_rows=True)),
     **{f"page-{size}": BASE.but(kv_lens=[200, 37, 96], paging=Paged(size)) for size in (3, 16, 48, 192)},
     "table-rows": BASE.but(paging=Paged(64, table_rows=True)),
-    "garbage-entries": BASE.but(kv_lens=[128, 0, 70], paging=Paged(64, garbage=True), on_host=False),
-    "garbage-tokens": BASE.but(kv_lens=[128, 0, 70], paging=Paged(1, garbage=True), on_host=False),
+    "garbage-entries": BASE.but(kv_lens=[128, 0, 70], paging=Paged(64, garbage=True), hints="none"),
+    "garbage-tokens": BASE.but(kv_lens=[128, 0, 70], paging=Paged(1, garbage=True), hints="none"),
     "wide-table": BASE.but(paging=Paged(64, width=128)),
     "unpaged": BASE.but(paging=Unpaged()),
-    "unpaged-gaps": BASE.but(paging=Unpaged(gaps=True), indices=torch.int64),
+    "unpaged-gaps": SMALL.but(paging=Unpaged(gaps=True), indices=torch.int64),
 }
 SHARDS = {
     "interleave-1": BASE.but(shard=hal.Shard(1, 3)),
@@ -66,16 +66,16 @@ LENGTHS = {
     "tile-edges": BASE.but(kv_lens=EDGES, q_lens=[1, 3, 4, 5, 2]),
     "whole-prompt": BASE.but(kv_lens=[70], q_lens=[70]),
     "more-queries-than-keys": BASE.but(kv_lens=[3, 0, 2], q_lens=[6, 1, 2]),
-    "no-queries": BASE.but(q_lens=[0, 5, 0]),
-    "padding": BASE.but(q_lens=[2, 1, 0], padding=4, on_host=False),
+    "no-queries": BASE.but(q_lens=[0, 9, 0]),
+    "padding": BASE.but(q_lens=[2, 1, 0], padding=4, hints="none"),
     "only-padding": BASE.but(q_lens=[0, 0, 0], padding=3),
     "maximum": BASE.but(max_kv_len=100),
     "maximum-beyond-the-table": BASE.but(max_kv_len=301),
-    "clamped-to-the-maximum": BASE.but(max_kv_len=67, on_host=False),
+    "clamped-to-the-maximum": SMALL.but(max_kv_len=67, hints="none"),
     "clamped-to-the-table": BASE.but(kv_lens=[65, 2**31 - 1, 50], paging=Paged(64, width=1)),
-    "clamped-int64": BASE.but(kv_lens=[2**32 + 5, 2**31, 9], paging=Paged(64, 1), indices=torch.int64, on_host=False),
+    "clamped-int64": BASE.but(kv_lens=[2**32 + 5, 2**31, 9], paging=Paged(64, 1), indices=torch.int64, hints="none"),
     "clamped-unpaged": BASE.but(kv_lens=[90, 37, 500], paging=Unpaged(longest=96)),
-    "negative": BASE.but(kv_lens=[100, -1000, 70], on_host=False),
+    "negative": BASE.but(kv_lens=[100, -1000, 70], hints="none"),
     "no-sequences": BASE.but(kv_lens=[], q_lens=[]),
     "no-table": BASE.but(paging=Paged(64, width=0)),
     "mixed": Recipe([700, 90, 0, 1500, 17], [70, 1, 0, 1, 17], whole, heads=64, padding=3),
@@ -100,7 +100,7 @@ LAYOUTS = {
     "token-major-cache": BASE.but(views=dict.fromkeys(["cache.keys", "cache.scales"], swapped(0, 1))),
     "misaligned-q": BASE.but(views={"q": padded(1, 2)}),
     "misaligned-cache": BASE.but(views={"cache.keys": padded(0, 4), "cache.scales": padded(1, 0)}),
-    "strided": BASE.but(views=dict.fromkeys(["q", "weights", "cache.keys", "cache.scales"], STRIDED)),
+    "strided": SMALL.but(views=dict.fromkeys(["q", "weights", "cache.keys", "cache.scales"], STRIDED)),
     "stride-0": BASE.but(views={"q": broadcast(1), "weights": broadcast(1)}),
     "strided-indices": BASE.but(paging=Paged(64, table_rows=True), views=dict.fromkeys(VECTORS, STRIDED)),
     "int64": BASE.but(paging=Paged(64, table_rows=True), indices=torch.int64),
@@ -108,16 +108,11 @@ LAYOUTS = {
     "transposed-out": BASE.but(views={"out": swapped(0, 1)}),
 }
 
-
-def _sparse(every: int) -> Recipe:
-    """A cache of which only every so-manyth page exists."""
-    views = dict.fromkeys(["cache.keys", "cache.scales"], lambda part: Spread(part, part.stride(), every))
-    return Recipe([100], [3], whole, paging=Paged(64, every=every), views=views)
-
-
 # Each stride fits 32 bits, and its product with an index does not.
+EVERY = 270_000
+SPARSE = dict.fromkeys(["cache.keys", "cache.scales"], sparse_rows(EVERY))
 OFFSETS = {
-    "pages": _sparse(270_000),
+    "pages": Recipe([100], [3], whole, paging=Paged(64, every=EVERY), views=SPARSE),
     "unpaged": Recipe([40], [3], whole, paging=Unpaged(), views={"cache.keys": spread(2**26, 1)}),
     "q": BASE.but(q_lens=[1, 1, 1], views={"q": spread(2**30 + 512, 128, 1)}),
     "out": BASE.but(q_lens=[1, 1, 1], views={"out": spread(2**30 + 512, 1)}),
@@ -143,24 +138,26 @@ SELECTIONS = {
     "long-row": Recipe([70_000], 1, tied, k=2048, size=16),
 }
 # A workspace of so many bytes holds a few rows of scores, or a part of one.
-CHUNKS = Recipe([150, 37, 70], [4, 1, 1], tied, padding=1, k=20)
-PIECES = Recipe([330, 70], [1, 1], tied, k=20, paging=Paged(64, width=6))
+CHUNKS = Recipe([63, 9], [3, 1], tied, padding=1, k=20)
+PIECES = Recipe([150], [1], tied, k=20, paging=Paged(64, width=3))
 WORKSPACES = {
-    "chunks": (CHUNKS.but(order="index"), 3500),
-    "chunks-of-candidates": (CHUNKS.but(candidates=True, shard=hal.Shard(0, 2)), 2000),
+    "chunks": (CHUNKS.but(order="index"), 1100),
+    "chunks-of-candidates": (CHUNKS.but(candidates=True, shard=hal.Shard(0, 2)), 1600),
     "pieces": (PIECES, 600),
-    "pieces-of-candidates": (PIECES.but(pattern=rising, candidates=True, order="index", shard=hal.Shard(1, 2)), 600),
-    "pieces-of-padding": (PIECES.but(kv_lens=[3, 70], padding=1, k=65, shard=hal.Shard(0, 2)), 1),
+    "pieces-of-candidates": (
+        PIECES.but(kv_lens=[330], pattern=rising, candidates=True, order="index", shard=hal.Shard(1, 2)),
+        600,
+    ),
+    "pieces-of-padding": (PIECES.but(kv_lens=[3, 330], q_lens=[1, 2], padding=1, k=65, shard=hal.Shard(0, 2)), 1),
     "many-chunks": (Recipe([1000, 500, 900], [70, 1, 31], whole, k=100, size=16, padding=5), 1 << 17),
 }
-LEAN = Recipe([], heads=2, size=16, k=16, paging=Paged(128))
-FAR_ABOVE_WORKSPACE = {
-    "keys": Recipe([70_000], 1, heads=2),
-    "rows": LEAN.but(kv_lens=[9000], q_lens=[256]),
-}
+# Keys, rows of scores, and one such row, that are each twice the workspace.
+MANY_KEYS = Recipe([36_000], 1, dtypes=(BF16, BF16))
+MANY_ROWS = Recipe([700], [64], size=16, k=16, paging=Paged(64, width=512))
+LONG_ROW = MANY_ROWS.but(q_lens=1, paging=Paged(64, width=2**15))
 
 # For the clauses that every operation shares.
-SAMPLE = BASE.but(kv_lens=[100, 60], q_lens=[3, 1], varied=True)
+SAMPLE = BASE.but(kv_lens=[700, 260, 500], q_lens=[9, 1, 5], varied=True)
 LARGER = Recipe([3000, 900], [50, 1], whole)
 
 
@@ -181,11 +178,6 @@ def _ranks(base: Recipe, world_size: int, interleave: int) -> list[Recipe]:
     return [base, *(base.but(shard=hal.Shard(rank, world_size, interleave)) for rank in range(world_size))]
 
 
-def _within(workspace_bytes: int, trial: Trial, problems: Sequence[Problem]) -> None:
-    trial.limit_workspace(workspace_bytes)
-    clauses.values(trial, problems)
-
-
 def _tables(groups: Mapping[str, Mapping[str, Recipe]], **changes: object) -> Iterator[Case]:
     for group, table in groups.items():
         for name, recipe in table.items():
@@ -197,7 +189,7 @@ def _scores() -> Iterator[Case]:
     yield from _tables({"length": LENGTHS, "value": VALUES, "layout": LAYOUTS, "offset": OFFSETS})
     yield from golden.cases(k=None)
     for name, problems in {
-        "short": _alike(PLAIN, 70),
+        "short": _alike(PLAIN, 330),
         "fp8": _alike(MODEL, 1500),
         "32-heads": _alike(PLAIN.but(heads=32), 1500),
         "bf16": _alike(MODEL.but(dtypes=(BF16, BF16)), 1500),
@@ -205,7 +197,7 @@ def _scores() -> Iterator[Case]:
     }.items():
         yield Case(f"same-scores/{name}", problems, invariance.same_scores)
     yield from clauses.general_cases("scores", SAMPLE, LARGER)
-    yield Case("bounded-memory/keys", [FAR_ABOVE_WORKSPACE["keys"]], clauses.bounded_memory)
+    yield Case("bounded-memory/keys", [MANY_KEYS], clauses.bounded_memory)
     yield property_case("property/fp8", recipes(PLAIN))
 
 
@@ -217,16 +209,17 @@ def _topk() -> Iterator[Case]:
     yield from _tables({"offset": {"out": OFFSETS["out"]}}, k=20)
     yield from golden.cases(k=8)
     for name, (recipe, workspace_bytes) in WORKSPACES.items():
-        yield Case(f"workspace/{name}", [recipe], functools.partial(_within, workspace_bytes))
+        yield Case(f"workspace/{name}", [recipe], within(workspace_bytes))
     for name, problems in {
-        "drafts": _ranks(Recipe([14], 3, rising, k=2), 2, 1),
+        "drafts": _ranks(Recipe([14, 131], 3, rising, k=2), 2, 1),
         "ties": _ranks(Recipe([900, 70, 5], 3, tied, k=64), 3, 64),
         "model": _ranks(Recipe([3000, 300], [9, 1], heads=64, k=512), 4, 1),
     }.items():
         yield Case(f"same-selection/{name}", problems, invariance.same_selection)
     sample = SAMPLE.but(k=20, candidates=True, shard=hal.Shard(1, 2))
     yield from clauses.general_cases("candidates", sample, LARGER.but(k=20))
-    yield Case("bounded-memory/rows", [FAR_ABOVE_WORKSPACE["rows"]], clauses.bounded_memory)
+    for name, recipe in {"rows": MANY_ROWS, "one-row": LONG_ROW}.items():
+        yield Case(f"bounded-memory/{name}", [recipe], clauses.bounded_memory)
     yield property_case("property/fp8", recipes(PLAIN.but(k=1)))
 
 

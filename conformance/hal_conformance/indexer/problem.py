@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 import hal
-from hal_conformance.indexer.oracle import Row, oracle, spans
+from hal_conformance.attention.oracle import spans
+from hal_conformance.indexer.oracle import Row, oracle
 from hal_conformance.indexer.verify import compare_scores, compare_selection
 from hal_conformance.problem import Problem, Spread, Tensors, plain
 
 QUERIES, KEYS = 4, 64
-TILE_WORK = 2500  # what a tile of that many costs, however little of it is filled
-SELECTION_WORK = 5000  # and one row's top-k
+TILE_WORK = 10_000  # what a tile of that many costs, however little of it is filled
+SELECTION_WORK = 6000  # and one row's top-k
 
 
 class IndexerProblem(Problem):
@@ -27,9 +28,11 @@ class IndexerProblem(Problem):
         arguments = self.assemble(compact)
         self._call = q, _, cache, batch = tuple(arguments[name] for name in ("q", "weights", "cache", "batch"))
         self.empty = not (len(q) and len(batch) and cache.pages and batch.most_keys(cache))
-        self.work = TILE_WORK * sum(
-            -(-len(span.queries) // QUERIES) * (len(span.positions) // KEYS + 1) for span in spans(len(q), cache, batch)
+        keys = KEYS * (batch.shard.world_size if batch.shard else 1)
+        tiles = sum(
+            -(-len(span.queries) // QUERIES) * (span.length // keys + 1) for span in spans(len(q), cache, batch)
         )
+        self.work = TILE_WORK * tiles
 
     @functools.cached_property
     def expected(self) -> dict[int, Row]:

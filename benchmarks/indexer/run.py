@@ -1,0 +1,22 @@
+"""What the sections share."""
+
+from benchmarks.driver import BaseRun
+from benchmarks.peers import BasePeers
+from benchmarks.report import Row
+from hal.bench.indexer import Shape
+
+CPU_DIVISOR = 256
+DECODE, CHUNK = Shape(64, 32768), Shape(1, 32768, 2048)
+
+
+class Run(BaseRun[BasePeers]):
+    def fit(self, shape: Shape) -> Shape:
+        """The shape, cut down if this is only a trial on a CPU."""
+        if self.device.type != "cpu":
+            return shape
+        sizes = {name: max(getattr(shape, name) // CPU_DIVISOR, 1) for name in ("batch", "keys", "queries", "k")}
+        return Shape(**shape._asdict() | sizes)
+
+
+def sizes(shape: Shape) -> Row:
+    return {"batch": shape.batch, "queries": shape.queries, "keys": shape.keys}
