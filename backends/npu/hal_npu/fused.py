@@ -122,7 +122,7 @@ class _Paging(NamedTuple):
     """Pages behind the window are left out of the table and of the lengths alike, as the engine may have freed them."""
 
     tokens: int
-    sequences: int
+    batch_size: int
     reach: int
     pages: int
     page_size: int
@@ -159,9 +159,9 @@ class _Paging(NamedTuple):
         """With one more sequence. It owns the padding, and has a key if no other does, as some sequence must."""
         if batch.host_kv_lens is None or (batch.host_q_lens is None and batch.q_starts is not None):
             raise hal.InvalidInput("batch must have its lengths on the host, like the one that was captured")
-        if len(batch) != self.sequences or sum(batch.host_q_lens or ()) > self.tokens:
+        if len(batch) != self.batch_size or sum(batch.host_q_lens or ()) > self.tokens:
             raise hal.InvalidInput(
-                f"batch must have {self.sequences} sequences and at most {self.tokens} queries, like the one that was "
+                f"batch must have {self.batch_size} sequences and at most {self.tokens} queries, like the one that was "
                 f"captured, got {len(batch)} and {sum(batch.host_q_lens or ())}"
             )
         q_lens, kv_lens = self.lengths(batch)
