@@ -105,8 +105,8 @@ def tables(run: Run) -> Iterator[Table]:
             'order="index" µs': run.time(workload, step="merge", order="index"),
             "triton µs": run.time(workload, step="merge", kernel="triton") if has_triton else None,
         }
-        for hot in (workload, single):
-            hot.inputs[1:] = hot.inputs[:1] * (len(hot.inputs) - 1)
+        workload.inputs = workload.inputs[:1] * len(workload.inputs)
+        single.inputs = single.inputs[:1] * len(single.inputs)
         hot_us = run.time(workload)
         rows.append(row | {"both in L2 µs": hot_us, "ratio in L2": ratio(hot_us, run.time(single))})
         held += [row] * (shape == FLOOR_SHAPE)

@@ -23,7 +23,8 @@ class WriteProblem(Problem):
         """`parts` make up the arguments of `Backend.write_mla`, or with `keys` of `Backend.write_indexer`."""
         self._plain = {name: plain(part) for name, part in parts.items()}
         self._new = {name: self._plain[name] for name in ("latent", "rope", "keys") if name in parts}
-        pools = [name for name, part in self._plain.items() if name.startswith("cache.") and getattr(part, "ndim", 0)]
+        tensors = {name: part for name, part in self._plain.items() if isinstance(part, torch.Tensor)}
+        pools = [name for name, part in tensors.items() if name.startswith("cache.") and part.ndim]
         self.updated = {name: parts[name] for name in pools}
         self.inputs = {name: part for name, part in parts.items() if name not in pools}
         kind: Any = hal.IndexerCache if "keys" in parts else hal.MLACache

@@ -27,15 +27,19 @@ def at_powers_of_two(rng: np.random.Generator, tiles: Values, limits: torch.finf
     """The largest magnitude is 448 times a power of two, or the number just above or below that."""
     largest = np.resize([448, 448 + 256 * limits.eps, 448 - 256 * limits.eps], len(tiles))
     tiles[np.arange(len(tiles)), rng.integers(0, 128, len(tiles))] = largest * rng.choice([-1, 1], len(tiles))
-    return tiles * 2.0 ** rng.choice([-12, -9, -5, 4, 6], (len(tiles), 1))
+    tiles *= 2.0 ** rng.choice([-12, -9, -5, 4, 6], (len(tiles), 1))
+    return tiles
 
 
 def around_the_floors(rng: np.random.Generator, tiles: Values, limits: torch.finfo) -> Values:
-    return tiles * np.resize([0, limits.tiny / 8, 1e-6, 3e-5, 1e-4, 1e-3, 0.015, 0.03], (len(tiles), 1))
+    tiles *= np.resize([0, limits.tiny / 8, 1e-6, 3e-5, 1e-4, 1e-3, 0.015, 0.03], (len(tiles), 1))
+    return tiles
 
 
 def huge(rng: np.random.Generator, tiles: Values, limits: torch.finfo) -> Values:
-    return (tiles / 2).clip(-1, 1) * limits.max
+    tiles = np.clip(tiles / 2, -1, 1)
+    tiles *= limits.max
+    return tiles
 
 
 def ties(rng: np.random.Generator, tiles: Values, limits: torch.finfo) -> Values:

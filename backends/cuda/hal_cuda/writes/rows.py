@@ -57,7 +57,7 @@ class OwnScales(NamedTuple):
 
     cache: torch.Tensor
     strides: tuple[int, ...]  # by page, token and scale
-    count: int  # for a row: one, or one for each tile
+    per_row: int  # one, or one for each tile
     least_value: float
     least_scale: float
     powers_of_two: launch.Int32

@@ -88,7 +88,7 @@ def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIG
     tile = tl.program_id(1)
     x = _load(part, rows, tile, ALIGNED)
     largest = tl.max(tl.abs(widen(x)), 1)
-    if (scales.count == 1) & (part.size > WIDTH):  # all tiles of the row share it
+    if (scales.per_row == 1) & (part.size > WIDTH):  # all tiles of the row share it
         other = 0
         while other < tl.num_programs(1):
             largest = tl.maximum(largest, tl.max(tl.abs(widen(_load(part, rows, other, ALIGNED))), 1))
@@ -100,7 +100,7 @@ def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIG
     _, _, pages, places, wanted = rows
     page_stride, token_stride, stride = scales.strides
     targets = scales.cache + pages * page_stride + places * token_stride + tile.to(tl.int64) * stride
-    tl.store(targets, scale, mask=wanted & (tile < scales.count))
+    tl.store(targets, scale, mask=wanted & (tile < scales.per_row))
 
 
 @triton.jit

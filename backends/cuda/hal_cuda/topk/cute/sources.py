@@ -6,7 +6,7 @@ all padding.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 from cutlass.cutlass_dsl import LoopUnroll, for_generate, yield_out
@@ -80,7 +80,7 @@ class Row(NamedTuple):
     def fetch_rim(self, tile: Int32, words: Words) -> Words:
         """The tile if it reaches over an end of the window, else `words`."""
         if ~self._is_whole(tile) & (tile < self.walk()[1]):
-            words = self.window.fetch_padded(self._position(tile), self._offsets())
+            words = cast(Window, self.window).fetch_padded(self._position(tile), self._offsets())
         return words
 
     def unpack(self, words: Words, tile: Int32) -> list[Item]:
