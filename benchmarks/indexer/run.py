@@ -14,8 +14,8 @@ class Run(BaseRun[BasePeers]):
         """The shape, cut down if this is only a trial on a CPU."""
         if self.device.type != "cpu":
             return shape
-        sizes = {name: max(getattr(shape, name) // CPU_DIVISOR, 1) for name in ("batch", "keys", "queries", "k")}
-        return Shape(**shape._asdict() | sizes)
+        batch, keys, queries, k = (max(n // CPU_DIVISOR, 1) for n in (shape.batch, shape.keys, shape.queries, shape.k))
+        return shape._replace(batch=batch, keys=keys, queries=queries, k=k)
 
 
 def sizes(shape: Shape) -> Row:

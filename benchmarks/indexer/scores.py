@@ -34,4 +34,4 @@ def _row(run: Run, shape: Shape) -> Row:
     us = run.time(workload)
     limit = run.limit.us(workload.nbytes, workload.flops, workload.fp8) - run.limit.launch_us
     figures: Row = {"hal µs": us, "limit µs": limit, "of limit": ratio(limit, us)}
-    return sizes(workload.shape) | {"heads": shape.heads, "dtype": shape.dtype} | figures
+    return {**sizes(workload.shape), "heads": shape.heads, "dtype": shape.dtype, **figures}

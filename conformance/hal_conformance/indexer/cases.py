@@ -124,7 +124,7 @@ SELECTIONS = {
     "ties": SELECTION,
     "ties-in-order": SELECTION.but(order="index"),
     "ties-unstable": SELECTION.but(stable=False),
-    "all-zero": SELECTION.but(pattern=patterns.inactive, dtypes=(BF16, BF16)),
+    "all-zero": PLAIN.but(k=40, pattern=patterns.inactive, dtypes=(BF16, BF16)),
     "below-zero": SELECTION.but(pattern=patterns.below_zero),
     "k-1": SELECTION.but(k=1),
     "k-above-the-table": SELECTION.but(k=300, order="index"),
