@@ -29,8 +29,8 @@ def topk(call: hal.TopkCall) -> None:
             rows = slice(first, first + height)
             length = lengths[rows, None]
             best = _best(call.scores[rows], starts[rows, None], length, k, width)
-            if call.order == "index":
-                best = best.sort().values
+            if call.order == "index":  # in fp32 where that is exact, since some devices sort integers slowly
+                best = (best.float() if columns <= 2**24 else best).sort().values.long()
             call.out[rows, :k].copy_(best.masked_fill(best >= length, -1))
 
 
