@@ -239,10 +239,10 @@ def recurrent_kda(call: RecurrentKDACall) -> None:
        bound `g = lower_bound * sigmoid(a * x)`.
     3. `S *= exp(g)` along K, then `S += outer(sigmoid(raw_beta) * (v - S @ k), k)`, and then `out = S @ q`.
 
-    Sequence n has the tokens `[cu_seqlens[n], cu_seqlens[n + 1])`, clamped to T, and of those the first Q. It starts
-    from the slot `state_indices[n, a - 1]`, where `a` is its accepted count clamped to 1...Q, or 1 without counts.
-    After its token t, S is stored in the slot `state_indices[n, t]`, which may be the starting one. The recurrence goes
-    on from the fp32 value. Sequences share no slot that they use.
+    `cu_seqlens` never decreases. Sequence n has the tokens `[cu_seqlens[n], cu_seqlens[n + 1])`, clamped to T, and of
+    those the first Q. It starts from the slot `state_indices[n, a - 1]`, where `a` is its accepted count clamped to
+    1...Q, or 1 without counts. After its token t, S is stored in the slot `state_indices[n, t]`, which may be the
+    starting one. The recurrence goes on from the fp32 value. Sequences share no slot that they use.
 
     A slot at or below 0, or past the state's end, is null, and neither read nor written. A sequence with a null start
     writes no state. Its rows of `out` are 0, like every row that is no sequence's token.

@@ -73,6 +73,9 @@ class Job:
         trial = Trial(self.target, patient=self.asked_by_case)
         if trial.interpreted and self.target.kernel is None and not self.asked_by_name:
             return Outcome(Status.NOT_RUN, "would repeat a named kernel in the interpreter (ask for it with --kernel)")
+        repeats = self.target.kernel is None and any(k.op == self.target.op for k in self.target.backend.kernels)
+        if repeats and self.target.backend.platform.execution == "simulated" and not self.asked_by_name:
+            return Outcome(Status.NOT_RUN, "would repeat a named kernel in the simulator (ask for it with --kernel)")
         outcome = self._attempt(trial)
         trial.device.release()
         return outcome

@@ -116,7 +116,7 @@ def _results(
                 "bytes_per_second": measured.us and workload.nbytes / measured.us * 1e6,
                 "flops": workload.flops,
                 "flops_per_second": measured.us and workload.flops / measured.us * 1e6,
-                "share_of_limit": measured.us and limit.us(workload.nbytes, workload.flops) / measured.us,
+                "share_of_limit": measured.us and limit.us(workload.nbytes, workload.flops, workload.fp8) / measured.us,
             }
 
 

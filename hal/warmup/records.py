@@ -1,7 +1,7 @@
 """What the `warmup` hook receives and returns, and the report that is made of it."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -12,7 +12,7 @@ from hal.model.spec import ModelSpec
 
 FORMAT_VERSION = 1
 
-Key = TypeVar("Key", bound=Hashable)
+Key = TypeVar("Key")  # anything hashable
 
 
 class Reachable(Protocol):

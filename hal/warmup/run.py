@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hal.choice import choose
-from hal.declarations import Kernel, Platform
+from hal.declarations import Kernel, Platform, Preference
 from hal.model.spec import ModelSpec
 from hal.ops import Call
 from hal.ops.arguments import check_instance, integer
@@ -78,16 +78,23 @@ class Warmer:
         def outcome(op: str, space: spaces.Space, kernels: Sequence[Kernel], choices: search.Choices) -> list[Hashable]:
             call = self._record(op, space(Sketch(spec, self.platform, choices)))
             forced = next((k.name for k in kernels if (op, k.name) in self.settings.forced), None)
-            chosen = choose(call, self.platform.name, kernels, name=forced, fallback=None, capturing=False).kernel
-            mine = [kernel for kernel in own if (kernel.op, kernel.name) == (op, chosen) and not call.is_empty()]
+            choice = choose(call, self.platform.name, kernels, name=forced, fallback=None, capturing=False)
+            mine = [kernel for kernel in own if (kernel.op, kernel.name) == (op, choice.kernel) and not call.is_empty()]
             keys = (key for kernel in mine for key in keys_of(kernel, call))
-            return [(op, chosen), *(numbers.setdefault(key, len(numbers)) for key in keys)]
+            # A call that a kernel has fewer reasons against is news too: it leads to one with several needs.
+            refusals = ((op, name, len(reasons)) for name, reasons in choice.reasons.items())
+            return [(op, choice.kernel), *refusals, *(numbers.setdefault(key, len(numbers)) for key in keys)]
 
         for op, space in spaces.of(spec).items():
             if any(kernel.op == op for kernel in own):
-                kernels = [_standing_on(device, kernel) for kernel in self.kernels if kernel.op == op]
+                kernels = [_standing_on(device, kernel) for kernel in self._eligible(op)]
                 search.explore(functools.partial(outcome, op, space, kernels), seen)
         return list(numbers)
+
+    def _eligible(self, op: str) -> list[Kernel]:
+        kernels = [kernel for kernel in self.kernels if kernel.op == op]
+        forced = [kernel for kernel in kernels if (op, kernel.name) in self.settings.forced]
+        return forced or [kernel for kernel in kernels if kernel.preference != Preference.BY_NAME]
 
     def _examples(self, spec: ModelSpec, op: str) -> list[Call]:
         calls: list[Call] = []

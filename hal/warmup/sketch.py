@@ -140,7 +140,7 @@ class Sketch:
         tiles = layer.latent_size // TILE
         tiled = dtype == FP8 and layer.latent_size % TILE == 0 and not self.either("one scale")
         scale = self._scale([]) if dtype == FP8 and not tiled else None
-        if not self.either("unpacked"):
+        if self.either("the other packing") != self.platform.packs_mla_cache:
             width = layer.latent_size + (4 * tiles + 2 * layer.rope_size if tiled else layer.rope_size)
             return MLACache.from_packed(_meta((*pages, width), dtype, "aligned"), scale, **sizes)
         latent = self._stored("cache.latent", (*pages, layer.latent_size), dtype)

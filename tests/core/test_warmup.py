@@ -143,6 +143,18 @@ def test_a_hook_gets_the_calls_that_dispatch_would_give_its_own_kernels(acme, mo
     assert not acme.ran
 
 
+def test_a_kernel_with_several_needs_is_found(acme):
+    def declines(call):
+        needs = call.starts is not None, call.order == "index", not call.stable, call.ends is None
+        return ["needs something else" for met in needs if not met]
+
+    seen = []
+    acme.kernel("choosy", declines=declines)
+    spy_on_topk(acme.plugin, seen)
+    acme.backend().warmup(SPARSE)
+    assert seen[0][-1] == [("choosy", "meta")]
+
+
 def test_a_hook_with_other_arguments_fails_its_plugin(acme):
     acme.plugin.warmup = hal.hookimpl(lambda call, spec=None: None)
     (failure,) = acme.registry().failures

@@ -55,7 +55,7 @@ def _build(wanted: Sequence[Unit], disk: Store, arch: int, call: hal.WarmupCall)
         raise hal.InvalidInput(f"cache_dir must be a folder that can be filled, but {obstacle}")
     disk.warn_if_unwritable()
     call.progress(0, len(missing))
-    with disk.turn():
+    with disk.turn(f"{call.spec} on {arch}"):
         left = [unit for unit in missing if not unit.is_stored(disk)]
         call.progress(done := len(missing) - len(left), len(missing))
         with contextlib.closing(pool.build(left, disk, call.jobs, arch)) as results:

@@ -65,7 +65,7 @@ class _Step:
                 return min(most, self.rng.choice(AWKWARD))
             case 2:
                 return most
-        return round(most ** self.rng.random())
+        return round(math.pow(most, self.rng.random()))
 
     def _chance(self, probability: float = 0.25) -> bool:
         return self.rng.random() < probability

@@ -57,13 +57,14 @@ class Store(NamedTuple):
             _warn_once(obstacle)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, job: str) -> Iterator[None]:
         """Ranks that start together would each compile the same on all cores. This lets one do it for the others."""
         import filelock
 
+        lock = filelock.FileLock(self.folder / FORMAT / _file_name("lock", job.encode()), timeout=TURN_SECONDS)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, NotImplementedError):  # it only saves work. A timeout is an OSError too
-                stack.enter_context(filelock.FileLock(self.folder / FORMAT / "lock", timeout=TURN_SECONDS))
+                stack.enter_context(lock)
             yield
 
 
