@@ -134,7 +134,7 @@ def test_a_kernel_is_timed_without_the_options_it_lacks_and_marked(hal_command, 
         ("--shape rows=4,columns=8,dtype=int8", "dtype must be one of"),
         ("--op decode --shape rows=4,columns=8", "it needs batch and keys"),
         ("--shape batch=1,keys=4,queries=5", "keys counts the queries too"),
-        ("--shape batch=1,keys=4,heads=7", "heads must be a multiple of kv_heads"),
+        ("--op decode --shape batch=1,keys=4,heads=7", "heads must be a multiple of kv_heads"),
         ("--shape rows=2000000000,columns=2000000000", "do not fit on cpu"),
     ],
 )
