@@ -9,6 +9,7 @@ from hal_conformance import wrong
 from hal_conformance.outcome import Status
 
 PACKAGES = ["topk", "attention", "write_kv", "merge_attention", "mla"]
+PACKAGES += ["candidates", "write_latent", "indexer", "attn_res", "recurrent_kda"]
 KERNELS = {f"wrong_{name}": importlib.import_module(f"hal_conformance.{name}.wrong") for name in PACKAGES}
 REGISTRY = hal.Registry(extra={"wrong": wrong, **KERNELS})
 
@@ -123,6 +124,69 @@ SPARSE_MLA = [
     ("truncates_positions", "positions/beyond-int32", "out"),
     ("takes_positions_to_be_local", "shard/interleave-2", "out"),
 ]
+PACK_TOPK = [
+    ("ignores_the_interleave", "shard/local-5-is-token-23", "position"),
+    ("shifts_the_position_too", "starts/ragged", "position"),
+    ("loses_the_sign_of_zero", "value/zeros-bf16", "score"),
+]
+MERGE_TOPK = [
+    ("ties_go_to_the_earlier_candidate", "size/plain-any", "ties"),
+    ("takes_minus_inf_for_padding", "padding/loses-to-minus-inf", "count"),
+    ("lets_padding_compete", "known/empty-rank-k-3", "count"),
+    ("ranks_by_the_bits", "value/zeros", "ties"),
+    ("rounds_positions_by_adding_a_half", "position/just-under-2^24-any", "range"),
+]
+WRITE_MLA = [
+    ("rounds_up_by_a_logarithm", "scale/powers-of-two-fp32", "stored"),
+    ("always_rounds_the_scale", "cache/packed-fp32-scales", "stored"),
+    ("writes_scales_to_a_copy", "cache/packed", "stored"),
+]
+WRITE_INDEXER = [
+    ("takes_the_floor_of_a_latent", "scale/floors", "stored"),
+    ("stores_a_scale_for_padding", "slots/only-padding", "other slots"),
+]
+INDEXER_SCORES = [
+    ("counts_back_from_the_local_length", "known/drafts-on-rank-0", "scores"),
+    ("serves_64_heads", "shape/130-heads", "scores"),
+    ("rounds_queries_to_fp8", "dtype/bf16-on-fp8", "scores"),
+    ("rounds_weights_like_the_queries", "dtype/fp16-on-fp16", "scores"),
+    ("flushes_fp8_subnormals", "value/every-fp8-pair", "scores"),
+    ("ignores_table_rows", "cache/token-table", "scores"),
+    ("sums_otherwise_in_a_decode", "same-scores/short", "same scores"),
+]
+INDEXER_TOPK = [
+    ("returns_local_positions", "known/drafts-on-rank-1", "range"),
+    ("drafts_see_each_other", "shard/interleave-3", ""),
+    ("ties_go_high", "selection/ties", "ties"),
+    ("pads_candidates_with_zeros", "selection/candidates", "padding"),
+    ("stops_where_the_workspace_ends", "workspace/pieces-of-candidates", "selection"),
+    ("holds_all_scores", "bounded-memory/rows", "bounded memory"),
+]
+ATTN_RES = [
+    ("updates_a_copy", "known/padded-rows", "prefix"),
+    ("takes_the_size_for_the_stride", "known/padded-rows", "prefix"),
+    ("mixes_the_unrounded_sum", "value/sum-is-rounded", "out"),
+    ("mixes_the_unrounded_sum", "size/kimi", "out"),
+    ("writes_its_block_last", "write/then-read-0", "out"),
+    ("always_writes_the_next_block", "write/beyond-the-next", "blocks"),
+    ("normalizes_a_rounded_mix", "option/output-norm", "out"),
+    ("has_one_epsilon", "value/near-the-epsilons", "out"),
+    ("takes_off_no_maximum", "value/scores-far-above-zero", "out"),
+    ("takes_off_no_maximum", "value/scores-far-below-zero", "out"),
+]
+RECURRENT_KDA = [
+    ("never_rolls_back", "known/rollback", "out"),
+    ("never_rolls_back", "golden/spec-bounded-bf16", ""),
+    ("clamps_the_count_to_the_length", "rollback/beyond-the-length", "out"),
+    ("padding_goes_to_the_last_slot", "known/strided-pool", "out"),
+    ("uses_slot_0", "slots/null-write", "other slots"),
+    ("leaves_padding_unwritten", "length/padding", "output written"),
+    ("has_keys_first", "size/square", "out"),
+    ("goes_on_from_the_stored_state", "dtype/bf16-state", "out"),
+    ("has_no_epsilon", "value/near-the-epsilon", "out"),
+    ("multiplies_in_tf32", "option/bounded", "out"),
+    ("softplus_overflows", "value/extreme-softplus", "out"),
+]
 
 # For each operation, its faults and a case that is too plain to show them.
 FAULTS = {
@@ -134,6 +198,14 @@ FAULTS = {
     "mla_prefill": (MLA_PREFILL, "option/none"),
     "mla_decode": (MLA_DECODE, "option/none"),
     "sparse_mla": (SPARSE_MLA, "positions/k-1"),
+    "pack_topk": (PACK_TOPK, "shard/whole"),
+    "merge_topk": (MERGE_TOPK, "size/one-candidate"),
+    "write_mla": (WRITE_MLA, "slots/first-and-last"),
+    "write_indexer": (WRITE_INDEXER, "slots/first-and-last"),
+    "indexer_scores": (INDEXER_SCORES, "shape/7-heads"),
+    "indexer_topk": (INDEXER_TOPK, "selection/plain"),
+    "attn_res": (ATTN_RES, "option/none"),
+    "recurrent_kda": (RECURRENT_KDA, "option/none"),
 }
 CAUGHT = [(op, *fault) for op, (faults, _) in FAULTS.items() for fault in faults]
 NAMES = sorted({fault[:2] for fault in CAUGHT})
