@@ -15,7 +15,7 @@ import torch
 
 import hal
 from benchmarks.peers import BasePeers
-from benchmarks.report import Table
+from benchmarks.report import Row, Table, ratio
 from hal.bench import Workload, timing
 from hal.bench.runner import measure
 from hal.cli.output import versions
@@ -46,6 +46,18 @@ class BaseRun(Generic[Peers]):
         if measured.outcome == "failed":
             self.failures.append(f"{measured.kernel} on {what} {workload.shape} {options}: {measured.reason}")
         return measured.us
+
+    def against(self, workload: Workload, time_peers: Callable[[Any], Mapping[str, float | None]]) -> Row:
+        """There is a speed-up only if every peer was timed, as an absent one may be the fastest."""
+        us, peers = self.time(workload), time_peers(workload)
+        timed = [time for time in peers.values() if time is not None]
+        return {
+            "hal µs": us,
+            **{f"{name} µs": time for name, time in peers.items()},
+            "speed-up": ratio(min(timed), us) if len(timed) == len(peers) else None,
+            "limit µs": self.limit.us(workload.nbytes, workload.flops),
+            "kernel": workload.explain(self.backend).kernel,
+        }
 
 
 class Driver:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 
+import hal
 from benchmarks.peers import BasePeers
 from hal.bench import timing
 from hal.bench.attention import Attention, Decode, Shape
@@ -62,14 +63,31 @@ def _calls(plan: Callable[[Attention], Peer], workload: Attention) -> timing.Cal
     return [functools.partial(peer, q, cache.k, cache.v) for q, cache in workload.inputs]
 
 
-def _fa3(workload: Attention) -> Peer:
-    """Without a precomputed schedule, and with the number of splits left to it."""
-    shape, batch, table = workload.shape, workload.batch, workload.table
-    return lambda q, k, v: torch.ops._vllm_fa3_C.fwd(
-        q, k, v, None, None, None, None, batch.q_starts, None, None, None, batch.kv_lens, shape.queries, shape.keys,
-        table, None, None, None, None, None, None, None, None, shape.head_size**-0.5, True, -1, -1, 0.0,
+def flash_attention_3(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    batch: hal.Batch,
+    longest: tuple[int, int],
+    scale: float,
+    *,
+    table: torch.Tensor | None = None,
+    q_for_v: torch.Tensor | None = None,
+) -> object:
+    """Causal, without a precomputed schedule, and with the number of splits left to it."""
+    kv_lens = None if table is None else batch.kv_lens
+    return torch.ops._vllm_fa3_C.fwd(
+        q, k, v, None, None, q_for_v, None, batch.q_starts, batch.kv_starts, None, None, kv_lens, *longest,
+        table, None, None, None, None, None, None, None, None, scale, True, -1, -1, 0.0,
         True, None, 0, None, 0, None, 1, 0, None,
     )  # fmt: skip
+
+
+def _fa3(workload: Attention) -> Peer:
+    longest, scale = (workload.shape.queries, workload.shape.keys), workload.shape.head_size**-0.5
+    return functools.partial(
+        flash_attention_3, batch=workload.batch, longest=longest, scale=scale, table=workload.table
+    )
 
 
 def _flashinfer(workload: Attention) -> Peer:

@@ -2,7 +2,7 @@
 
 from benchmarks.attention.peers import Peers
 from benchmarks.driver import BaseRun
-from benchmarks.report import Row, ratio
+from benchmarks.report import Row
 from hal.bench.attention import Attention
 
 CPU_DIVISOR = 32
@@ -14,17 +14,5 @@ class Run(BaseRun[Peers]):
         return [max(size // CPU_DIVISOR, 1) if self.device.type == "cpu" else size for size in sizes]
 
     def versus(self, workload: Attention) -> Row:
-        """There is a speed-up only if every peer was timed, as an absent one may be the fastest."""
-        shape, us, peers = workload.shape, self.time(workload), self.peers.time(workload)
-        timed = [time for time in peers.values() if time is not None]
-        return {
-            "batch": shape.batch,
-            "queries": shape.queries,
-            "keys": shape.keys,
-            "page": shape.page,
-            "hal µs": us,
-            **{f"{name} µs": time for name, time in peers.items()},
-            "speed-up": ratio(min(timed), us) if len(timed) == len(peers) else None,
-            "limit µs": self.limit.us(workload.nbytes, workload.flops),
-            "kernel": workload.explain(self.backend).kernel,
-        }
+        sizes = {name: getattr(workload.shape, name) for name in ("batch", "queries", "keys", "page")}
+        return sizes | self.against(workload, self.peers.time)

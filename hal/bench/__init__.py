@@ -22,6 +22,8 @@ class Workload(abc.ABC):
     """What one call must read and write."""
     flops: int = 0
     """Its operations in matrix products."""
+    fp8: bool = False
+    """Whether both operands of those are FP8."""
     example: ClassVar[str]
     """A shape, as `--shape` takes it."""
 

@@ -5,10 +5,24 @@ from typing import Any, Literal, NamedTuple
 import hal
 from hal.bench import Workload, timing
 from hal.bench.attention import ChunkedPrefill, Decode
+from hal.bench.indexer import IndexerScores, IndexerTopk
+from hal.bench.kimi import AttnRes, RecurrentKDA
+from hal.bench.mla import MLADecode, MLAPrefill, SparseMLA
 from hal.bench.topk import Topk
 from hal.errors import summarize
 
-WORKLOADS: dict[str, type[Workload]] = {"topk": Topk, "chunked_prefill": ChunkedPrefill, "decode": Decode}
+WORKLOADS: dict[str, type[Workload]] = {
+    "topk": Topk,
+    "chunked_prefill": ChunkedPrefill,
+    "decode": Decode,
+    "mla_prefill": MLAPrefill,
+    "mla_decode": MLADecode,
+    "sparse_mla": SparseMLA,
+    "indexer_scores": IndexerScores,
+    "indexer_topk": IndexerTopk,
+    "attn_res": AttnRes,
+    "recurrent_kda": RecurrentKDA,
+}
 
 
 class Measurement(NamedTuple):

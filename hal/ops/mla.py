@@ -58,7 +58,8 @@ class MLACall(NamedTuple):
         )
 
     def check_values(self) -> None:
-        sequences.check_values(len(self.out), self.cache, self.batch, decode=self.positions is None)
+        decode = self.positions is None
+        sequences.check_values(len(self.out), self.cache, self.batch, decode=decode, positions=self.positions)
 
     def is_empty(self) -> bool:
         no_positions = self.positions is not None and not self.positions.numel()

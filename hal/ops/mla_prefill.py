@@ -80,9 +80,11 @@ def projection(kv_b_proj: Any, q: torch.Tensor, cache: MLACache) -> Any:
     """A callable as a `Layer`. One that does not state its sizes, as `torch.nn.Linear` does, is tried on one row."""
     if isinstance(kv_b_proj, torch.Tensor | Layer) or not callable(kv_b_proj):
         return kv_b_proj
+    mla.check_queries("q", q, cache)
+    if type(kv_b_proj) is torch.nn.Linear:
+        check_tensor("kv_b_proj", kv_b_proj.weight, (q.dtype,), q.device)
     if hasattr(kv_b_proj, "out_features") and hasattr(kv_b_proj, "in_features"):
         return Layer(kv_b_proj, (kv_b_proj.out_features, kv_b_proj.in_features))
-    mla.check_queries("q", q, cache)
     try:
         with torch.no_grad():
             _, width = _first(kv_b_proj(q.new_zeros(1, cache.latent_size))).shape

@@ -51,8 +51,16 @@ def check_batch(q: torch.Tensor, cache: Cache, batch: Batch, *, decode: bool = F
             )
 
 
-def check_values(tokens: int, cache: Cache, batch: Batch, *, decode: bool = False, window: int | None = None) -> None:
-    """Validate the lengths and the table. This syncs."""
+def check_values(
+    tokens: int,
+    cache: Cache,
+    batch: Batch,
+    *,
+    decode: bool = False,
+    window: int | None = None,
+    positions: torch.Tensor | None = None,
+) -> None:
+    """Validate the lengths, and the pages that some query sees: an engine may have freed the others. This syncs."""
     cache.check_values()
     batch.check_values(tokens, cache.pages, cache.page_size)
     q_lens = batch.query_starts(tokens).diff()
@@ -61,14 +69,21 @@ def check_values(tokens: int, cache: Cache, batch: Batch, *, decode: bool = Fals
         reject("q_lens", q_lens, q_lens > each, f"at most T // B = {each} in a decode", "sequence")
     if batch.page_table is None or not batch.page_table.numel():
         return
-    # Only the pages that some query sees must be real: an engine may have freed those behind the window.
     table = batch.page_table[: len(batch)]
     if batch.table_rows is not None:
         table = batch.page_table[batch.table_rows.long().clamp(0, len(batch.page_table) - 1)]
-    ends = torch.where(q_lens > 0, batch.kv_lens.long(), 0)[:, None]
-    starts, ends = map((batch.shard or WHOLE).local_lengths, (ends - q_lens[:, None] - (window or INT32_MAX) + 1, ends))
-    first = torch.arange(table.shape[1], device=batch.device) * cache.page_size
-    seen = (first < ends) & (first + cache.page_size > starts) & (starts < ends)
+    seen = torch.zeros_like(table, dtype=torch.bool)
+    shard, lengths = batch.shard or WHOLE, batch.kv_lens.long()
+    if positions is None:
+        ends = lengths.masked_fill(q_lens == 0, 0)[:, None]
+        starts, ends = map(shard.local_lengths, (ends - q_lens[:, None] - (window or INT32_MAX) + 1, ends))
+        first = torch.arange(table.shape[1], device=batch.device) * cache.page_size
+        seen |= (first < ends) & (first + cache.page_size > starts) & (starts < ends)
+    else:
+        owners = torch.repeat_interleave(q_lens)[:, None].expand(-1, positions.shape[1])
+        keys = shard.to_local(positions[: len(owners)].long())
+        named = (keys >= 0) & (positions[: len(owners)] < lengths[owners])
+        seen[owners[named], keys[named] // cache.page_size] = True
     if (wrong := seen & ((table < 0) | (table >= cache.pages))).any():
         sequence, column = wrong.nonzero()[0].tolist()
         raise InvalidInput(

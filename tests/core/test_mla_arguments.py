@@ -34,7 +34,7 @@ def call(op):
     if op == "mla_prefill":
         return common | {"q": torch.ones(2, 3, 6), "kv_b_proj": torch.ones(30, 8)}
     common |= {"q_latent": torch.ones(2, 3, 8), "q_rope": torch.ones(2, 3, 4)}
-    return common | ({"positions": ints((0, 4), (2, -1))} if op == "sparse_mla" else {})
+    return common | ({"positions": ints((0, 4, 9), (2, -1, -1))} if op == "sparse_mla" else {})
 
 
 BAD_ANYWHERE = {
@@ -100,7 +100,6 @@ def test_bad_arguments(backend, op, name):
     assert (arguments["out"] == 7).all()
 
 
-@pytest.mark.xfail(strict=True, raises=RuntimeError, reason="a layer that states its sizes is not checked further")
 def test_a_linear_layer_in_another_dtype(backend):
     with pytest.raises(hal.InvalidInput, match="kv_b_proj must"):
         backend.mla_prefill(**call("mla_prefill") | {"kv_b_proj": torch.nn.Linear(8, 30).half()})
@@ -134,7 +133,6 @@ def test_a_rank_needs_only_the_pages_of_its_own_tokens(backend, op):
     assert not out[1].any()
 
 
-@pytest.mark.xfail(strict=True, raises=hal.InvalidInput, reason="checked() asks for all of a sequence's pages")
 def test_checked_allows_garbage_in_pages_that_no_position_names(backend):
     arguments = call("sparse_mla") | {"batch": batch(table=((-1, 1), (2, 3))), "positions": ints((4, 9), (2, -1))}
     with hal.checked():

@@ -10,6 +10,7 @@ import hal
 from hal_conformance.outcome import Status
 from hal_conformance.plan import Selection, plan
 from hal_cuda import platform
+from hal_cuda.warmup import needs_of
 
 
 @pytest.fixture
@@ -49,3 +50,28 @@ def conform():
         return {name for name, outcome in outcomes.items() if outcome.status is Status.PASSED}
 
     return conform
+
+
+@pytest.fixture
+def keys_of():
+    """The `Specialization`s that a Triton kernel would compile for a record of meta tensors."""
+
+    def keys_of(function, call, arch):
+        with platform.targeting(platform.GPUS[f"sm{arch}"]):
+            return {unit.key for unit, _ in needs_of(function.hal_kernel, call)}
+
+    return keys_of
+
+
+@pytest.fixture
+def assert_fits():
+    """Compiles them, and checks their shared memory."""
+
+    def assert_fits(keys, arch):
+        from triton.backends.compiler import GPUTarget
+
+        for key in keys:
+            shared_bytes = key.compile(GPUTarget("cuda", arch, 32)).metadata.shared
+            assert shared_bytes <= platform.GPUS[f"sm{arch}"].shared_bytes, key.describe()
+
+    return assert_fits

@@ -7,36 +7,38 @@ import torch
 
 import hal
 from hal.ops import attention
-from hal_cuda import platform
 from hal_cuda.attention import paged
 from hal_cuda.jit.launch import divisor
 
 pytest.importorskip("triton")
 
 FP8 = torch.float8_e4m3fn
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 DEFAULTS = dict.fromkeys(["scale", "window", "softcap", "alibi_slopes", "sinks", "out"])
 
 
-def kernels(arch, op, each, *, sequences=3, sizes=(128, 128), dtype=torch.bfloat16, cache=None, page=16, **options):
+@pytest.fixture
+def kernels(keys_of):
     """What a call would compile."""
-    q = torch.empty(sequences * each, 8, sizes[0] + 1, dtype=dtype)[..., 1:]
-    k, v = (torch.empty(4, page, 2, size, dtype=cache or dtype) for size in sizes)
-    batch = hal.Batch.from_lengths(torch.zeros(sequences, 4).int(), [3] * sequences, [each] * sequences)
-    call = {"prefill": attention.CHUNKED_PREFILL, "decode": attention.DECODE}[op].prepare(
-        q=q if options.pop("misaligned", False) else q.contiguous(),
-        cache=hal.KVCache(k, v, *[0.5, 0.5] * (cache == FP8)),
-        batch=batch,
-        **DEFAULTS | {"batch_invariant": False, "return_lse": False, "workspace_bytes": 1 << 29} | options,
-    )
-    found = []
-    paged.plan(call, platform.Gpu(arch, 132, SHARED_BYTES[arch]), found.append)
-    return found
+
+    def keys(arch, op, each, *, sequences=3, sizes=(128, 128), dtype=torch.bfloat16, cache=None, page=16, **options):
+        with torch.device("meta"):
+            q = torch.empty(sequences * each, 8, sizes[0] + 1, dtype=dtype)[..., 1:]
+            k, v = (torch.empty(4, page, 2, size, dtype=cache or dtype) for size in sizes)
+            table, shard = torch.empty(sequences, 4, dtype=torch.int32), options.pop("shard", None)
+        call = {"chunked_prefill": attention.CHUNKED_PREFILL, "decode": attention.DECODE}[op].prepare(
+            q=q if options.pop("misaligned", False) else q.new_empty(q.shape),
+            cache=hal.KVCache(k, v, *[0.5, 0.5] * (cache == FP8)),
+            batch=hal.Batch.from_lengths(table, [3] * sequences, [each] * sequences, shard=shard),
+            **DEFAULTS | {"batch_invariant": False, "return_lse": False, "workspace_bytes": 1 << 29} | options,
+        )
+        return keys_of(getattr(paged, op), call, arch)
+
+    return keys
 
 
 CALLS = {
     "plain": {},
-    "widest": {"sizes": (256, 256), "dtype": torch.float16, "softcap": 30.0},
+    "widest": {"sizes": (256, 256), "dtype": torch.float16, "softcap": 30.0, "shard": hal.Shard(1, 4)},
     "fp8": {"sizes": (192, 128), "cache": FP8},
     "fp32": {"sizes": (256, 80), "dtype": torch.float32},
     "misaligned": {"sizes": (16, 16), "misaligned": True},
@@ -44,20 +46,24 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_compiles_and_fits(arch, call):
-    from triton.backends.compiler import GPUTarget
-
-    for kernel in {*kernels(arch, "prefill", 100, **CALLS[call]), *kernels(arch, "decode", 8, **CALLS[call])}:
-        assert kernel.compile(GPUTarget("cuda", arch, 32)).metadata.shared <= SHARED_BYTES[arch], kernel.constants
+@pytest.mark.parametrize("arch", [80, 86, 90, 100])
+def test_compiles_and_fits(kernels, assert_fits, arch, call):
+    prefill, decode = (kernels(arch, op, each, **CALLS[call]) for op, each in [("chunked_prefill", 100), ("decode", 8)])
+    assert_fits(prefill | decode, arch)
 
 
-def test_sizes_and_most_options_compile_nothing_new():
-    usual = set(kernels(90, "prefill", 100))
-    options = {"window": 7, "sinks": torch.zeros(8), "return_lse": True, "batch_invariant": True, "scale": 0.3}
+def test_sizes_and_most_options_compile_nothing_new(kernels):
+    usual = kernels(90, "chunked_prefill", 100)
+    options = {
+        "window": 7,
+        "sinks": torch.zeros(8, device="meta"),
+        "return_lse": True,
+        "batch_invariant": True,
+        "scale": 0.3,
+    }
     for sequences, page in [(1, 1), (16, 48), (17, 16)]:
-        assert set(kernels(90, "prefill", 16, sequences=sequences, page=page, causal=False, **options)) == usual
-        assert set(kernels(90, "decode", 1, sequences=sequences, page=page, **options)) <= usual
+        assert kernels(90, "chunked_prefill", 16, sequences=sequences, page=page, causal=False, **options) == usual
+        assert kernels(90, "decode", 1, sequences=sequences, page=page, **options) <= usual
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 16, 48, 544, 2**31 - 1])
@@ -69,8 +75,8 @@ def test_division_by_multiplying_is_exact(value):
         assert n * magic >> 31 + bits == n // value
 
 
-def test_a_batch_invariant_decode_has_the_same_tiles_whatever_its_neighbours():
-    alone, beside_longer = (set(kernels(90, "decode", each, batch_invariant=True)) for each in (1, 8))
+def test_a_batch_invariant_decode_has_the_same_tiles_whatever_its_neighbours(kernels):
+    alone, beside_longer = (kernels(90, "decode", each, batch_invariant=True) for each in (1, 8))
     assert alone == beside_longer
 
 

@@ -55,7 +55,7 @@ def pages(tensor: torch.Tensor) -> Pages:
 
 
 class Owners(NamedTuple):
-    """The real batch of a sparse call. The problem's own has a sequence for each query, and the positions for a table."""
+    """The real batch of a sparse call. The problem's own has a sequence per query, and the positions for a table."""
 
     batch: Sequences
     wide: Int32  # whether the positions are int64
@@ -106,7 +106,6 @@ class Form:
     run: int = 128  # the most channels that are held as one block
     once: bool = False  # no other program wants the same keys, so L2 need not keep them
     by_columns: bool = False  # there are so few rows that the warps share out a block's keys
-    jp: int = 32
     settled: bool = False  # a block's products end before the next block's start, which spares registers
 
     @property

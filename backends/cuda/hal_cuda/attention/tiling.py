@@ -1,4 +1,4 @@
-"""Tile sizes: the fastest measured on an H100 with heads of 128, shrunk until they fit the heads and the GPU."""
+"""Tile sizes: the fastest measured on an H100 with the usual heads, shrunk until they fit the heads and the GPU."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -18,13 +18,10 @@ class Tiling(NamedTuple):
     run: int = 256  # this and the next three are as in `Form`
     once: bool = False
     by_columns: bool = False
-    jp: int = 32
     settled: bool = False
 
     def shape(self, form: Form) -> Form:
-        return dataclasses.replace(
-            form, run=self.run, once=self.once, jp=self.jp, by_columns=self.by_columns, settled=self.settled
-        )
+        return dataclasses.replace(form, run=self.run, once=self.once, by_columns=self.by_columns, settled=self.settled)
 
     def constants(self, form: Form) -> dict[str, Any]:
         return {"M": self.rows, "N": self.keys, "F": self.shape(form)}
@@ -39,7 +36,7 @@ def for_many_queries(form: Form, dtype: torch.dtype, gpu: platform.Gpu) -> Tilin
     if dtype == torch.float32 or not form.aligned:
         tiling = PLAIN._replace(rows=32)
     elif gpu.arch == 90 and is_narrow and not form.biased and not form.fp8:
-        # This leaves a thread 128 registers. They do for the plainest loop, if it reads one key and settles.
+        # This leaves a thread 128 registers. They do for the plainest loop, if it loads one key and settles.
         tiling = Tiling(256, 64, 16, 3, run=64, settled=True)
     else:
         tiling = Tiling(128, 64, 8, 3)
@@ -60,9 +57,13 @@ def for_latents(form: Form, dtype: torch.dtype, gpu: platform.Gpu, rows: int) ->
     if dtype == torch.float32 or not form.aligned:
         tiling, buffers = PLAIN._replace(keys=16, run=64), 1
     elif rows > 32 and gpu.arch == 90 and not form.fp8:
-        tiling, buffers = Tiling(64, 32, 8, 4, resident=1, run=128 if form.keys == "cached" else 64), 4
-    else:
+        tiling, buffers = Tiling(64, 32, 8, 4, resident=1, run=64), 4
+    elif form.fp8 and rows <= 16:  # conversions and lookups stall a program, so in these a second one fills in
+        tiling, buffers = Tiling(16, 32, 4, 3, run=128), 2
+    elif form.fp8 or form.keys == "picked":
         tiling, buffers = Tiling(16 if rows <= 16 else 32, 64, 4, 2, run=128 if form.fp8 else 64), 1
+    else:
+        tiling, buffers = Tiling(16 if rows <= 16 else 32, 64, 8, 3, resident=1, run=128, once=rows <= 16), 2
     tiling = tiling._replace(by_columns=True)
     return _fitted(tiling, form, dtype, gpu.shared_bytes // tiling.resident, buffers, with_values=False)
 

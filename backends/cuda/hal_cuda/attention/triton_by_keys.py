@@ -141,7 +141,7 @@ def _join_rows(
     M: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
-    """This program's pieces of a sequence. Each is one run of channels in `ROWS` rows, added `PARTS` parts at a time."""
+    """This program's pieces of a sequence. Each is a run of channels in `ROWS` rows, added `PARTS` at a time."""
     first, count, share, later_parts = cut
     lines = tl.arange(0, PARTS * ROWS)
     for piece in steps(tl.program_id(1), tl.cdiv(parts.rows, ROWS) * F.value_runs, tl.num_programs(1)):
@@ -169,16 +169,24 @@ def _join_rows(
 
 
 @triton.jit
-def join(p: tl.tuple, few: tl.tensor, parts: tl.tuple, M: tl.constexpr, F: tl.constexpr, OVERLAP: tl.constexpr) -> None:
-    """Finishes the sequence in one slot of `parts.cuts`. Also fills the padding."""
+def join(
+    p: tl.tuple,
+    few: tl.tensor,
+    parts: tl.tuple,
+    M: tl.constexpr,
+    LINES: tl.constexpr,
+    F: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Finishes the sequence in one slot of `parts.cuts`, `LINES` rows of parts at a time. Also fills the padding."""
     slot = tl.program_id(2)
     _, queries, _, _ = locate(p.batch, slot)  # `by_keys` has waited for whatever wrote this
     await_previous_kernel(OVERLAP)
     cut = [tl.load(parts.cuts + 4 * slot + field) for field in (0, 1, 2, 3)]
     has_record = (parts.by_sequence == 0) | ((queries > 0) & (queries <= few))
-    if has_record & (cut[3] >= 16):
-        _join_rows(p, parts, cut, 1, F.jp, M, F)
+    if has_record & (cut[3] >= LINES // 2):
+        _join_rows(p, parts, cut, 1, LINES, M, F)
     elif has_record & (cut[3] > 0):
-        _join_rows(p, parts, cut, 8, 4, M, F)
+        _join_rows(p, parts, cut, LINES // 4, 4, M, F)
     if p.batch.q_starts.kind != 0:
         fill_padding(p, F)

@@ -64,14 +64,16 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _queries(q: tl.tuple, tile: tl.tuple, SIZE: tl.constexpr, F: tl.constexpr) -> tl.tuple:
     tokens, heads, _, real = tile
-    return load(
-        q.pointer + tokens.to(tl.int64) * q.token + heads.to(tl.int64) * q.head, q.channel, real, SIZE, F, False
-    )
+    rows = q.pointer + tokens.to(tl.int64) * q.token + heads.to(tl.int64) * q.head
+    return load(rows, q.channel, real, SIZE, F, False)
 
 
 @triton.jit
 def _add_products(scores: tl.tensor, q: tl.tuple, k: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    """Triton gives all the keys of a product that feeds another to every warp, which few rows cannot keep busy."""
+    """Where a product feeds another, Triton has the warps share out its rows, unless there are more keys than rows.
+
+    With few rows most warps would then repeat the others' work. A multiply-add by 1 keeps the products apart.
+    """
     for index in tl.static_range(len(q)):
         if F.by_columns and scores.shape[0] >= scores.shape[1]:
             scores = tl.fma(dot(q[index], tl.trans(k[index])), 1.0, scores)
@@ -133,9 +135,8 @@ def attend(
             scores += slopes[:, None] * distances.to(tl.float32)
         if (block * N < tl.maximum(plain_low, low)) | (block * N > tl.minimum(plain_high, high) - N):
             if F.keys == "picked":
-                scores = tl.where(
-                    picked_keys(p, source, read_positions(p, source, block * N + columns)) >= 0, scores, NEVER
-                )
+                halves = read_positions(p, source, block * N + columns)  # anew, as keeping them would take registers
+                scores = tl.where(picked_keys(p, source, halves) >= 0, scores, NEVER)
             else:
                 first, stop = visible(p, positions, positions, UNBOUNDED)
                 first, stop = tl.maximum(first, low) - block * N, tl.minimum(stop, high) - block * N

@@ -52,15 +52,12 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
 
     device, sequences = problem.q.pointer.device, problem.batch.size
     gpu, form = platform.gpu(device), tiles.shape(form)
-    joined = dataclasses.replace(
-        form, run=128 if form.value_width % 128 == 0 else form.run, once=False, by_columns=False, settled=False
-    )
     lanes = problem.kv_heads * math.ceil(few * problem.group.value / tiles.rows)
     rows = min(few * problem.group.value, tiles.rows)
     floats = 2 * lanes * rows * form.part_width  # per share
-    most = min(
-        tiles.resident * gpu.multiprocessors // lanes, workspace_bytes // (4 * floats + 16) if may_cut else 2**16
-    )
+    most = tiles.resident * gpu.multiprocessors // lanes
+    if may_cut:
+        most = min(most, workspace_bytes // (4 * floats + 16))
     shares = _shares(max(1, most), sequences)
     if not may_cut or shares == 1:
         rows = floats = 0
@@ -73,10 +70,12 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
     arguments, overlap = [problem, Int32(few), allocate()], {"OVERLAP": gpu.arch >= 90}
     constants = {**tiles.constants(form), **overlap}
     split = launcher(Specialization.of(kernels.by_keys, arguments, constants, tiles.warps, tiles.stages), device)
-    constants = {"M": tiles.rows, "F": joined, **overlap}
-    finish = launcher(Specialization.of(kernels.join, arguments, constants), device)
-    pieces = max(1, rows * joined.value_runs)
-    pieces = min(pieces, max(4, JOIN_PROGRAMS * gpu.multiprocessors // (lanes * slots)))
+    joined = dataclasses.replace(form, run=128) if form.value_width % 128 == 0 else form
+    # With few registers a join fits beside the programs that it waits for, which hides its launch. Latents leave none.
+    lines, registers = (32, 0) if form.by_columns else (16, 64)
+    constants = {"M": tiles.rows, "LINES": lines, "F": joined, **overlap}
+    finish = launcher(Specialization.of(kernels.join, arguments, constants, registers=registers), device)
+    pieces = min(max(1, rows * joined.value_runs), max(4, JOIN_PROGRAMS * gpu.multiprocessors // (lanes * slots)))
 
     def step(problem: Problem) -> None:
         parts = allocate()

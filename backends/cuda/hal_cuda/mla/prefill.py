@@ -79,11 +79,9 @@ def _scratch(call: hal.MLAPrefillCall, blocks: int) -> Scratch:
 
 
 def _block_bytes(call: hal.MLAPrefillCall) -> int:
-    """A layer gets room for one more copy of its result."""
-    copies = 1 if isinstance(call.kv_b_proj, torch.Tensor) else 2
-    return (
-        BLOCK * (copies * call.kv_b_proj.shape[0] + call.cache.latent_size + call.cache.rope_size) * call.q.itemsize + 4
-    )
+    """A layer also gets room to work in fp32, and for one more copy of its result."""
+    each = call.q.itemsize if isinstance(call.kv_b_proj, torch.Tensor) else 2 * call.q.itemsize + 4
+    return BLOCK * each * (call.kv_b_proj.shape[0] + call.cache.latent_size + call.cache.rope_size) + 4
 
 
 def _gathering(call: hal.MLAPrefillCall) -> Callable[..., None]:

@@ -60,7 +60,7 @@ def _copy(
     RUN: tl.constexpr = runs[0].shape[1]
     for index in tl.static_range(len(runs)):
         values = runs[index] * scale if part.pointer.dtype.element_ty == tl.uint8 else runs[index]
-        pointers, there = spread(target + index * RUN, 1, RUN, SIZE % 8 == 0), index * RUN + tl.arange(0, RUN) < SIZE
+        pointers, there = spread(target + index * RUN, 1, RUN, SIZE % 8 == 0), tl.arange(0, RUN) + index * RUN < SIZE
         tl.store(pointers, narrow(values, target.dtype.element_ty), mask=there[None, :])
 
 

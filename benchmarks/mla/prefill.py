@@ -1,0 +1,11 @@
+"""The grid of prompt chunks, beside one matrix product and FlashAttention-3."""
+
+from collections.abc import Iterator
+
+from benchmarks.mla.run import Run
+from benchmarks.report import Table
+from hal.bench.mla import MLAPrefill
+
+
+def tables(run: Run) -> Iterator[Table]:
+    yield run.versus("`mla_prefill` against FlashAttention-3", MLAPrefill, MLAPrefill.grid(run.device), 0.45)
