@@ -45,8 +45,11 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("arch", [80, 86, 90, 100])
+# sm86 has the least shared memory and no FP8, and sm90 and sm100 have tiles and matrix units of their own.
+TARGETS = {80: ["plain", "misaligned"], 86: ["widest", "fp8", "fp32"], 90: ["plain", "fp8"], 100: ["plain"]}
+
+
+@pytest.mark.parametrize(("arch", "call"), [(arch, call) for arch, calls in TARGETS.items() for call in calls])
 def test_compiles_and_fits(kernels, assert_fits, arch, call):
     prefill, decode = (kernels(arch, op, each, **CALLS[call]) for op, each in [("chunked_prefill", 100), ("decode", 8)])
     assert_fits(prefill | decode, arch)
