@@ -16,8 +16,7 @@ from hal_cuda.attention.triton_results import fill_padding, finish, load_part, s
 from hal_cuda.attention.triton_sequences import locate
 from hal_cuda.attention.triton_tile import attend, finite, make_tile, no_sums
 from hal_cuda.jit.language import await_previous_kernel, steps
-
-SEARCH = tl.constexpr(128)  # sequences looked at in one step
+from hal_cuda.jit.shares import find_share, owner
 
 
 @triton.jit
@@ -29,40 +28,9 @@ def _cost(p: tl.tuple, count: tl.tensor, length: tl.tensor, few: tl.tensor, N: t
 
 
 @triton.jit
-def _work(p: tl.tuple, b: tl.tensor, few: tl.tensor, N: tl.constexpr) -> tl.tensor:
+def _work(p: tl.tuple, few: tl.tensor, b: tl.tensor, N: tl.constexpr) -> tl.tensor:
     _, count, length, _ = locate(p.batch, b)
     return _cost(p, count, length, few, N)
-
-
-@triton.jit
-def _boundary(share: tl.tensor, shares: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Where a share starts. Rounding does not add up, so an even batch is cut no more than it must be."""
-    return (total.to(tl.uint64) * tl.minimum(share, shares).to(tl.uint64) // shares.to(tl.uint64)).to(tl.int32)
-
-
-@triton.jit
-def _owner(block: tl.tensor, shares: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (((block + 1).to(tl.uint64) * shares.to(tl.uint64) - 1) // total.to(tl.uint64)).to(tl.int32)
-
-
-@triton.jit
-def _find_share(p: tl.tuple, few: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The shares in use and all their work; this share's range, its first sequence, and where that one starts."""
-    zero = tl.full((), 0, tl.int32)
-    ends = tl.cumsum(_work(p, tl.arange(0, SEARCH), few, N))
-    passed = tl.max(ends)
-    total = passed
-    for start in steps(SEARCH, p.batch.size, SEARCH):
-        total += tl.sum(_work(p, start + tl.arange(0, SEARCH), few, N))
-    shares = tl.minimum(tl.num_programs(2), tl.maximum(total, 1))
-    begin, end = _boundary(tl.program_id(2), shares, total), _boundary(tl.program_id(2) + 1, shares, total)
-
-    b, at, start = tl.sum((ends <= begin).to(tl.int32)), tl.max(tl.where(ends <= begin, ends, 0)), zero + SEARCH
-    while (passed <= begin) & (start < p.batch.size):
-        ends = passed + tl.cumsum(_work(p, start + tl.arange(0, SEARCH), few, N))
-        b, at = b + tl.sum((ends <= begin).to(tl.int32)), tl.max(tl.where(ends <= begin, ends, at))
-        passed, start = tl.max(ends), start + SEARCH
-    return shares, total, begin, end, b, at
 
 
 @triton.jit
@@ -98,7 +66,7 @@ def by_keys(
 ) -> None:
     """Takes the sequences with at most `few` queries. With no rows for parts, each stays whole, where it starts."""
     await_previous_kernel(OVERLAP)
-    shares, total, begin, end, b, at = _find_share(p, few, N)
+    shares, total, begin, end, b, at = find_share(_work, p, few, N, AXIS=2)
     share, may_cut = tl.program_id(2), parts.rows > 0
     zero = tl.zeros_like(b)
     cut = zero, zero, zero, zero
@@ -122,7 +90,7 @@ def by_keys(
             else:
                 finish(p, kv_head, tile, sums, 0, F)
             if goes_on & ~started:
-                cut = first, count, share, _owner(at + work - 1, shares, total) - share
+                cut = first, count, share, owner(at + work - 1, shares, total) - share
             if (parts.by_sequence != 0) & ~started:
                 _record(parts, b, cut)
         at += work

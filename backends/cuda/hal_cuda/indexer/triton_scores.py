@@ -11,8 +11,9 @@ import triton.language as tl
 from hal_cuda.attention.triton_sequences import keys_before, locate, query_start
 from hal_cuda.indexer.triton_tile import score_tile
 from hal_cuda.jit.language import await_previous_kernel, steps
+from hal_cuda.jit.shares import find_share
 
-SEARCH = tl.constexpr(128)  # sequences looked at in one step
+PADDING = tl.constexpr(128)  # rows that a program marks in one step
 LEAD = tl.constexpr(2)  # what it costs to start a tile, in blocks. It also gives a tile without keys an owner
 
 
@@ -43,30 +44,9 @@ def _survey(p: tl.tuple, w: tl.tuple, b: tl.tensor, F: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
-def _work(p: tl.tuple, w: tl.tuple, start: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    survey = _survey(p, w, start + tl.arange(0, SEARCH), F)
+def _work(p: tl.tuple, w: tl.tuple, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    survey = _survey(p, w, b, F)
     return survey[0] * survey[1]
-
-
-@triton.jit
-def _find_share(p: tl.tuple, w: tl.tuple, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's first sequence, and its range of blocks, counted from where that sequence starts."""
-    zero = tl.full((), 0, tl.int32)
-    ends = tl.cumsum(_work(p, w, zero, F))
-    passed = tl.max(ends)
-    total = passed
-    for start in steps(SEARCH, p.batch.size, SEARCH):
-        total += tl.sum(_work(p, w, start, F))
-    share, shares = tl.program_id(0).to(tl.uint64), tl.num_programs(0).to(tl.uint64)
-    begin = (total.to(tl.uint64) * share // shares).to(tl.int32)
-    end = (total.to(tl.uint64) * (share + 1) // shares).to(tl.int32)
-
-    b, at, start = tl.sum((ends <= begin).to(tl.int32)), tl.max(tl.where(ends <= begin, ends, 0)), zero + SEARCH
-    while (passed <= begin) & (start < p.batch.size):
-        ends = passed + tl.cumsum(_work(p, w, start, F))
-        b, at = b + tl.sum((ends <= begin).to(tl.int32)), tl.max(tl.where(ends <= begin, ends, at))
-        passed, start = tl.max(ends), start + SEARCH
-    return b, begin - at, end - at
 
 
 @triton.jit
@@ -79,7 +59,8 @@ def _write_ends(w: tl.tuple, rows: tl.tensor, ends: tl.tensor, mask: tl.tensor) 
 def score_shares(p: tl.tuple, w: tl.tuple, F: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     """`F` is a `form.Form`."""
     await_previous_kernel(OVERLAP)
-    b, begin, end = _find_share(p, w, F)
+    _, _, begin, end, b, at = find_share(_work, p, w, F, AXIS=0)
+    begin, end = begin - at, end - at  # from where sequence b starts
     while (begin < end) & (b < p.batch.size):
         tiles, length, first, stop, shift, home = _survey(p, w, b, F)
         while begin < tl.minimum(end, tiles * length):
@@ -105,6 +86,6 @@ def score_shares(p: tl.tuple, w: tl.tuple, F: tl.constexpr, OVERLAP: tl.constexp
 
     if w.ends != 0:
         padding = tl.maximum(query_start(p.batch, p.batch.size), w.first_row)
-        for row in steps(padding + tl.program_id(0) * SEARCH, w.stop_row, tl.num_programs(0) * SEARCH):
-            rows = row + tl.arange(0, SEARCH)
+        for row in steps(padding + tl.program_id(0) * PADDING, w.stop_row, tl.num_programs(0) * PADDING):
+            rows = row + tl.arange(0, PADDING)
             _write_ends(w, rows, tl.zeros_like(rows), rows < w.stop_row)

@@ -1,1 +1,1 @@
-"""What the Triton kernels share: `launch` on the host, and `language`, which imports Triton, on the device."""
+"""What the Triton kernels share: `launch` on the host, and on the device `language` and `shares`."""

@@ -72,6 +72,15 @@ def spread(rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, ALIGNED: tl.
 
 
 @triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Any float as fp32."""
+    if x.dtype == tl.bfloat16:  # by hand, as the interpreter's conversion gets subnormals wrong
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        return x.to(tl.float32)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """fp32 to `dtype`, rounded to the nearest even."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate

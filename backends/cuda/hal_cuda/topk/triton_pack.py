@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from hal_cuda.jit.language import await_previous_kernel, divide, read_index
-from hal_cuda.topk.triton_radix import widen
+from hal_cuda.jit.language import await_previous_kernel, divide, read_index, widen
 
 
 @triton.jit

@@ -17,6 +17,8 @@ Loops are `while`, because the interpreter cannot take `range` of a run-time val
 import triton
 import triton.language as tl
 
+from hal_cuda.jit.language import widen
+
 SAMPLES = tl.constexpr(2048)
 RUN = tl.constexpr(16)  # a thread's share of a tile: two masks of a run fill an int32
 
@@ -25,14 +27,6 @@ RUN = tl.constexpr(16)  # a thread's share of a tile: two masks of a run fill an
 def _zero_key(dtype: tl.dtype) -> int:
     """The key of 0.0, which is the bit pattern of inf: -inf has key 0, and inf twice this."""
     return int((1 << dtype.primitive_bitwidth - 1) - (1 << dtype.fp_mantissa_width))
-
-
-@triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
-    if x.dtype == tl.bfloat16:  # by hand, as the interpreter's conversion gets subnormals wrong
-        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:  # noqa: RET505 (Triton compiles what follows a return)
-        return x.to(tl.float32)
 
 
 @triton.jit
