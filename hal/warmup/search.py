@@ -11,8 +11,8 @@ import random
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-SCATTERED = 32
-UNUSUAL = 0.1  # the chance that a scattered call varies a choice. With much more, none would be aligned
+SCATTERED = 40
+LAYOUT = "layout of "
 SIZES = ("sequences", "tokens", "context", "heads")
 
 Value = TypeVar("Value")
@@ -55,7 +55,13 @@ def explore(keys_of: Callable[[Choices], Collection[Hashable]], seen: set[Hashab
 
 def _seeds() -> Iterator[Choices]:
     rng = random.Random(0)
+
+    def aligned(name: str, ways: int) -> int:
+        """One odd tensor among many makes a call general, so chance alone would hardly give another kind."""
+        return 0 if name.startswith(LAYOUT) else rng.randrange(ways)
+
     yield Choices({})
-    yield Choices({}, lambda name, ways: ways - 1)
     for _ in range(SCATTERED):
-        yield Choices({}, lambda name, ways: rng.randrange(ways) if name in SIZES or rng.random() < UNUSUAL else 0)
+        yield Choices({}, aligned)
+    for _ in range(SCATTERED // 2):
+        yield Choices({}, lambda name, ways: rng.randrange(ways))

@@ -16,7 +16,7 @@ from hal.model.layers import MLA, Attention, Indexer
 from hal.model.spec import ModelSpec
 from hal.ops.arguments import FP8, INDICES, Scale
 from hal.shard import WHOLE, Shard
-from hal.warmup.search import Choices
+from hal.warmup.search import LAYOUT, Choices
 
 LAYOUTS = ("aligned", "offset", "strided")
 POOLS = (64, 1 << 20)  # the pages of a cache or the slots of a state: the second has offsets past 2^31
@@ -57,7 +57,7 @@ class Sketch:
         return value if value is not None and self.choose(f"has {name}", (True, False)) else None
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return _meta(shape, dtype or self.spec.dtype, self.choose(name, LAYOUTS))
+        return _meta(shape, dtype or self.spec.dtype, self.choose(LAYOUT + name, LAYOUTS))
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         """What models keep either in their own dtype or in fp32."""
@@ -65,10 +65,10 @@ class Sketch:
         return self.tensor(name, *shape, dtype=self.choose(f"dtype of {name}", dtypes))
 
     def indices(self, name: str, *shape: int) -> torch.Tensor:
-        return _meta(shape, self.choose(f"dtype of {name}", INDICES), self.choose(name, LAYOUTS[:2]))
+        return _meta(shape, self.choose(f"dtype of {name}", INDICES), self.choose(LAYOUT + name, LAYOUTS[:2]))
 
     def out(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor | None:
-        layout = self.choose("out", (None, *LAYOUTS[1:]))
+        layout = self.choose(LAYOUT + "out", (None, *LAYOUTS[1:]))
         return None if layout is None else _meta(shape, dtype or self.spec.dtype, layout)
 
     def attention_outputs(self, tokens: int, heads: int, size: int) -> dict[str, Any]:
@@ -162,7 +162,7 @@ class Sketch:
         return self.choose("pages", POOLS), self.spec.page_size or usual_size
 
     def _stored(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return _meta(shape, dtype, self.choose(name, LAYOUTS[:2]))
+        return _meta(shape, dtype, self.choose(LAYOUT + name, LAYOUTS[:2]))
 
     def _scale(self, other_shapes: Sequence[tuple[int, ...]]) -> Scale:
         shape = self.choose("scale of the cache", [None, (1,), *other_shapes])

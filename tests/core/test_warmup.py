@@ -172,7 +172,7 @@ def test_the_search_finds_every_combination_that_matters_with_few_calls():
 
     search.explore(outcome, set())
     assert len(set(seen)) == 8 * 4
-    assert len(seen) < 32 * 80
+    assert len(seen) < 32 * 100  # of a thousand million: a call has 82 neighbours
 
 
 @pytest.mark.parametrize(

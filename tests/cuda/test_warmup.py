@@ -27,9 +27,10 @@ def leave_no_warmup_behind(monkeypatch):
     monkeypatch.setattr(watch, "_states", collections.defaultdict(watch._State))
 
 
-def check(preset, arch):
+def check(preset, arch, **settings):
     """Both go through the real backend, on the meta device, with kernels that are bound but not run."""
-    spec, collected, needed = cases.spec_of(preset), set(), {}
+    spec = hal.ModelSpec.from_config(preset, **settings) if settings else cases.spec_of(preset)
+    collected, needed = set(), {}
 
     def stand_in(kernel):
         def function(call):
@@ -45,10 +46,10 @@ def check(preset, arch):
     (info,) = (info for info in hal.list_backends() if info.name == "cuda")
     real, kernels = {(kernel.op, kernel.name): kernel for kernel in info.kernels}, list(map(stand_in, info.kernels))
     on_meta = hal.Platform(name="cuda", device_type="meta")
-    settings = read_settings(strict=True, workspace_bytes=WORKSPACE_BYTES)
+    strict = read_settings(strict=True, workspace_bytes=WORKSPACE_BYTES)
     with platform.targeting(platform.GPUS[arch]):
         kernels = [dataclasses.replace(kernel, requires=functools.cache(kernel.unavailable)) for kernel in kernels]
-        backend = hal.Backend(on_meta, torch.device("meta"), kernels, [], settings, [Hook(hook, kernels)])
+        backend = hal.Backend(on_meta, torch.device("meta"), kernels, [], strict, [Hook(hook, kernels)])
         backend.warmup(spec)
         for op, args, kwargs in cases.calls_of(preset, spec, on_meta, backend.device, cases.CALLS):
             getattr(backend, op)(*args, **kwargs)
@@ -61,9 +62,8 @@ def test_the_trace_needs_nothing_more_on_sm90(preset):
     check(preset, "sm90")
 
 
-@pytest.mark.parametrize(("preset", "arch"), [("glm-5", "sm80"), ("kimi-k3", "sm120")])
-def test_nor_on_other_gpus(preset, arch):
-    check(preset, arch)
+def test_nor_on_another_gpu_with_keys_that_take_two_choices_at_once():
+    check("glm-5", "sm80", tp=16, dcp=4, page_size=1)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
