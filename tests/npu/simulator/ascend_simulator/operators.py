@@ -62,7 +62,8 @@ class _Kernel:
         try:
             results = self._call_vendor(keys, args, kwargs)
         finally:
-            _thread.in_vendor, launched = False, runtime.drain()
+            _thread.in_vendor = False
+            launched = runtime.drain()
         if not launched:
             return results
 
