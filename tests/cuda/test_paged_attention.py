@@ -1,6 +1,4 @@
-"""The Triton attention kernels without a GPU: they conform, compile, fit, and compile no more often than they must."""
-
-import re
+"""The Triton attention kernels without a GPU: they compile, fit, and compile no more often than they must."""
 
 import pytest
 import torch
@@ -81,10 +79,3 @@ def test_division_by_multiplying_is_exact(value):
 def test_a_batch_invariant_decode_has_the_same_tiles_whatever_its_neighbours(kernels):
     alone, beside_longer = (kernels(90, "decode", each, batch_invariant=True) for each in (1, 8))
     assert alone == beside_longer
-
-
-def test_conforms_when_interpreted(fresh_python):
-    command = "-m hal conformance --backend cuda --kernel triton"
-    report = fresh_python(*command.split(), TRITON_INTERPRET="1", COLUMNS="120")
-    for op in ("chunked_prefill", "decode", "write_kv", "merge_attention"):
-        assert re.search(rf"{op} +triton +interpreted +[1-9]", report)

@@ -1,0 +1,49 @@
+"""The Triton kernels pass the suite's small cases in Triton's interpreter, for which this file runs as a script."""
+
+import sys
+
+import pytest
+
+import hal
+from hal_conformance.outcome import Status
+from hal_conformance.plan import CASES, Selection, plan
+
+pytest.importorskip("triton")
+
+# All cases of attention would take a quarter of an hour, so these take one in so many.
+STRIDES = {"chunked_prefill": 5, "decode": 5, "mla_prefill": 7, "mla_decode": 7, "sparse_mla": 7}
+STRIDES |= {"indexer_scores": 2, "indexer_topk": 2, "attn_res": 2, "recurrent_kda": 2}
+
+
+@pytest.mark.parametrize("op", [op for op in CASES if op not in ("topk", "warmup")])
+def test_conforms(fresh_python, op):
+    assert int(fresh_python(__file__, op, TRITON_INTERPRET="1")) >= 3
+
+
+def patch_once_per_module():
+    """The interpreter patches the language anew for every call of a device function, which is most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    interpreter._patch_lang = once
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)
+
+
+def passes(op):
+    jobs = plan(hal.default_registry(), Selection("cuda", op, "triton"))[:: STRIDES.get(op, 1)]
+    outcomes = {job.case.name: job.judge() for job in jobs}
+    failed = [f"{name}: {outcome.reason}" for name, outcome in outcomes.items() if outcome.status is Status.FAILED]
+    assert not failed, "\n".join(failed)
+    return sum(outcome.status is Status.PASSED for outcome in outcomes.values())
+
+
+if __name__ == "__main__":
+    patch_once_per_module()
+    print(passes(sys.argv[1]))
