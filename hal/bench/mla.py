@@ -135,7 +135,7 @@ class MLADecode(Latent):
         "accelerator": [
             Shape(heads, *sizes)
             for heads in (16, 128)
-            for sizes in [(1, 32768), (16, 8192), (128, 4096), (64, 8192, 2)]
+            for sizes in [(1, 32768, 1), (16, 8192, 1), (128, 4096, 1), (64, 8192, 2)]
         ],
         "cpu": [Shape(16, 1, 2048), Shape(128, 4, 128, 2)],
     }

@@ -34,7 +34,7 @@ def open_source(p: tl.tuple, home: tl.tensor, low: tl.tensor, high: tl.tensor, F
     """What the lookups need for the keys `[low, high)` of one sequence."""
     if F.keys == "picked":
         _, _, length, owner = locate(p.owners.batch, sequence_of(p.owners.batch, home))
-        source = home, low, high, owner, length
+        source: tl.tuple = home, low, high, owner, length
     else:
         source = home, low, high
     return source
@@ -65,7 +65,8 @@ def look_ahead(
     keys = block * N + tl.arange(0, N)
     if F.keys == "picked":
         picked = picked_keys(p, source, cursor[2] if len(cursor) > 0 else read_positions(p, source, keys))
-        result = pages_of(p.owners.batch, source[3], picked, picked >= 0), picked, read_positions(p, source, keys + N)
+        pages = pages_of(p.owners.batch, source[3], picked, picked >= 0)
+        result: tl.tuple = pages, picked, read_positions(p, source, keys + N)
     elif F.keys == "cached":
         result = (pages_of(p.batch, home, keys, (keys >= low) & (keys < high)),)
     else:
@@ -108,7 +109,7 @@ def load(
 ) -> tl.tuple:
     """The rows, in runs of channels. Whatever is masked reads as 0, so a NaN in an unused cell never meets a weight."""
     RUN: tl.constexpr = min(F.run, padded(SIZE))
-    runs = ()
+    runs: tl.tuple = ()
     for first in tl.static_range(0, SIZE, RUN):
         there = mask[:, None] if first + RUN <= SIZE else mask[:, None] & (tl.arange(0, RUN) < SIZE - first)[None, :]
         pointers = spread(rows + (first if F.aligned else first * stride), stride, RUN, F.aligned)
@@ -141,7 +142,7 @@ def read(
     `cells` are pages, places in them, and how much further each key lies. Whatever is the same for all is a scalar.
     """
     stored = load(_rows(part, kv_head, cells, F.aligned), part.channel, wanted, SIZE, F, F.once)
-    runs = ()
+    runs: tl.tuple = ()
     for index in tl.static_range(len(stored)):
         if len(tile_scales) > 0:
             scales = _rows(tile_scales, kv_head, cells, False) + index * F.run // TILE * tile_scales.channel

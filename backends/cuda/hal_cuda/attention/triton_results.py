@@ -83,7 +83,8 @@ def load_part(
     scratch: tl.tensor, rows: tl.tensor, mask: tl.tensor, channel: tl.tensor, RUNS: tl.constexpr, F: tl.constexpr
 ) -> tl.tuple:
     """The sums for that many runs from `channel` on. Outside `mask`, those of no keys."""
-    cells, totals = _part(scratch, rows, F), ()
+    cells = _part(scratch, rows, F)
+    totals: tl.tuple = ()
     for index in tl.static_range(RUNS):
         totals += (tl.load(spread(cells + channel + index * F.value_run, 1, F.value_run, True), mask[:, None], 0.0),)
     return totals, tl.load(cells + F.value_width, mask, NEVER), tl.load(cells + F.value_width + 1, mask, 0.0)

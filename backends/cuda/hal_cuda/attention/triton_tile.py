@@ -39,7 +39,7 @@ def make_tile(p: tl.tuple, sequence: tl.tuple, rows: tl.tensor, kv_head: tl.tens
 
 @triton.jit
 def no_sums(M: tl.constexpr, F: tl.constexpr) -> tl.tuple:
-    totals = ()
+    totals: tl.tuple = ()
     for _ in tl.static_range(tl.constexpr(F.value_runs)):
         totals += (tl.zeros([M, tl.constexpr(F.value_run)], tl.float32),)
     return totals, tl.full((M,), NEVER, tl.float32), tl.zeros((M,), tl.float32)
@@ -151,7 +151,7 @@ def attend(
 
 @triton.jit
 def _add_values(totals: tl.tuple, shrink: tl.tensor, weights: tl.tensor, v: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for index in tl.static_range(len(v)):
         total = dot(weights, v[index], totals[index] * shrink)
         result += (settle(total) if F.settled else total,)

@@ -15,7 +15,6 @@ from hal_cuda import platform
 from hal_cuda.attention import tiling, ways
 from hal_cuda.attention.paged import MAX_HEAD_SIZE
 from hal_cuda.attention.problem import (
-    Absent,
     Form,
     Pages,
     Problem,
@@ -26,7 +25,7 @@ from hal_cuda.attention.problem import (
     rows,
     scale,
 )
-from hal_cuda.attention.sequences import UNBOUNDED, Sequences, describe_sequences, matrix
+from hal_cuda.attention.sequences import UNBOUNDED, Absent, Sequences, describe_sequences, matrix
 from hal_cuda.jit.launch import Int32, Specialization, divisor, is_aligned, launcher, vector
 from hal_cuda.mla.absorbed import OPTIONS, declines_sizes
 
@@ -120,9 +119,9 @@ def _by_weight(call: hal.MLAPrefillCall) -> Expansion:
 
     weight, size = _weight(call), call.cache.latent_size
     aligned = is_aligned(weight.pointer) and weight.rows % 8 == size % 8 == 0
-    columns, depth, warps = (128, 64, 4) if aligned and call.q.dtype != torch.float32 else (32, 16, 4)
+    columns, depth = (128, 64) if aligned and call.q.dtype != torch.float32 else (32, 16)
     constants = {"N": columns, "K": depth, "SIZE": size, "ALIGNED": aligned}
-    key = Specialization.of(expand, [_scratch(call, 0), weight, call.q], constants, warps, stages=3)
+    key = Specialization.of(expand, [_scratch(call, 0), weight, call.q], constants, stages=3)
     launch, runs = launcher(key, call.device), math.ceil(weight.rows / columns)
 
     def run(call: hal.MLAPrefillCall, scratch: Scratch) -> torch.Tensor:
@@ -134,10 +133,11 @@ def _by_weight(call: hal.MLAPrefillCall) -> Expansion:
     return run
 
 
-def _halves(call: hal.MLAPrefillCall, expanded: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _halves(call: hal.MLAPrefillCall, expanded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Its keys and its values, as one page."""
     _, heads, value_size = call.out.shape
-    return expanded.view(1, len(expanded), heads, -1).split([expanded.shape[1] // heads - value_size, value_size], -1)
+    by_head = expanded.view(1, len(expanded), heads, -1)
+    return by_head[..., :-value_size], by_head[..., -value_size:]
 
 
 def _describe(call: hal.MLAPrefillCall, batch: Sequences, scratch: Scratch, expanded: torch.Tensor) -> Problem:
