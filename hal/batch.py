@@ -57,6 +57,8 @@ class Batch:
         *,
         table_rows: torch.Tensor | Sequence[int] | None = None,
         shard: Shard | None = None,
+        max_q_len: int | None = None,
+        max_kv_len: int | None = None,
         device: torch.device | str | None = None,
     ) -> "Batch":
         """From lengths on the host. Without a table, the sequences lie end to end in a cache on `device`."""
@@ -79,6 +81,8 @@ class Batch:
             if page_table is None
             else None,
             shard=shard,
+            max_q_len=max_q_len,
+            max_kv_len=max_kv_len,
             host_kv_lens=keys,
             host_q_lens=queries,
         )

@@ -59,10 +59,11 @@ class ContextParallel:
         lengths: torch.Tensor | None = None,
         starts: torch.Tensor | None = None,
         next_n: int = 1,
+        stable: bool = True,
         order: Order = "any",
         max_len: int | None = None,
+        kernel: str | None = None,
         out: torch.Tensor | None = None,
-        **options: Any,
     ) -> torch.Tensor:
         """The global positions of each row's k best scores, from this rank's `[R, C]`: int32 `[R, k]`.
 
@@ -79,7 +80,9 @@ class ContextParallel:
             max_len = self.shard.local_lengths(integer("max_len", max_len, 0, math.inf))
 
         def propose(out: torch.Tensor) -> None:
-            indices = self.backend.topk(scores, k, ends=ends, starts=starts, max_len=max_len, **options)
+            indices = self.backend.topk(
+                scores, k, ends=ends, starts=starts, stable=stable, max_len=max_len, kernel=kernel
+            )
             self.backend.pack_topk(scores, indices, self.shard, starts=starts, out=out)
 
         return self._select(propose, scores, k, order, out)
@@ -92,9 +95,10 @@ class ContextParallel:
         batch: Batch,
         k: int,
         *,
+        stable: bool = True,
         order: Order = "any",
+        kernel: str | None = None,
         out: torch.Tensor | None = None,
-        **options: Any,
     ) -> torch.Tensor:
         """The global positions that `sparse_mla` takes: int32 `[T, k]`."""
         _check_queries(q, (FP8, *FLOATS))
@@ -102,7 +106,9 @@ class ContextParallel:
         self._check_batch(batch)
         if batch.max_kv_len is None or batch.max_kv_len > EXACT_POSITIONS:
             check_packable("batch (its table, or max_kv_len)", batch.reach(cache), self._last)
-        propose = functools.partial(self.backend.indexer_topk, q, weights, cache, batch, k, **options)
+        propose = functools.partial(
+            self.backend.indexer_topk, q, weights, cache, batch, k, stable=stable, kernel=kernel
+        )
         return self._select(lambda out: propose(return_candidates=True, out=out), q, k, order, out)
 
     def chunked_prefill(self, q: torch.Tensor, cache: KVCache, batch: Batch, **options: Any) -> Any:

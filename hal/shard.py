@@ -1,6 +1,7 @@
 """Context parallelism: which of a sequence's tokens lie on which rank."""
 
 import dataclasses
+import numbers
 from typing import Any, TypeVar
 
 import torch
@@ -60,7 +61,7 @@ WHOLE = Shard(0, 1)
 def _check(name: str, values: object) -> None:
     if isinstance(values, torch.Tensor):
         check_tensor(name, values, INDICES, None)
-    elif isinstance(values, bool) or not hasattr(values, "__index__"):
+    elif isinstance(values, bool) or not isinstance(values, numbers.Integral):
         raise InvalidInput(f"{name} must be an int or a tensor of ints, got {type(values).__name__}")
 
 

@@ -16,11 +16,13 @@ STORED = (*FLOATS, FP8)
 class Cache:
     """Its parts have the axes `[pages, page_size]`, or `[tokens]` if it is not paged, and then their own."""
 
-    _OWN_AXES: ClassVar[tuple[str, ...]]  # those of its first part
+    _PARTS: ClassVar[tuple[str, ...]]  # its fields, without any that a subclass adds
+    _OWN_AXES: ClassVar[tuple[str, ...]]  # those of the first
 
     @property
     def _first(self) -> torch.Tensor:
-        raise NotImplementedError
+        first: torch.Tensor = getattr(self, self._PARTS[0])
+        return first
 
     @property
     def device(self) -> torch.device:
@@ -57,12 +59,13 @@ class Cache:
 
     def signature(self) -> tuple[object, ...]:
         """All that validation and the choice of a kernel may depend on."""
-        return tuple(map(describe, vars(self).values()))
+        return tuple(describe(getattr(self, name)) for name in self._PARTS)
 
     def _with_pages(self, part: torch.Tensor) -> torch.Tensor:
         return part if self.is_paged else part[:, None]
 
-    def _check_first(self, name: str) -> None:
+    def _check_first(self) -> None:
+        name = self._PARTS[0]
         check_tensor(name, self._first, STORED, None)
         if self._first.ndim - len(self._OWN_AXES) not in (1, 2) or 0 in self._first.shape[1:]:
             own = ", ".join(self._OWN_AXES)

@@ -19,10 +19,11 @@ class IndexerCache(Cache):
     keys: torch.Tensor
     scales: torch.Tensor | None = None
 
+    _PARTS = ("keys", "scales")
     _OWN_AXES = ("D",)
 
     def __post_init__(self) -> None:
-        self._check_first("keys")
+        self._check_first()
         self._check_given_for_fp8("scales", self.scales)
         if self.scales is not None:
             check_tensor("scales", self.scales, (torch.float32,), self.device)
@@ -39,10 +40,6 @@ class IndexerCache(Cache):
         page_size = integer("the packed cache's page size", packed.shape[1], 1)
         keys, scales = packed.view(torch.uint8).flatten(1).split([page_size * head_size, page_size * 4], 1)
         return cls(keys.unflatten(1, (page_size, head_size)).view(FP8), reinterpret(scales, torch.float32))
-
-    @property
-    def _first(self) -> torch.Tensor:
-        return self.keys
 
     @property
     def head_size(self) -> int:

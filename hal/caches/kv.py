@@ -20,10 +20,11 @@ class KVCache(Cache):
     k_scale: Scale | None = None
     v_scale: Scale | None = None
 
+    _PARTS = ("k", "v", "k_scale", "v_scale")
     _OWN_AXES = ("kv_heads", "Dk")
 
     def __post_init__(self) -> None:
-        self._check_first("k")
+        self._check_first()
         check_tensor("v", self.v, (self.k.dtype,), self.k.device)
         check_shape("v", self.v, *self.k.shape[:-1], "Dv")
         integer("the head size of v", self.v.shape[-1], 1)
@@ -31,10 +32,6 @@ class KVCache(Cache):
             self._check_given_for_fp8(name, scale)
             if scale is not None:
                 check_scale(name, scale, self.device, per_head=self.kv_heads, positive=True)
-
-    @property
-    def _first(self) -> torch.Tensor:
-        return self.k
 
     @property
     def kv_heads(self) -> int:

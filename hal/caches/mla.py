@@ -25,10 +25,11 @@ class MLACache(Cache):
     rope: torch.Tensor
     scales: Scale | None = None
 
+    _PARTS = ("latent", "rope", "scales")
     _OWN_AXES = ("Dc",)
 
     def __post_init__(self) -> None:
-        self._check_first("latent")
+        self._check_first()
         self._check_given_for_fp8("scales", self.scales)
         tokens = self.latent.shape[:-1]
         if (tile_scales := self.tile_scales) is not None:
@@ -62,10 +63,6 @@ class MLACache(Cache):
             )
         latent, rope = (packed.view(FP8) if packed.itemsize == 1 else packed).split(sizes, -1)
         return cls(latent, rope, scales)
-
-    @property
-    def _first(self) -> torch.Tensor:
-        return self.latent
 
     @property
     def latent_size(self) -> int:

@@ -22,7 +22,9 @@ class Layer:
 
     def __call__(self, latents: torch.Tensor) -> torch.Tensor:
         """From `[n, Dc]` to `[n, H * (Dn + Dv)]`, both in the queries' dtype."""
-        return _first(self.function(latents)).to(latents.dtype)
+        product = _first(self.function(latents))
+        check_shape("the result of kv_b_proj", product, len(latents), self.shape[0])
+        return product.to(latents.dtype)
 
     def signature(self) -> tuple[int, int]:
         """The same for each of a model's layers."""
@@ -81,7 +83,7 @@ def projection(kv_b_proj: Any, q: torch.Tensor, cache: MLACache) -> Any:
     if isinstance(kv_b_proj, torch.Tensor | Layer) or not callable(kv_b_proj):
         return kv_b_proj
     mla.check_queries("q", q, cache)
-    if type(kv_b_proj) is torch.nn.Linear:
+    if isinstance(kv_b_proj, torch.nn.Linear) and type(kv_b_proj).forward is torch.nn.Linear.forward:
         check_tensor("kv_b_proj", kv_b_proj.weight, (q.dtype,), q.device)
     if hasattr(kv_b_proj, "out_features") and hasattr(kv_b_proj, "in_features"):
         return Layer(kv_b_proj, (kv_b_proj.out_features, kv_b_proj.in_features))

@@ -1,5 +1,6 @@
 """A bad call of latent attention names its argument and writes nothing, whether or not a good one came before."""
 
+import dataclasses
 import math
 
 import pytest
@@ -166,3 +167,21 @@ def test_the_reference_cannot_promise_batch_invariance_with_a_layer(backend):
     with pytest.raises(hal.Unsupported, match="cannot be batch-invariant with a layer"):
         backend.mla_prefill(**arguments)
     assert (arguments["out"] == 7).all()
+
+
+def test_a_layer_that_misstates_its_width(backend):
+    layer = torch.nn.Linear(8, 15)
+    layer.out_features = 30  # as that of all ranks
+    arguments = call("mla_prefill") | {"kv_b_proj": layer}
+    with pytest.raises(hal.InvalidInput, match=r"result of kv_b_proj must have shape \[\d+, 30\]"):
+        backend.mla_prefill(**arguments)
+    assert (arguments["out"] == 7).all()
+
+
+def test_a_subclass_of_a_cache_may_hold_anything(backend):
+    @dataclasses.dataclass(frozen=True, eq=False)
+    class Annotated(hal.MLACache):
+        notes: dict = dataclasses.field(default_factory=dict)
+
+    arguments = call("mla_decode") | {"cache": Annotated(cache().latent, cache().rope)}
+    assert (backend.mla_decode(**arguments) == 1).all()

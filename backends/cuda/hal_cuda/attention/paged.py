@@ -72,13 +72,7 @@ def _specialize(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
     if some_few:
         tiles = tiling.for_few_queries(form, call.q.dtype, gpu, few * group)
         steps.append(ways.by_keys(problem, form, tiles, few, call.workspace_bytes, not call.batch_invariant))
-
-    def run(call: hal.AttentionCall) -> None:
-        problem = _describe(call)
-        for step in steps:
-            step(problem)
-
-    return run
+    return ways.in_turn(steps, _describe)
 
 
 def _declines(call: hal.AttentionCall) -> Iterator[str]:

@@ -55,6 +55,7 @@ class Sequences(NamedTuple):
     reach: Int32  # of the table, or of a cache without one
     page_size: Divisor
     shard: Deal | Absent
+    most_keys: Int32 = Int32(UNBOUNDED)  # where a sequence is cut off, if the kernel has planned for no more
 
 
 def describe_sequences(

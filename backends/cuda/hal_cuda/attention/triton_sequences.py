@@ -105,7 +105,7 @@ def locate(batch: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tens
     first, stop = _read_start(batch, b), _read_start(batch, b + 1)
     length, home = read_index(batch.kv_lens, b, real, batch.reach), read_index(batch.homes, b, real, b)
     first, stop = _within(first, batch.tokens), _within(stop, batch.tokens)
-    room = tl.where(batch.table.address != 0, batch.reach, batch.reach - home)
+    room = tl.minimum(tl.where(batch.table.address != 0, batch.reach, batch.reach - home), batch.most_keys)
     length = _within(length, position_of(batch.shard, room)).to(tl.int32)
     return first, tl.maximum(stop - first, 0), tl.where(real & (home >= 0) & (home < batch.home_count), length, 0), home
 

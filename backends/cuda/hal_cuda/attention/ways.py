@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,10 +12,20 @@ from hal_cuda.attention.problem import Form, Problem
 from hal_cuda.attention.tiling import Tiling
 from hal_cuda.jit.launch import Int32, Specialization, launcher
 
+Call = TypeVar("Call")
 Step = Callable[[Problem], None]
 
 BAND = 8  # cache heads whose tiles run side by side
 JOIN_PROGRAMS = 16  # per multiprocessor, at most
+
+
+def in_turn(steps: Sequence[Step], describe: Callable[[Call], Problem]) -> Callable[[Call], None]:
+    def run(call: Call) -> None:
+        problem = describe(call)
+        for step in steps:
+            step(problem)
+
+    return run
 
 
 def query_grid(problem: Problem, tiles: Tiling) -> tuple[tuple[int, int, int], Int32]:

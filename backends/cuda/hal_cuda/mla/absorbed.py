@@ -70,8 +70,11 @@ def _specialize(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
     each, heads = max(problem.batch.each, 1), problem.group.value
     # With `batch_invariant`, the tiles must not follow the longest run of queries in the batch.
     tiles = tiling.for_latents(form, call.out.dtype, gpu, heads if call.batch_invariant else each * heads)
-    step = ways.by_keys(problem, form, tiles, each, call.workspace_bytes, not call.batch_invariant)
-    return lambda call: step(_describe(call))
+    steps = [ways.by_keys(problem, form, tiles, each, call.workspace_bytes, not call.batch_invariant)]
+    if call.positions is None and call.batch.q_starts is not None and call.batch.host_q_lens is None:
+        # Nobody has checked that no sequence has more than T // B queries, and those must not go unwritten.
+        steps.append(ways.by_queries(problem, form, tiling.for_latents(form, call.out.dtype, gpu, 1), each))
+    return ways.in_turn(steps, _describe)
 
 
 def declines_sizes(call: hal.MLACall | hal.MLAPrefillCall) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """`triton`: `mla_prefill` for any GPU from sm80 on, in as many rounds as the workspace makes necessary.
 
-The host does not know the lengths, so it plans for B sequences of `max_kv_len`, or of what the table reaches.
+Without the host's lengths, and in a graph, there are rounds for B sequences of `max_kv_len` or of the table's reach.
 `triton_prefill` has the device code.
 """
 
@@ -63,8 +63,9 @@ Expansion = Callable[[hal.MLAPrefillCall, Scratch], torch.Tensor]
 def _cache(call: hal.MLAPrefillCall) -> Cache:
     cache = call.cache
     latent, rope, tile_scales = cache.paged()
+    batch = describe_sequences(call.batch, cache, call.q.shape[0])
     return Cache(
-        batch=describe_sequences(call.batch, cache, call.q.shape[0]),
+        batch=batch._replace(most_keys=Int32(min(call.batch.most_keys(cache), UNBOUNDED))),
         latent=pages(latent),
         rope=pages(rope) if cache.rope_size else (),
         tile_scales=() if tile_scales is None else pages(tile_scales),
@@ -174,6 +175,13 @@ def _form(call: hal.MLAPrefillCall) -> Form:
     )
 
 
+def _blocks_needed(call: hal.MLAPrefillCall, most: int) -> int:
+    lengths, shard = call.batch.host_kv_lens, call.batch.shard
+    if lengths is None or (not platform.interpreting() and torch.cuda.is_current_stream_capturing()):
+        return most
+    return min(most, max(1, sum(math.ceil((shard.local_lengths(n) if shard else n) / BLOCK) for n in lengths)))
+
+
 def _declines(call: hal.MLAPrefillCall) -> Iterator[str]:
     yield from declines_sizes(call)
     form = _form(call)
@@ -215,7 +223,7 @@ def mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None
     def run(call: hal.MLAPrefillCall) -> None:
         cache, scratch = _cache(call), _scratch(call, blocks)
         parts = call.q.new_empty(max(floats, 1), dtype=torch.float32)
-        for first in range(0, total, blocks):
+        for first in range(0, _blocks_needed(call, total), blocks):
             gather((blocks, BLOCK // GATHERED_ROWS, 1), cache, scratch, first, int(is_layer))
             attend(grid, _describe(call, cache.batch, scratch, expand(call, scratch)), band, parts, first, blocks)
 
