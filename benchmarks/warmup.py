@@ -11,6 +11,7 @@ import concurrent.futures
 import json
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,7 +38,11 @@ def _row(backend: str, preset: str, tp: int) -> Row:
         tempfile.TemporaryDirectory() as cache_dir,
         concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh,
     ):
-        cold, warm = [fresh.submit(_warm_up, backend, spec, cache_dir).result() for _ in range(2)]
+        reports = []
+        for state in ("empty", "full"):
+            reports.append(fresh.submit(_warm_up, backend, spec, cache_dir).result())
+            print(f"({preset}, {state} cache: {reports[-1]})", file=sys.stderr, flush=True)
+    cold, warm = reports
     return {
         "preset": preset,
         "kernels": len(cold.compiled),

@@ -17,11 +17,11 @@ from hal_conformance.warmup.arena import Arena
 FP8, FP32 = torch.float8_e4m3fn, torch.float32
 AWKWARD = (1, 2, 15, 16, 17, 65)  # where a compiler that looks at values finds a 1, or a multiple of 16
 
-# These keep a step quick, and still let each size reach its limit while the others are small.
-MOST_TOKENS = 4096
+# These keep a step quick, and still let the batch and the context reach their limits.
+MOST_TOKENS = 1024  # of a step with prompts
 MOST_PAIRS = 1 << 25  # of a query and a key that the table has room for
 MOST_ROOM = 1 << 20  # for keys, in all the table's rows
-MOST_KEYS = 1 << 14  # that the sequences really have, beside their queries
+MOST_KEYS = 1 << 12  # that the sequences really have, beside their queries
 STATE_SLOTS = 32
 
 
@@ -83,7 +83,8 @@ class _Step:
     def _batch(self) -> hal.Batch:
         rng, indices, sequences = self.rng, self.arena.indices, len(self.q_lens)
         most = min(self.spec.max_context, MOST_PAIRS // self.tokens, MOST_ROOM // sequences)
-        self.context = max(*self.q_lens, min(most, self._size(math.ceil(most / self.page_size)) * self.page_size))
+        column = self.page_size * self.spec.dcp  # the tokens that a column of the table stands for
+        self.context = max(*self.q_lens, min(most, self._size(math.ceil(most / column)) * column))
         kv_lens = [min(self.context, n + rng.randrange(MOST_KEYS // sequences + 1)) for n in self.q_lens]
         width = math.ceil(self._local(self.context) / self.page_size)
         table = indices((torch.arange(sequences * width) % self.pages).view(sequences, width))

@@ -96,4 +96,6 @@ def serve() -> None:
 
 
 def _work(unit: bytes, disk: Store) -> float:
-    return _timed_build(pickle.loads(unit), disk)
+    own = pickle.loads(unit)
+    with disk.turn(f"{own.name}({own.details})"):  # another model's workers may want the same
+        return _timed_build(own, disk)

@@ -58,7 +58,7 @@ class Store(NamedTuple):
 
     @contextlib.contextmanager
     def turn(self, job: str) -> Iterator[None]:
-        """Ranks that start together would each compile the same on all cores. This lets one do it for the others."""
+        """Of the processes that come with the same job, as ranks do, this lets one do it while the others wait."""
         import filelock
 
         lock = filelock.FileLock(self.folder / FORMAT / _file_name("lock", job.encode()), timeout=TURN_SECONDS)

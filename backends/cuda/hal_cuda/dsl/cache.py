@@ -69,7 +69,9 @@ class CuteUnit(NamedTuple):
 
 @functools.cache
 def _versions() -> tuple[str, ...]:
-    return platform.machine(), *map(importlib.metadata.version, COMPILERS)
+    import cutlass  # which has a build for each major version of CUDA, and takes the one that fits the driver
+
+    return platform.machine(), str(cutlass.CUDA_VERSION), *map(importlib.metadata.version, COMPILERS)
 
 
 @functools.cache
