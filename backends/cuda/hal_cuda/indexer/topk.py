@@ -22,6 +22,7 @@ Run: TypeAlias = Callable[[hal.IndexerTopkCall], None]
 
 SELECTORS: list[hal.Kernel] = [vars(function)["hal_kernel"] for function in (cooperative, persistent, per_row)]
 SCORE_BYTES = 4
+KEPT_COPIES = 16  # of the best k between pieces: their scores, their columns and what moves them
 WHOLE = hal.Shard(0, 1)
 
 
@@ -67,7 +68,7 @@ def _in_pieces(call: hal.IndexerTopkCall, width: int) -> Run:
     """A piece is put behind the best k so far, which are in order. So a stable top-k of both breaks ties rightly."""
     score, k, shard = scorer(call), call.k, call.batch.shard or WHOLE
     room = _whole_blocks(k)
-    piece = max(room, call.workspace_bytes // SCORE_BYTES // KEYS * KEYS - room)
+    piece = max(room, call.workspace_bytes // SCORE_BYTES // KEYS * KEYS - KEPT_COPIES * room)
 
     def allocate(call: hal.IndexerTopkCall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         picks = call.weights.new_empty(1, k, dtype=torch.int32)
