@@ -33,7 +33,8 @@ def _warm_up(name: str, spec: hal.ModelSpec, cache_dir: str) -> hal.WarmupReport
 
 
 def _row(backend: str, preset: str, tp: int) -> Row:
-    spec, spawn = hal.ModelSpec.from_config(preset, tp=tp), multiprocessing.get_context("spawn")
+    spec, spawn = hal.ModelSpec.from_config(preset, tp=tp), multiprocessing.get_context("forkserver")
+    spawn.set_forkserver_preload(["torch"])
     with (
         tempfile.TemporaryDirectory() as cache_dir,
         concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh,

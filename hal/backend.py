@@ -29,13 +29,14 @@ from hal.ops import (
     mla_prefill,
     recurrent_kda,
     topk,
-    writes,
+    write_kv,
+    write_latent,
 )
 from hal.ops.arguments import Scale
 from hal.ops.catalogue import OPERATIONS
 from hal.ops.merge_attention import Parts
 from hal.ops.topk import Order
-from hal.ops.writes import ScaleFormat
+from hal.ops.write_latent import ScaleFormat
 from hal.settings import Settings
 from hal.shard import Shard
 from hal.warmup import watch
@@ -348,7 +349,7 @@ class Backend:
         self, cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor, *, kernel: str | None = None
     ) -> None:
         """Store the first `len(slots)` rows of `k` and `v` at `page * page_size + offset`. -1 skips a row."""
-        self._dispatcher.call(writes.KV, kernel, cache=cache, k=k, v=v, slots=slots)
+        self._dispatcher.call(write_kv.OPERATION, kernel, cache=cache, k=k, v=v, slots=slots)
 
     def write_mla(
         self,
@@ -362,7 +363,7 @@ class Backend:
     ) -> None:
         """As `write_kv`, for `[T, Dc]` and `[T, Dr]`. New FP8 scales are powers of two, or with "fp32" not rounded."""
         self._dispatcher.call(
-            writes.MLA, kernel, cache=cache, latent=latent, rope=rope, slots=slots, scale_format=scale_format
+            write_latent.MLA, kernel, cache=cache, latent=latent, rope=rope, slots=slots, scale_format=scale_format
         )
 
     def write_indexer(
@@ -375,7 +376,9 @@ class Backend:
         kernel: str | None = None,
     ) -> None:
         """As `write_mla`, for the indexer's keys `[T, D]`."""
-        self._dispatcher.call(writes.INDEXER, kernel, cache=cache, keys=keys, slots=slots, scale_format=scale_format)
+        self._dispatcher.call(
+            write_latent.INDEXER, kernel, cache=cache, keys=keys, slots=slots, scale_format=scale_format
+        )
 
     def attn_res(
         self,

@@ -24,7 +24,8 @@ from hal.ops.mla import MLACall
 from hal.ops.mla_prefill import MLAPrefillCall
 from hal.ops.recurrent_kda import RecurrentKDACall
 from hal.ops.topk import TopkCall
-from hal.ops.writes import WriteIndexerCall, WriteKVCall, WriteMLACall
+from hal.ops.write_kv import WriteKVCall
+from hal.ops.write_latent import WriteIndexerCall, WriteMLACall
 from hal.warmup.records import Prepared, WarmupCall
 
 hookspec = pluggy.HookspecMarker("hal")

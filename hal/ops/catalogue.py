@@ -10,7 +10,8 @@ from hal.ops import (
     mla_prefill,
     recurrent_kda,
     topk,
-    writes,
+    write_kv,
+    write_latent,
 )
 
 OPERATIONS = {
@@ -25,9 +26,9 @@ OPERATIONS = {
     "sparse_mla": mla.SPARSE,
     "indexer_scores": indexer.SCORES,
     "indexer_topk": indexer.TOPK,
-    "write_kv": writes.KV,
-    "write_mla": writes.MLA,
-    "write_indexer": writes.INDEXER,
+    "write_kv": write_kv.OPERATION,
+    "write_mla": write_latent.MLA,
+    "write_indexer": write_latent.INDEXER,
     "attn_res": attn_res.OPERATION,
     "recurrent_kda": recurrent_kda.OPERATION,
 }

@@ -33,6 +33,8 @@ class WarmupCall(NamedTuple):
     """Takes a function from a kernel and a call's record to its compile keys. Returns all that the model can reach."""
     progress: Callable[[int, int], None]
     """Takes how many compilations are done, and of how many."""
+    fingerprint: Callable[[], str] = str
+    """Names all but the hardware that `reachable` depends on, so that its result can be kept. Empty if nothing can."""
 
 
 class Prepared(NamedTuple):

@@ -21,6 +21,7 @@ from hal.ops.arguments import check_instance, integer
 from hal.ops.catalogue import OPERATIONS
 from hal.settings import Settings
 from hal.warmup import search, spaces, watch
+from hal.warmup.fingerprint import fingerprint
 from hal.warmup.records import Key, Prepared, WarmupCall, WarmupReport
 from hal.warmup.sketch import Sketch
 
@@ -55,13 +56,15 @@ class Warmer:
         start, name = time.perf_counter(), self.platform.name
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         jobs = _cores() if jobs is None else integer("jobs", jobs, 1)
+        named = functools.partial(self._fingerprint, spec, device)
         prepared: list[Prepared] = []
         with watch.warming(name, None if device is None else functools.partial(self._examples, spec)):
             for hook in self.hooks:
                 reachable = functools.partial(self._reachable, spec, device, hook.kernels)
                 with _progress_bar(f"Compiling for {spec.model_type}", progress) as advance:
                     settings = folder, jobs, self.settings.workspace_bytes
-                    prepared += hook.function(WarmupCall(name, spec, device, arch, *settings, reachable, advance)) or ()
+                    call = WarmupCall(name, spec, device, arch, *settings, reachable, advance, named)
+                    prepared += hook.function(call) or ()
         compiled, loaded = (tuple(item for item in prepared if item.compiled == new) for new in (True, False))
         return WarmupReport(name, arch or str(device), spec.model_type, compiled, loaded, time.perf_counter() - start)
 
@@ -90,6 +93,10 @@ class Warmer:
                 kernels = [_standing_on(device, kernel) for kernel in self._eligible(op)]
                 search.explore(functools.partial(outcome, op, space, kernels), seen)
         return list(numbers)
+
+    def _fingerprint(self, spec: ModelSpec, device: torch.device | None) -> str:
+        kernels = [kernel for op in OPERATIONS for kernel in self._eligible(op)]
+        return fingerprint(kernels, device or torch.device("meta"), spec, self.settings.workspace_bytes)
 
     def _eligible(self, op: str) -> list[Kernel]:
         kernels = [kernel for kernel in self.kernels if kernel.op == op]

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import sys
 
 import pytest
 import torch
@@ -80,3 +81,26 @@ def test_a_warmup_allocates_nothing_and_frozen_covers_both_compilers():
             patch.setattr(units, "_loaded", {})  # whatever other tests have compiled
             with pytest.raises(hal.CompileAfterWarmup, match=rf"topk kernel {kernel} .* scores.dtype is .*float16"):
                 backend.topk(scores, 5, kernel=kernel)
+
+
+def test_a_search_is_stored_for_its_model_gpu_and_settings_alone(tmp_path, monkeypatch):
+    module, searches = sys.modules[needs_of.__module__], []
+    monkeypatch.setattr(module, "_build", lambda *_: iter(()))
+    monkeypatch.setattr(module, "needs_of", lambda *call: searches.append(1) or needs_of(*call))
+
+    def warm_up(arch="sm90", **settings):
+        searches.clear()
+        spec = hal.ModelSpec.from_config("llama-3-8b", max_batch=4, max_tokens=64, **settings)
+        report = hal.Registry().precompile(spec, arch=arch, cache_dir=tmp_path, progress=False)
+        return bool(searches), report.loaded
+
+    (searched, first), (searched_again, second) = warm_up(), warm_up()
+    assert (searched, searched_again) == (True, False)
+    assert first == second != ()
+    assert warm_up("sm80")[0] and warm_up(dtype="fp16")[0]
+    monkeypatch.setenv("HAL_KERNELS", "decode=torch")
+    assert warm_up()[0]
+    monkeypatch.delenv("HAL_KERNELS")
+    for stored in tmp_path.rglob("*.pickle"):
+        stored.write_bytes(b"damaged")
+    assert warm_up() == (True, first)

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import importlib.util
 import os
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -69,9 +70,15 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+@functools.cache
+def _is_installed(module: str) -> bool:
+    """A warmup asks thousands of times, and each search of the path goes to the disk."""
+    return importlib.util.find_spec(module) is not None
+
+
 def needs_packages(extra: str, *modules: str) -> Iterator[str]:
     """A reason if any of `modules` is not installed. Imports none of them."""
-    absent = [module for module in modules if importlib.util.find_spec(module) is None]
+    absent = [name for name in modules if not (sys.modules[name] if name in sys.modules else _is_installed(name))]
     if absent:
         yield f"needs {', '.join(absent)}: install the `{extra}` extra of kernel-hal"
 

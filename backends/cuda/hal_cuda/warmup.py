@@ -1,7 +1,9 @@
 """The `warmup` hook. A kernel compiles only while it is bound, so binding it to a call shows what the call needs."""
 
 import contextlib
+import pickle
 from collections.abc import Iterator, Sequence
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from hal_cuda.compiling.store import Store
 from hal_cuda.compiling.units import Need, Unit
 from hal_cuda.jit.cache import TritonUnit
 
+NEEDS = "needs.pickle"
+
 
 @hal.hookimpl
 def warmup(call: hal.WarmupCall) -> list[hal.Prepared]:
@@ -21,7 +25,7 @@ def warmup(call: hal.WarmupCall) -> list[hal.Prepared]:
         device = torch.device("cuda", torch.cuda.current_device())
     gpu = _named(str(call.arch)) if device is None else platform.gpu(device)
     with platform.targeting(gpu):
-        needs = [(unit, where and device) for unit, where in call.reachable(needs_of)]
+        needs = [(unit, where and device) for unit, where in _reachable(call, gpu, disk)]
     absent = [unit for unit, where in needs if device is None or not units.is_loaded(unit, where)]
     seconds = dict(_build(absent, disk, gpu.arch, call))
     if device is not None:
@@ -34,6 +38,20 @@ def needs_of(kernel: hal.Kernel, record: Any) -> list[Need]:
     """What running `record` would compile."""
     with units.collecting() as needs:
         kernel.bind(record)
+    return needs
+
+
+def _reachable(call: hal.WarmupCall, gpu: platform.Gpu, disk: Store) -> list[Need]:
+    """The search takes longer than loading all that it finds, so its result is stored too."""
+    if platform.interpreting() or not (fingerprint := call.fingerprint()):
+        return call.reachable(needs_of)
+    entry = "-".join(map(str, [fingerprint, *gpu, *(found.version for found in distributions(name="triton"))]))
+    if stored := disk.find(entry, NEEDS):
+        needs: list[Need] = pickle.loads(stored.read_bytes())
+        return needs
+    needs = call.reachable(needs_of)
+    if not disk.obstacle():
+        disk.add(entry, NEEDS, units.pickled(needs))
     return needs
 
 

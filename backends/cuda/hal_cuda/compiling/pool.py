@@ -6,18 +6,15 @@ context. Nor can `multiprocessing` spawn them: that runs the caller's script aga
 
 import concurrent.futures
 import contextlib
-import io
 import logging
 import multiprocessing
 import os
 import pickle
-import pkgutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
 
 from hal_cuda.compiling import units
 from hal_cuda.compiling.store import Store
@@ -46,20 +43,11 @@ def _timed_build(unit: Unit, disk: Store) -> float:
     return time.perf_counter() - start
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """A function of Triton's travels by name, like a plain one."""
-        if type(value).__name__ == "JITFunction":
-            return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
-        return NotImplemented
-
-
 def _in_workers(missing: Sequence[Unit], disk: Store, workers: int, arch: int) -> Iterator[tuple[int, float]]:
     pickles = {}
     for index, unit in enumerate(missing):
         with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-            _Pickler(buffer := io.BytesIO()).dump(unit)
-            pickles[index] = buffer.getvalue()
+            pickles[index] = units.pickled(unit)
     variables = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     variables["CUTE_DSL_ARCH"] = f"sm_{arch}{'a' if arch >= 90 else ''}"
     command, pipe = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"], subprocess.PIPE

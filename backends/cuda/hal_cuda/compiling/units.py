@@ -2,9 +2,12 @@
 
 import contextlib
 import contextvars
+import io
+import pickle
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -68,6 +71,20 @@ def collecting() -> Iterator[list[Need]]:
         yield needs
     finally:
         _needs.reset(token)
+
+
+def pickled(units: object) -> bytes:
+    """Of a unit, or of anything that holds some."""
+    _Pickler(buffer := io.BytesIO()).dump(units)
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A function of Triton's travels by name, like a plain one."""
+        if type(value).__name__ == "JITFunction":
+            return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
+        return NotImplemented
 
 
 def _not_compiled(*arguments: object) -> NoReturn:

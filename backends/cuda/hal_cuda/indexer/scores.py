@@ -13,12 +13,12 @@ OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_q")
 MAX_HEAD_SIZE = 256
 
 
-def specialization(call: Call, gpu: platform.Gpu) -> Specialization:
+def specialization(call: Call, gpu: platform.Gpu, plan: form.Plan | None = None) -> Specialization:
     from triton.language import constexpr
 
     from hal_cuda.indexer.triton_scores import score_shares
 
-    plan = form.plan(call, gpu)
+    plan = plan or form.plan(call, gpu)
     arguments = describe(call), window(call.weights)  # any fp32 matrix has the type of the scores
     fields = form.Form._make(map(constexpr, plan.form))  # Triton takes no plain int for a shape
     constants = {"F": fields, "OVERLAP": gpu.arch >= 90}
@@ -28,9 +28,9 @@ def specialization(call: Call, gpu: platform.Gpu) -> Specialization:
 def scorer(call: Call) -> Callable[[Inputs, Window], None]:
     """What writes a window of the scores, for all calls like this one."""
     gpu = platform.gpu(call.device)
-    return functools.partial(
-        launcher(specialization(call, gpu), call.device), (form.plan(call, gpu).resident * gpu.multiprocessors, 1, 1)
-    )
+    plan = form.plan(call, gpu)
+    launch = launcher(specialization(call, gpu, plan), call.device)
+    return functools.partial(launch, (plan.resident * gpu.multiprocessors, 1, 1))
 
 
 def _declines(call: Call) -> Iterator[str]:

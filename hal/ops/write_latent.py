@@ -1,49 +1,16 @@
-"""The records of the three cache writes, and their validation. `hal.hookspecs` has the contracts."""
+"""The records of `write_mla` and `write_indexer`, and their validation. `hal.hookspecs` has the contracts."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-from hal.caches import Cache, IndexerCache, KVCache, MLACache
+from hal.caches import IndexerCache, MLACache
 from hal.errors import InvalidInput
 from hal.ops import operation, those_set
-from hal.ops.arguments import FLOATS, INDICES, check_instance, check_shape, check_tensor, check_writable, reject
+from hal.ops.arguments import check_instance, check_writable
+from hal.ops.slots import check_rows, check_slots, unpaged
 
 ScaleFormat: TypeAlias = Literal["ue8m0", "fp32"]
-
-
-class WriteKVCall(NamedTuple):
-    """A validated call. Read its fields by name, as later versions add more."""
-
-    cache: KVCache
-    k: torch.Tensor  # [at least N, kv_heads, Dk], in the cache's dtype unless that is FP8
-    v: torch.Tensor  # [at least N, kv_heads, Dv], in k's dtype
-    slots: torch.Tensor  # [N]: int32 or int64
-    workspace_bytes: int
-
-    @property
-    def op(self) -> str:
-        return "write_kv"
-
-    @property
-    def device(self) -> torch.device:
-        return self.cache.device
-
-    @property
-    def result(self) -> None:
-        return None
-
-    def options(self) -> dict[str, str]:
-        return those_set(unpaged=_unpaged(self.cache), fp8=self.cache.is_fp8 and "an FP8 cache")
-
-    def check_values(self) -> None:
-        _check_values(self.cache, self.slots)
-
-    def is_empty(self) -> bool:
-        return not (len(self.slots) and self.cache.pages)
-
-    def fill_empty(self) -> None:
-        """There is nothing to write."""
 
 
 class WriteMLACall(NamedTuple):
@@ -70,10 +37,10 @@ class WriteMLACall(NamedTuple):
 
     def options(self) -> dict[str, str]:
         fp32_scales = _fp32_scales(self.cache.tile_scales, self.scale_format)
-        return those_set(unpaged=_unpaged(self.cache), **self.cache.options(), fp32_scales=fp32_scales)
+        return those_set(unpaged=unpaged(self.cache), **self.cache.options(), fp32_scales=fp32_scales)
 
     def check_values(self) -> None:
-        _check_values(self.cache, self.slots)
+        check_slots(self.cache, self.slots)
 
     def is_empty(self) -> bool:
         return not (len(self.slots) and self.cache.pages)
@@ -105,12 +72,10 @@ class WriteIndexerCall(NamedTuple):
 
     def options(self) -> dict[str, str]:
         fp32_scales = _fp32_scales(self.cache.scales, self.scale_format)
-        return those_set(
-            unpaged=_unpaged(self.cache), fp8=self.cache.is_fp8 and "an FP8 cache", fp32_scales=fp32_scales
-        )
+        return those_set(unpaged=unpaged(self.cache), fp8=self.cache.is_fp8 and "an FP8 cache", fp32_scales=fp32_scales)
 
     def check_values(self) -> None:
-        _check_values(self.cache, self.slots)
+        check_slots(self.cache, self.slots)
 
     def is_empty(self) -> bool:
         return not (len(self.slots) and self.cache.pages)
@@ -119,35 +84,8 @@ class WriteIndexerCall(NamedTuple):
         """There is nothing to write."""
 
 
-def _unpaged(cache: Cache) -> str | bool:
-    return not cache.is_paged and "keys that are not paged"
-
-
 def _fp32_scales(scales: torch.Tensor | None, scale_format: ScaleFormat) -> str | bool:
     return scales is not None and scale_format == "fp32" and "scale_format='fp32'"
-
-
-def _check_values(cache: Cache, slots: torch.Tensor) -> None:
-    cache.check_values()
-    size = cache.pages * cache.page_size
-    reject("slots", slots, slots.long() >= size, f"below {size}, the cache's size")
-    ordered, order = slots.sort(stable=True)
-    repeats = torch.zeros_like(order, dtype=torch.bool).scatter_(0, order[1:], ordered.diff() == 0)
-    reject("slots", slots, repeats & (slots >= 0), "different from the slots before it")
-
-
-def _check_rows(cache: Cache, slots: torch.Tensor, **new: torch.Tensor) -> None:
-    """Each of `new` is named like the part of the cache that it goes to."""
-    check_tensor("slots", slots, INDICES, cache.device)
-    check_shape("slots", slots, "N")
-    dtypes = FLOATS if cache.is_fp8 else (cache.dtype,)
-    for name, rows in new.items():
-        check_tensor(name, rows, dtypes, cache.device)
-        dtypes, target = (rows.dtype,), getattr(cache, name)
-        check_shape(name, rows, "tokens", *target.shape[1 + cache.is_paged :])
-        if len(rows) < len(slots):
-            raise InvalidInput(f"{name} must have a row for each of {len(slots)} slots, got {len(rows)}")
-        check_writable(f"cache.{name}", target)
 
 
 def _check_scales(scales: torch.Tensor | None, scale_format: ScaleFormat) -> None:
@@ -157,25 +95,19 @@ def _check_scales(scales: torch.Tensor | None, scale_format: ScaleFormat) -> Non
         check_writable("cache.scales", scales)
 
 
-def _validate_kv(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
-    check_instance("cache", cache, KVCache)
-    _check_rows(cache, slots, k=k, v=v)
-
-
 def _validate_mla(
     cache: MLACache, latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor, scale_format: ScaleFormat
 ) -> None:
     check_instance("cache", cache, MLACache)
-    _check_rows(cache, slots, latent=latent, rope=rope)
+    check_rows(cache, slots, latent=latent, rope=rope)
     _check_scales(cache.tile_scales, scale_format)
 
 
 def _validate_indexer(cache: IndexerCache, keys: torch.Tensor, slots: torch.Tensor, scale_format: ScaleFormat) -> None:
     check_instance("cache", cache, IndexerCache)
-    _check_rows(cache, slots, keys=keys)
+    check_rows(cache, slots, keys=keys)
     _check_scales(cache.scales, scale_format)
 
 
-KV = operation("write_kv", ("unpaged", "fp8"), _validate_kv, WriteKVCall)
 MLA = operation("write_mla", ("unpaged", "fp8", "fp8_tiles", "fp32_scales"), _validate_mla, WriteMLACall)
 INDEXER = operation("write_indexer", ("unpaged", "fp8", "fp32_scales"), _validate_indexer, WriteIndexerCall)

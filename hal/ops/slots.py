@@ -1,0 +1,35 @@
+"""What the cache writes have in common: new rows, and a slot for each."""
+
+import torch
+
+from hal.caches import Cache
+from hal.errors import InvalidInput
+from hal.ops.arguments import FLOATS, INDICES, check_shape, check_tensor, check_writable, reject
+
+
+def unpaged(cache: Cache) -> str | bool:
+    return not cache.is_paged and "keys that are not paged"
+
+
+def check_slots(cache: Cache, slots: torch.Tensor) -> None:
+    """This syncs."""
+    cache.check_values()
+    size = cache.pages * cache.page_size
+    reject("slots", slots, slots.long() >= size, f"below {size}, the cache's size")
+    ordered, order = slots.sort(stable=True)
+    repeats = torch.zeros_like(order, dtype=torch.bool).scatter_(0, order[1:], ordered.diff() == 0)
+    reject("slots", slots, repeats & (slots >= 0), "different from the slots before it")
+
+
+def check_rows(cache: Cache, slots: torch.Tensor, **new: torch.Tensor) -> None:
+    """Each of `new` is named like the part of the cache that it goes to."""
+    check_tensor("slots", slots, INDICES, cache.device)
+    check_shape("slots", slots, "N")
+    dtypes = FLOATS if cache.is_fp8 else (cache.dtype,)
+    for name, rows in new.items():
+        check_tensor(name, rows, dtypes, cache.device)
+        dtypes, target = (rows.dtype,), getattr(cache, name)
+        check_shape(name, rows, "tokens", *target.shape[1 + cache.is_paged :])
+        if len(rows) < len(slots):
+            raise InvalidInput(f"{name} must have a row for each of {len(slots)} slots, got {len(rows)}")
+        check_writable(f"cache.{name}", target)
