@@ -23,7 +23,8 @@ class Batch:
         kv_starts: `[B]` or `[B + 1]`, where each sequence begins in a cache that is not paged.
         shard: The table and the cache hold this rank's tokens only. Lengths and positions stay global.
         max_q_len, max_kv_len: Upper bounds. Once captured in a graph, they bind every replay.
-        host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there.
+        host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there. A batch that has
+            them changes its lengths only through `update_`.
     """
 
     def __init__(

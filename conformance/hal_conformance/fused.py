@@ -61,10 +61,11 @@ ATTENTIONS = {
     "known/fp16-products": ATTENTION.but(dtype=FP16, pattern=large_products),
     "known/bf16-products": ATTENTION.but(scale=4.0),
     "known/one-page": ATTENTION.but(**_one_page("cache.k", "cache.v")),
-    **{f"fused/page-{size}": ATTENTION.but(paging=Paged(size)) for size in (32, 128, 1024)},
+    **{f"fused/page-{size}": ATTENTION.but(paging=Paged(size)) for size in (32, 64, 128, 1024)},
     "fused/one-head-each": ATTENTION.but(heads=(2, 2)),
     "fused/window": ATTENTION.but(window=8, pattern=tally, unused=0.0),
     "fused/noncausal": ATTENTION.but(causal=False),
+    "fused/noncausal-window": ATTENTION.but(causal=False, window=8, pattern=tally, unused=0.0),
     "fused/sinks": ATTENTION.but(kv_lens=[300, 0, 2], sinks=FP32, window=128),
     "fused/shared-prefix": ATTENTION.but(kv_lens=[300, 290, 0, 260], q_lens=[4, 1, 1, 5], paging=SharedPrefix(128)),
 }

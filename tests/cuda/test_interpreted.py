@@ -10,12 +10,14 @@ from hal_conformance.plan import CASES, Selection, plan
 
 pytest.importorskip("triton")
 
-# All cases of attention would take a quarter of an hour, so these take one in so many.
-STRIDES = {"chunked_prefill": 5, "decode": 5, "mla_prefill": 7, "mla_decode": 7, "sparse_mla": 7}
-STRIDES |= {"indexer_scores": 2, "indexer_topk": 2, "attn_res": 2, "recurrent_kda": 2}
+# All small cases would take half an hour, so these operations take one in so many.
+STRIDES = {"topk": 3, "chunked_prefill": 7, "decode": 7, "mla_prefill": 11, "mla_decode": 11, "sparse_mla": 11}
+STRIDES |= dict.fromkeys(
+    ["indexer_scores", "indexer_topk", "merge_attention", "write_kv", "attn_res", "recurrent_kda"], 2
+)
 
 
-@pytest.mark.parametrize("op", [op for op in CASES if op not in ("topk", "warmup")])
+@pytest.mark.parametrize("op", [op for op in CASES if op != "warmup"])
 def test_conforms(fresh_python, op):
     assert int(fresh_python(__file__, op, TRITON_INTERPRET="1")) >= 3
 
@@ -37,7 +39,9 @@ def patch_once_per_module():
 
 
 def passes(op):
-    jobs = plan(hal.default_registry(), Selection("cuda", op, "triton"))[:: STRIDES.get(op, 1)]
+    jobs = plan(hal.default_registry(), Selection("cuda", op, "per_row" if op == "topk" else "triton"))[
+        :: STRIDES.get(op, 1)
+    ]
     outcomes = {job.case.name: job.judge() for job in jobs}
     failed = [f"{name}: {outcome.reason}" for name, outcome in outcomes.items() if outcome.status is Status.FAILED]
     assert not failed, "\n".join(failed)

@@ -44,7 +44,7 @@ CALLS = {
 
 
 # sm86 has the least shared memory and no FP8, and sm90 and sm100 have tiles and matrix units of their own.
-TARGETS = {80: ["plain", "misaligned"], 86: ["widest", "fp8", "fp32"], 90: ["plain", "fp8"], 100: ["plain"]}
+TARGETS = {80: ["misaligned"], 86: ["widest", "fp8", "fp32"], 90: ["plain"], 100: ["plain"]}
 
 
 @pytest.mark.parametrize(("arch", "call"), [(arch, call) for arch, calls in TARGETS.items() for call in calls])

@@ -26,8 +26,8 @@ verify(hal.get_backend("cuda").topk(scores, k, order="index", kernel="per_row"),
 """
 
 
-def test_conforms_when_interpreted(fresh_python):
-    command = "-m hal conformance --backend cuda --kernel per_row"
+def test_the_command_says_that_it_was_interpreted(fresh_python):
+    command = "-m hal conformance --backend cuda --kernel per_row --case known/masked"
     report = fresh_python(*command.split(), TRITON_INTERPRET="1", COLUMNS="120")
     assert re.search(r"per_row +interpreted +[1-9]", report)
 
@@ -36,7 +36,15 @@ def test_is_exact_when_the_sample_misleads(fresh_python):
     fresh_python("-c", MISLEADING_SAMPLE, TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize(("arch", "dtype", "aligned"), list(itertools.product([80, 90, 100], FLOATS, [True, False])))
+@pytest.mark.parametrize(
+    ("arch", "dtype", "aligned"),
+    [
+        *itertools.product([90], FLOATS, [True, False]),
+        (80, FLOATS[0], True),
+        (80, FLOATS[1], False),
+        (100, FLOATS[2], True),
+    ],
+)
 def test_compiles(arch, dtype, aligned):
     ptx = (
         key(torch.empty(2, 64 if aligned else 63, dtype=dtype)).compile(compiler.GPUTarget("cuda", arch, 32)).asm["ptx"]

@@ -22,7 +22,7 @@ def npu():
 @pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="torch-npu is installed")
 def test_it_says_what_to_install(npu):
     assert not npu.available
-    assert npu.caveat == "not yet run on Ascend hardware"
+    assert npu.caveat == "so far only simulated; not yet run on Ascend hardware"
     with pytest.raises(hal.BackendUnavailable, match="needs torch-npu: install the `npu` extra"):
         hal.get_backend("npu")
 

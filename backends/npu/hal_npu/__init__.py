@@ -48,5 +48,5 @@ def hal_backend() -> hal.Platform:
         page_size=128,
         mla_page_size=128,
         packs_mla_cache=False,
-        caveat="not yet run on Ascend hardware",
+        caveat="so far only simulated; not yet run on Ascend hardware",
     )

@@ -39,8 +39,8 @@ def settings(
 
 
 def mla_heads(heads: int) -> int:
-    """The MLA kernels take a power of two."""
-    return 1 << (heads - 1).bit_length()
+    """The MLA kernels take a power of two. One head on one would also need its cache in another shape."""
+    return max(2, 1 << (heads - 1).bit_length())
 
 
 def launch(**arguments: Any) -> None:
@@ -159,10 +159,10 @@ class _Paging(NamedTuple):
         """With one more sequence. It owns the padding, and has a key if no other does, as some sequence must."""
         if batch.host_kv_lens is None or (batch.host_q_lens is None and batch.q_starts is not None):
             raise hal.InvalidInput("batch must have its lengths on the host, like the one that was captured")
-        if len(batch) != self.batch_size or sum(batch.host_q_lens or ()) > self.tokens:
+        if len(batch.host_kv_lens) != self.batch_size or sum(batch.host_q_lens or ()) > self.tokens:
             raise hal.InvalidInput(
                 f"batch must have {self.batch_size} sequences and at most {self.tokens} queries, like the one that was "
-                f"captured, got {len(batch)} and {sum(batch.host_q_lens or ())}"
+                f"captured, got {len(batch.host_kv_lens)} and {sum(batch.host_q_lens or ())}"
             )
         q_lens, kv_lens = self.lengths(batch)
         if (count := sum(-(-keys // self.page_size) for keys in kv_lens)) > self.pages:

@@ -4,6 +4,7 @@ A graph freezes a launch's host arguments. So each such launch is captured as a 
 replay it is made again with the new lengths, as an update of that group, and its event is set.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -67,12 +68,12 @@ class Tasks:
         self._tasks.append(_Task(launch, lengths, batch, group, event))
 
     def update(self, batch: hal.Batch) -> None:
-        """Where the graph has several batches, those on other tensors than `batch` keep to their own host lists."""
-        npu, is_alone = platform.npu(), len({task.batch.kv_lens.data_ptr() for task in self._tasks}) == 1
-        arguments = [  # all of them first, so that a bad batch changes no task
-            task.lengths(batch if is_alone or task.batch.kv_lens.data_ptr() == batch.kv_lens.data_ptr() else task.batch)
-            for task in self._tasks
-        ]
+        """A graph may have several batches. Each takes from `batch` the host lists of the tensors that they share."""
+        npu, captured = platform.npu(), [task.batch for task in self._tasks]
+        is_known = any(_same(batch.kv_lens, own.kv_lens) for own in captured)
+        if not is_known and any(_same(batch.page_table, own.page_table) for own in captured):
+            raise hal.InvalidInput("batch must hold the kv_lens tensor that was captured: change it with update_")
+        arguments = [task.lengths(_follow(task.batch, batch)) for task in self._tasks]  # so a bad batch changes no task
         npu.current_stream(self._device).synchronize()  # the last replay must be over
         with torch.inference_mode(), npu.device(self._device), npu.stream(self._stream):
             for task, new in zip(self._tasks, arguments, strict=True):
@@ -82,6 +83,19 @@ class Tasks:
                 finally:
                     npu.graph_task_update_end(self._stream)
                 task.event.record(self._stream)
+
+
+def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return one is not None and other is not None and one.data_ptr() == other.data_ptr()
+
+
+def _follow(captured: hal.Batch, new: hal.Batch) -> hal.Batch:
+    batch = copy.copy(captured)
+    if _same(captured.kv_lens, new.kv_lens):
+        batch.host_kv_lens = new.host_kv_lens
+    if _same(captured.q_starts, new.q_starts):
+        batch.host_q_lens = new.host_q_lens
+    return batch
 
 
 spare_workspaces: dict[torch.device, torch.Tensor] = {}

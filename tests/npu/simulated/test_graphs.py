@@ -46,6 +46,20 @@ def test_each_batch_of_a_graph_keeps_its_own_lengths(backend):
     assert [out.tolist() for out in graph.replay()] == [[5, 10], [15, 20]]
 
 
+def test_a_batch_that_only_vanilla_takes_lends_its_lengths_to_no_other(backend):
+    first, second = Probe(backend), Probe(backend, kv_lens=(101, 201))
+    graph = backend.capture(lambda: [first(softcap=30.0), second(kernel="aclnn")], first.batch)
+    assert [out.tolist() for out in graph.replay()] == [[2, 4], [50, 100]]
+
+
+def test_a_sharded_batch_on_the_same_lengths_keeps_its_shard(backend):
+    whole, sharded = Probe(backend), Probe(backend)
+    sharded.batch = hal.Batch(whole.batch.page_table, whole.batch.kv_lens, shard=hal.Shard(0, 2), host_kv_lens=[5, 9])
+    graph = backend.capture(lambda: [whole(kernel="aclnn"), sharded(kernel="aclnn")], whole.batch)
+    whole.batch.update_(kv_lens=[101, 201])
+    assert [out.tolist() for out in graph.replay()] == [[50, 100], [25, 50]]
+
+
 def test_outside_a_recording_vanilla_is_captured_instead(backend):
     probe = Probe(backend)
     graph, out, launched = capture(probe)
@@ -76,9 +90,11 @@ def test_a_batch_that_does_not_fit_the_graph_is_refused(backend):
     with pytest.raises(hal.InvalidInput, match="lengths on the host"):
         recording.update(hal.Batch(table, kv_lens))
     with pytest.raises(hal.InvalidInput, match="must have 2 sequences"):
-        recording.update(hal.Batch.from_lengths(table, [1]))
+        recording.update(hal.Batch(table, kv_lens[:1], host_kv_lens=[1]))
     with pytest.raises(hal.Unsupported, match=r"the cache's 3 pages.*got 4"):
-        recording.update(hal.Batch.from_lengths(table, [200, 200]))
+        recording.update(hal.Batch(table, kv_lens, host_kv_lens=[200, 200]))
+    with pytest.raises(hal.InvalidInput, match="kv_lens tensor that was captured"):
+        recording.update(hal.Batch.from_lengths(table, [7, 7]))
     recording.update(probe.batch.update_(kv_lens=[201, 101]))
     graph.replay()
     assert out.tolist() == [100, 50]

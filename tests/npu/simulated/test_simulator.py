@@ -6,8 +6,7 @@ import torch_npu
 
 import hal
 import hal_reference
-from ascend_simulator import audit, runtime
-from hal_conformance.outcome import NotRun
+from ascend_simulator import runtime
 
 pytestmark = pytest.mark.usefixtures("only_on_a2")
 
@@ -36,13 +35,6 @@ def test_checked_calls_may_sync(backend, scores):
     with hal.checked(), runtime.tracing() as trace:
         backend.topk(scores.npu(), 2, ends=torch.tensor([5, 3]).npu())
     assert runtime.uncapturable(trace)
-
-
-def test_the_device_still_works_after_a_call_with_too_many_launches(backend, scores, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(NotRun, match="SIMULATED_LAUNCHES=2"):
-        patch.setattr(audit, "MOST_LAUNCHES", 2)
-        backend.topk(scores.npu(), 2)
-    assert backend.topk(scores.npu(), 2, order="index").tolist() == [[1, 3], [0, 4]]
 
 
 def test_captured_work_runs_only_in_a_replay():

@@ -1,12 +1,7 @@
-"""Labels hal's backend as simulated, and fails each of its calls that syncs, copies or reaches an aclop operator.
-
-SIMULATED_LAUNCHES bounds the launches of one call. A case with a tiny workspace makes `vanilla` launch tens of
-thousands, which takes the simulator ten seconds or more. Past the bound, such a case is not run.
-"""
+"""Labels hal's backend as simulated, and fails each of its calls that syncs, copies or reaches an aclop operator."""
 
 import dataclasses
 import functools
-import math
 import os
 
 import hal
@@ -15,20 +10,11 @@ from ascend_simulator import runtime
 from hal import checking
 from hal.ops.catalogue import OPERATIONS
 
-MOST_LAUNCHES = float(os.environ.get("SIMULATED_LAUNCHES") or math.inf)
-
-
-class _Trace(list):
-    def extend(self, names):
-        super().extend(names)
-        if len(self) > MOST_LAUNCHES:
-            from hal_conformance.outcome import NotRun
-
-            raise NotRun(f"a call launches more kernels than SIMULATED_LAUNCHES={MOST_LAUNCHES:g} allows")
-
 
 def start():
-    platform = dataclasses.replace(hal_npu.hal_backend(), execution="simulated")
+    platform = hal_npu.hal_backend()
+    caveat = platform.caveat.partition("simulated; ")[2]  # reports put the execution before it
+    platform = dataclasses.replace(platform, execution="simulated", caveat=caveat)
     hal_npu.hal_backend = hal.hookimpl(lambda: platform)
     for op in OPERATIONS:
         setattr(hal.Backend, op, _audited(getattr(hal.Backend, op)))
@@ -37,7 +23,7 @@ def start():
 def _audited(method):
     @functools.wraps(method)
     def call(backend, *args, **kwargs):
-        with runtime.tracing(_Trace) as trace:
+        with runtime.tracing() as trace:
             result = method(backend, *args, **kwargs)
         may_sync = checking.active.get() or os.environ.get("HAL_CHECK")
         if (found := runtime.uncapturable(trace)) and not may_sync:

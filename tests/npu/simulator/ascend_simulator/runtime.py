@@ -29,10 +29,10 @@ def drain():
 
 
 @contextlib.contextmanager
-def tracing(kind=list):
+def tracing():
     """Gives a list, which at the end of the block holds this thread's launches, copies and syncs in it."""
     drain()
-    outer, trace = _listeners.traces, kind()
+    outer, trace = _listeners.traces, []
     _listeners.traces = (*outer, trace)
     try:
         yield trace

@@ -35,7 +35,7 @@ def fused_infer_attention_score_v2(
     else:
         need(key.shape == value.shape, "paged keys and values must have one shape")
         need(len(query) > len(rows) or key.numel() < 2**31, "a decode's cache must have fewer than 2^31 elements")
-        is_mha = kv_heads == num_query_heads and query.shape[2] != 512
+        is_mha = kv_heads == num_query_heads
         parts = [_by_token(part, kv_heads, block_size, is_mha) for part in parts]
         where = limits.blocks_of(block_table, actual_seq_kvlen, len(rows), len(key), block_size)
         need(sum(map(len, where)) <= len(key), "the cache must have as many blocks as the batch refers to")
