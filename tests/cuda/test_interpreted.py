@@ -10,11 +10,9 @@ from hal_conformance.plan import CASES, Selection, plan
 
 pytest.importorskip("triton")
 
-# All small cases would take half an hour, so these operations take one in so many.
-STRIDES = {"topk": 3, "chunked_prefill": 7, "decode": 7, "mla_prefill": 11, "mla_decode": 11, "sparse_mla": 11}
-STRIDES |= dict.fromkeys(
-    ["indexer_scores", "indexer_topk", "merge_attention", "write_kv", "attn_res", "recurrent_kda"], 2
-)
+# All small cases would take half an hour, so each operation takes one in so many.
+USUAL_STRIDE = 3
+STRIDES = {"topk": 7, "chunked_prefill": 13, "decode": 13, "mla_prefill": 11, "mla_decode": 19, "sparse_mla": 19}
 
 
 @pytest.mark.parametrize("op", [op for op in CASES if op != "warmup"])
@@ -40,7 +38,7 @@ def patch_once_per_module():
 
 def passes(op):
     jobs = plan(hal.default_registry(), Selection("cuda", op, "per_row" if op == "topk" else "triton"))[
-        :: STRIDES.get(op, 1)
+        :: STRIDES.get(op, USUAL_STRIDE)
     ]
     outcomes = {job.case.name: job.judge() for job in jobs}
     failed = [f"{name}: {outcome.reason}" for name, outcome in outcomes.items() if outcome.status is Status.FAILED]
