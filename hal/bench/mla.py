@@ -10,12 +10,11 @@ import torch
 
 import hal
 from hal.bench import Workload, parse_fields, timing
-from hal.ops.arguments import FLOATS, FP8
+from hal.bench.attention import DTYPES, FP8_SCALE
+from hal.ops.arguments import FP8
 
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8)}
 LATENT, ROPE, HEAD_SIZE, PICKS = 512, 64, 128, 2048
 SCALE = (HEAD_SIZE + ROPE) ** -0.5
-FP8_SCALE = 1 / 64
 
 
 class Shape(NamedTuple):
