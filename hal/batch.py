@@ -25,6 +25,11 @@ class Batch:
         max_q_len, max_kv_len: Upper bounds. Once captured in a graph, they bind every replay.
         host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there. A batch that has
             them changes its lengths only through `update_`.
+        host_kv_starts: The same for `kv_starts`: B or B + 1 values, of which the first B are kept.
+
+    Attributes:
+        keys_overlap: Whether two sequences share tokens of a cache that is not paged. None unless the host has both
+            the starts and the lengths.
     """
 
     def __init__(
@@ -40,6 +45,7 @@ class Batch:
         max_kv_len: int | None = None,
         host_kv_lens: Sequence[int] | None = None,
         host_q_lens: Sequence[int] | None = None,
+        host_kv_starts: Sequence[int] | None = None,
     ) -> None:
         self.page_table, self.kv_lens, self.q_starts = page_table, kv_lens, q_starts
         self.table_rows, self.kv_starts, self.shard = table_rows, kv_starts, shard
@@ -48,6 +54,8 @@ class Batch:
         self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
         self.host_kv_lens = _lengths("host_kv_lens", host_kv_lens, len(self), self.max_kv_len)
         self.host_q_lens = _lengths("host_q_lens", host_q_lens, len(self), self.max_q_len)
+        self.host_kv_starts = self._starts("host_kv_starts", host_kv_starts)
+        self.keys_overlap = self._find_overlap()
 
     @classmethod
     def from_lengths(
@@ -73,25 +81,35 @@ class Batch:
             table_rows = _tensor(_lengths("table_rows", table_rows, len(keys), None) or (), device)
         if shard is not None:
             check_instance("shard", shard, Shard)
+        starts = _totals(map((shard or WHOLE).local_lengths, keys)) if page_table is None else None
         return cls(
             page_table,
             _tensor(keys, device),
             None if queries is None else _tensor(_totals(queries), device),
             table_rows=table_rows,
-            kv_starts=_tensor(_totals(map((shard or WHOLE).local_lengths, keys)), device)
-            if page_table is None
-            else None,
+            kv_starts=None if starts is None else _tensor(starts, device),
             shard=shard,
             max_q_len=max_q_len,
             max_kv_len=max_kv_len,
             host_kv_lens=keys,
             host_q_lens=queries,
+            host_kv_starts=starts,
         )
 
-    def update_(self, *, kv_lens: Sequence[int] | None = None, q_lens: Sequence[int] | None = None) -> "Batch":
-        """Rewrite lengths in place, on the device and on the host, as a captured graph needs. Keys do not move."""
+    def update_(
+        self,
+        *,
+        kv_lens: Sequence[int] | None = None,
+        q_lens: Sequence[int] | None = None,
+        kv_starts: Sequence[int] | None = None,
+    ) -> "Batch":
+        """Rewrite the given lists in place, on the device and on the host, as a captured graph needs.
+
+        New lengths alone move no keys.
+        """
         keys = _lengths("kv_lens", kv_lens, len(self), self.max_kv_len)
         queries = _lengths("q_lens", q_lens, len(self), self.max_q_len)
+        starts = self._starts("kv_starts", kv_starts)
         with torch.inference_mode():
             if queries is not None:
                 if self.q_starts is None:
@@ -101,6 +119,10 @@ class Batch:
             if keys is not None:
                 self.kv_lens.copy_(_tensor(keys, "cpu"), non_blocking=True)
                 self.host_kv_lens = keys
+            if starts is not None and self.kv_starts is not None:
+                self.kv_starts[: len(self)].copy_(_tensor(starts, "cpu", self.kv_starts.dtype), non_blocking=True)
+                self.host_kv_starts = starts
+        self.keys_overlap = self._find_overlap()
         return self
 
     def __len__(self) -> int:
@@ -132,7 +154,8 @@ class Batch:
         """All that validation and the choice of a kernel may depend on."""
         tensors = self.page_table, self.kv_lens, self.q_starts, self.table_rows, self.kv_starts
         queries = self.host_q_lens and (sum(self.host_q_lens), max(self.host_q_lens))
-        return *map(describe, tensors), self.shard, self.max_q_len, self.max_kv_len, self.host_kv_lens is None, queries
+        on_host = self.host_kv_lens is None, queries, self.keys_overlap
+        return *map(describe, tensors), self.shard, self.max_q_len, self.max_kv_len, *on_host
 
     def query_starts(self, tokens: int) -> torch.Tensor:
         """`q_starts` as int64, clamped to `tokens`, or what stands for it if there is none."""
@@ -155,8 +178,25 @@ class Batch:
         elif self.kv_starts is not None:
             first = self.kv_starts[: len(self)].long()
             ends = first + (self.shard or WHOLE).local_lengths(lengths)
-            reject("kv_starts", first, first < 0, "at least 0", "sequence")
+            _check_lengths("kv_starts", first, None, self.host_kv_starts)
             reject("kv_lens", lengths, ends > pages, f"within the cache's {pages} tokens", "sequence")
+
+    def _starts(self, name: str, values: Sequence[int] | None) -> tuple[int, ...] | None:
+        if values is None:
+            return None
+        if self.kv_starts is None:
+            raise InvalidInput(f"{name} must be None for a batch with a page_table, got {type(values).__name__}")
+        starts = _lengths(name, values, None, torch.iinfo(self.kv_starts.dtype).max) or ()
+        if len(starts) - len(self) not in (0, 1):
+            raise InvalidInput(f"{name} must hold a value for each of {len(self)} sequences, got {len(starts)}")
+        return starts[: len(self)]
+
+    def _find_overlap(self) -> bool | None:
+        if self.host_kv_starts is None or self.host_kv_lens is None:
+            return None
+        held = self.host_kv_lens if self.shard is None else map(self.shard.local_lengths, self.host_kv_lens)
+        spans = sorted((start, start + keys) for start, keys in zip(self.host_kv_starts, held, strict=True) if keys)
+        return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))
 
     def _check_table(self, table: torch.Tensor, lengths: torch.Tensor, pages: int, page_size: int) -> None:
         reach = (self.shard or WHOLE).to_global(table.shape[1] * page_size)
@@ -214,7 +254,7 @@ def _totals(lengths: Iterable[int]) -> list[int]:
     return [0, *itertools.accumulate(lengths)]
 
 
-def _tensor(values: Sequence[int], device: torch.device | str | None) -> torch.Tensor:
+def _tensor(values: Sequence[int], device: torch.device | str | None, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     """An upload that does not wait for the device."""
-    on_host = torch.tensor(values, dtype=torch.int32, device="cpu")
+    on_host = torch.tensor(values, dtype=dtype, device="cpu")
     return on_host.to(torch.get_default_device() if device is None else device, non_blocking=True)

@@ -107,6 +107,7 @@ def _batch(mask: Mask, cache: KVCache) -> Batch:
             max_kv_len=keys,
             host_kv_lens=kv_lens,
             host_q_lens=q_lens,
+            host_kv_starts=starts,
         )
     return mask.batches[layout]
 

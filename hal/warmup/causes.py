@@ -11,7 +11,7 @@ from hal.caches import Cache
 from hal.ops import Call
 
 SHOWN = 3
-NOT_ARGUMENTS = ("op", "result", "workspace_bytes", "host_kv_lens", "host_q_lens")
+NOT_ARGUMENTS = ("op", "result", "workspace_bytes", "host_kv_lens", "host_q_lens", "host_kv_starts", "keys_overlap")
 
 
 def explain(call: Call, examples: Iterable[Call]) -> str:

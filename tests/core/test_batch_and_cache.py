@@ -17,7 +17,29 @@ def test_from_lengths_fills_the_device_and_the_host():
 
 
 def test_without_a_table_the_sequences_lie_end_to_end():
-    assert hal.Batch.from_lengths(None, [5, 0, 3]).kv_starts.tolist() == [0, 5, 5, 8]
+    batch = hal.Batch.from_lengths(None, [5, 0, 3])
+    assert (batch.kv_starts.tolist(), batch.host_kv_starts) == ([0, 5, 5, 8], (0, 5, 5))
+
+
+def test_keys_move_only_when_their_starts_are_updated():
+    batch = hal.Batch(None, LENGTHS.clone(), kv_starts=torch.tensor([0, 5, 5]), host_kv_starts=[0, 5, 5, 8])
+    assert batch.update_(kv_lens=[1, 1, 1]).kv_starts.tolist() == [0, 5, 5]
+    batch.update_(kv_starts=[2**32, 0, 7])
+    assert (batch.kv_starts.tolist(), batch.host_kv_starts) == ([2**32, 0, 7], (2**32, 0, 7))
+    batch.kv_starts[0] = 3
+    with pytest.raises(hal.InvalidInput, match="kv_starts of sequence 0 must be the same as in host_kv_starts"):
+        batch.check_values(3, 9, 1)
+
+
+def test_a_batch_knows_whether_its_keys_overlap():
+    batch = hal.Batch.from_lengths(None, [5, 0, 3])
+    apart = batch.signature()
+    assert batch.update_(kv_starts=[3, 4, 0]).keys_overlap is False
+    assert batch.signature() == apart
+    assert batch.update_(kv_lens=[5, 0, 4]).keys_overlap is True
+    assert batch.signature() != apart
+    assert hal.Batch.from_lengths(None, [6, 6], shard=hal.Shard(0, 2)).keys_overlap is False
+    assert hal.Batch(None, LENGTHS, kv_starts=LENGTHS, host_kv_lens=[5, 0, 3]).keys_overlap is None
 
 
 def test_update_rewrites_in_place_also_what_inference_mode_made():
@@ -34,6 +56,7 @@ def test_update_rewrites_in_place_also_what_inference_mode_made():
     [
         ({"kv_lens": [1, 2]}, "kv_lens must hold a value for each of 3 sequences, got 2"),
         ({"kv_lens": [1, 9, 1]}, r"kv_lens\[1\] must be at most 8, got 9"),
+        ({"kv_lens": [1, 1, 1], "kv_starts": [0, 1, 2]}, "kv_starts must be None for a batch with a page_table"),
         ({"kv_lens": [1, 1, 1], "q_lens": [1, 1, 1]}, "only in a batch that was built with them"),
     ],
 )
@@ -52,6 +75,7 @@ BAD_RECORDS = {
     "kv_lens must be a tensor, got list": lambda: hal.Batch(TABLE, [5, 0, 3]),
     r"q_starts must have shape \[4\], got \[3\]": lambda: hal.Batch(TABLE, LENGTHS, LENGTHS),
     "either page_table or": lambda: hal.Batch(None, LENGTHS),
+    "host_kv_starts must hold a value": lambda: hal.Batch(None, LENGTHS, kv_starts=LENGTHS, host_kv_starts=[0]),
     "kv_lens must be a list of ints, got Tensor": lambda: hal.Batch.from_lengths(TABLE, LENGTHS),
     "kv_lens must be a list of ints, got NoneType": lambda: hal.Batch.from_lengths(TABLE, None),
     r"q_lens\[1\] must be at least 0": lambda: hal.Batch.from_lengths(TABLE, [1, 1], [1, -1]),
