@@ -26,6 +26,7 @@ from hal.ops.write_latent import WriteIndexerCall, WriteMLACall
 from hal.plugins import PluginFailure
 from hal.registry import BackendInfo, Registry, default_registry, get_backend, list_backends
 from hal.shard import Shard
+from hal.warmup.fingerprint import source_digest
 from hal.warmup.records import Prepared, WarmupCall, WarmupReport
 from hal.warmup.watch import compiling
 
@@ -79,4 +80,5 @@ __all__ = [
     "hookimpl",
     "kernel",
     "list_backends",
+    "source_digest",
 ]

@@ -15,15 +15,16 @@ def fingerprint(kernels: Iterable[Kernel], device: torch.device, *facts: object)
     """It covers the source of `hal` and of the kernels' packages, and so is empty if one of those has none."""
     kernels = list(kernels)
     packages = sorted({"hal", *(kernel.function.__module__.partition(".")[0] for kernel in kernels)})
-    sources = [getattr(sys.modules.get(package), "__file__", None) for package in packages]
-    if not all(sources):
+    if not all(digests := list(map(source_digest, packages))):
         return ""
     offers = [(kernel.op, kernel.name, kernel.unavailable(device)) for kernel in kernels]
-    digests = [_digest(Path(str(source))) for source in sources]
     return hashlib.sha256(repr((facts, offers, digests, torch.__version__)).encode()).hexdigest()
 
 
 @functools.cache
-def _digest(main: Path) -> str:
+def source_digest(package: str) -> str:
+    """For plugins' cache keys: a digest of all Python files of an imported package or module. Empty if it has none."""
+    if not (origin := getattr(sys.modules.get(package), "__file__", None)) or not (main := Path(origin)).is_file():
+        return ""
     files = sorted(main.parent.rglob("*.py")) if main.name == "__init__.py" else [main]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

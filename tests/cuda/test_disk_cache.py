@@ -17,6 +17,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.compiling import store
 from hal_cuda.dsl import cache as dsl
+from hal_cuda.dsl import runtime
 from hal_cuda.jit.cache import TritonUnit
 from hal_cuda.jit.launch import Specialization
 from hal_cuda.warmup import warmup
@@ -55,7 +56,7 @@ def tiny_units(folder, value=1):
     """One of each compiler, from a module that a new process can import too."""
     (folder / "tiny_kernels.py").write_text(SOURCE.format(value=value))
     sys.modules.pop("tiny_kernels", None)
-    dsl._source_digest.cache_clear()
+    hal.source_digest.cache_clear()
     importlib.invalidate_caches()
     module = importlib.import_module("tiny_kernels")
     key = Specialization.of(module.fill, [torch.empty(1)], {"COUNT": 2})
@@ -117,9 +118,38 @@ def full(filled):
 def test_a_moved_cache_has_the_kernels_and_what_triton_builds_in_c(units, full):
     assert fill(units, full) == [False, False]
     names = {path.name.split(".")[1] for path in full.rglob("*.so")}
-    assert names == {"cuda_utils", "__triton_launcher"}
-    assert all(b"libcuda.so.1" in path.read_bytes() for path in full.rglob("*.so"))
-    units[1].load(store.at(full), None)(5)
+    assert names == {"cuda_utils", "__triton_launcher", "kernel"}
+    assert all(b"libcuda.so.1" in path.read_bytes() for path in full.rglob("*.cpython*.so"))
+
+
+def test_a_stored_kernel_of_the_dsl_loads_without_the_dsl(units, full, monkeypatch):
+    assert runtime.find().cuda == sys.modules["cutlass"].CUDA_VERSION.major
+    for name in ("cutlass", "quack"):
+        monkeypatch.setitem(sys.modules, name, None)
+    dsl._versions.cache_clear()
+    launch = units[1].load(store.at(full), None)
+    launch(5)
+    with pytest.raises(TypeError, match="number"):
+        launch("five")
+    (library,) = full.rglob("*.kernel.so")
+    assert str(runtime.find().path.parent).encode() not in library.read_bytes()
+
+
+@pytest.mark.parametrize(("driver", "build"), [(None, 13), (14, 13), (13, 13), (12, 12), (11, None)])
+def test_the_runtime_is_the_newest_that_the_driver_runs(tmp_path, monkeypatch, driver, build):
+    for folder in ("cu12", "cu13"):
+        (tmp_path / folder / "lib").mkdir(parents=True)
+        (tmp_path / folder / "lib" / runtime.LIBRARY).touch()
+    monkeypatch.setattr(importlib.util.find_spec("cutlass"), "origin", str(tmp_path / "packages/cutlass/__init__.py"))
+    monkeypatch.setattr(runtime, "_driver_cuda", lambda: driver)
+    assert getattr(runtime.find.__wrapped__(), "cuda", None) == build
+
+
+def test_without_a_linker_the_object_file_is_kept_for_the_dsl_to_load(units, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", shutil.which("false"))
+    units[1].load(store.at(tmp_path), None)(5)
+    assert [path.suffix for path in tmp_path.rglob("*.kernel.*")] == [".o"]
+    assert units[1].is_stored(store.at(tmp_path))
 
 
 def test_the_key_covers_the_source_and_the_compilers(units, sources, full, monkeypatch):
@@ -129,13 +159,17 @@ def test_the_key_covers_the_source_and_the_compilers(units, sources, full, monke
         patch.setattr("triton.runtime.cache.triton_key", lambda: "another release")
         patch.setattr(dsl, "_versions", lambda: ("another release",))
         assert [unit.is_stored(disk) for unit in units] == [False, False]
+    with monkeypatch.context() as patch:
+        patch.setattr(dsl, "_versions", dsl._versions.__wrapped__)
+        patch.setattr(runtime, "find", lambda: runtime.Runtime(11, Path()))
+        assert not units[1].is_stored(disk)
     assert not units[0]._replace(arch=80).is_stored(disk)
     assert [unit.is_stored(disk) for unit in tiny_units(sources, value=2)] == [False, False]
 
 
 @pytest.mark.parametrize(
     ("pattern", "compiled"),
-    [("*.cubin", [1, 0]), ("*.json", [1, 0]), ("*.group", [1, 0]), ("*launcher*.so", [1, 0]), ("*.o", [0, 1])],
+    [("*.cubin", [1, 0]), ("*.json", [1, 0]), ("*.group", [1, 0]), ("*launcher*.so", [1, 0]), ("*.kernel.so", [0, 1])],
 )
 def test_a_damaged_file_is_built_again(units, full, pattern, compiled):
     (path,) = full.rglob(pattern)
@@ -145,7 +179,7 @@ def test_a_damaged_file_is_built_again(units, full, pattern, compiled):
 
 
 def forget_kernels(folder):
-    for path in [*folder.rglob("*.cubin"), *folder.rglob("*.o")]:
+    for path in [*folder.rglob("*.cubin"), *folder.rglob("*.kernel.so")]:
         path.unlink()
 
 

@@ -6,6 +6,7 @@ context. Nor can `multiprocessing` spawn them: that runs the caller's script aga
 
 import concurrent.futures
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Generator, Iterator, Sequence
 
@@ -51,7 +53,12 @@ def _in_workers(missing: Sequence[Unit], disk: Store, workers: int, arch: int) -
     variables = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     variables["CUTE_DSL_ARCH"] = f"sm_{arch}{'a' if arch >= 90 else ''}"
     command, pipe = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | variables, process_group=0) as helper:
+    with (
+        tempfile.TemporaryDirectory(prefix="hal-", ignore_cleanup_errors=True) as scratch,  # for what the killed leave
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, env=os.environ | variables | {"TMPDIR": scratch}, process_group=0
+        ) as helper,
+    ):
         assert helper.stdin and helper.stdout
         try:
             with contextlib.suppress(BrokenPipeError), helper.stdin:
@@ -72,7 +79,8 @@ def serve() -> None:
     os.dup2(2, 1)  # for what a compiler prints
     for unit in pickles.values():
         with contextlib.suppress(Exception):
-            pickle.loads(unit).is_stored(disk)  # imports its compiler and hashes that, for all workers
+            pickle.loads(unit).prepare(disk)
+    gc.freeze()  # or each worker's collector would visit, and so copy, all that was imported
     fork = multiprocessing.get_context("fork")
     pool = concurrent.futures.ProcessPoolExecutor(workers, fork, initializer=reports.close)
     indices = {pool.submit(_work, unit, disk): index for index, unit in pickles.items()}

@@ -31,6 +31,9 @@ class Unit(Protocol):
     def is_stored(self, disk: Store) -> bool:
         """Whether `load` would run no compiler."""
 
+    def prepare(self, disk: Store) -> None:
+        """Imports and hashes its compiler, which a process does once for all the workers that it forks."""
+
     def build(self, disk: Store) -> None:
         """Compile whatever is not stored. Needs no GPU."""
 

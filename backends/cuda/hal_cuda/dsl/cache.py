@@ -1,10 +1,12 @@
-"""A kernel of the CuTe DSL as a unit of compilation, kept in our store as an object file."""
+"""A kernel of the CuTe DSL as a unit of compilation, kept in our store.
+
+It is kept as a shared library, which loads without the DSL. Where that cannot be linked, the object file is kept.
+"""
 
 import functools
 import hashlib
 import importlib.metadata
 import platform
-import sys
 import tempfile
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -12,12 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+import hal
 from hal_cuda.compiling import units
 from hal_cuda.compiling.store import Store
+from hal_cuda.dsl import runtime
 
 Key = TypeVar("Key", bound=Hashable)
 
-SYMBOL, FILE = "kernel", "kernel.o"
+SYMBOL, OBJECT, LIBRARY = "kernel", "kernel.o", "kernel.so"
 COMPILERS = ("nvidia-cutlass-dsl", "apache-tvm-ffi", "quack-kernels")
 
 
@@ -42,40 +46,48 @@ class CuteUnit(NamedTuple):
         return repr(self.key).removeprefix(f"{type(self.key).__name__}(").removesuffix(")")
 
     def is_stored(self, disk: Store) -> bool:
-        return disk.find(self._entry(), FILE) is not None
+        return self._stored(disk) is not None
+
+    def prepare(self, disk: Store) -> None:
+        importlib.import_module("quack")  # which imports the DSL, and much of torch
+        self._entry()
 
     def build(self, disk: Store) -> None:
-        self._object_file(disk)
+        self._file(disk)
 
     def load(self, disk: Store, device: torch.device | None) -> units.Launch:
-        from cutlass import cute
+        if (file := self._file(disk)).name.endswith(LIBRARY) and (found := runtime.find()):
+            module = found.load(file)
+        else:
+            from cutlass import cute
 
-        launch: units.Launch = cute.runtime.load_module(str(self._object_file(disk)), enable_tvm_ffi=True)[SYMBOL]
+            module = cute.runtime.load_module(str(file), enable_tvm_ffi=True)
+        launch: units.Launch = module[SYMBOL]
         return launch
 
-    def _object_file(self, disk: Store) -> Path:
-        if stored := disk.find(self._entry(), FILE):
+    def _stored(self, disk: Store) -> Path | None:
+        entry = self._entry()
+        return disk.find(entry, LIBRARY) or disk.find(entry, OBJECT)
+
+    def _file(self, disk: Store) -> Path:
+        if stored := self._stored(disk):
             return stored
         with tempfile.TemporaryDirectory() as scratch:
-            draft = Path(scratch, FILE)
+            draft = Path(scratch, OBJECT)
             self.compiler(self.key).export_to_c(object_file_path=str(draft), function_name=SYMBOL)
-            return disk.add(self._entry(), FILE, draft.read_bytes())
+            if found := runtime.find():
+                draft = found.link(draft) or draft
+            return disk.add(self._entry(), draft.name, draft.read_bytes())
 
     def _entry(self) -> str:
         module = self.compiler.__module__
-        parts = _versions(), _source_digest(module.partition(".")[0]), module, self.compiler.__qualname__, self.key
+        source = hal.source_digest(module.partition(".")[0])
+        parts = _versions(), source, module, self.compiler.__qualname__, self.key
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @functools.cache
 def _versions() -> tuple[str, ...]:
-    import cutlass  # which has a build for each major version of CUDA, and takes the one that fits the driver
-
-    return platform.machine(), str(cutlass.CUDA_VERSION), *map(importlib.metadata.version, COMPILERS)
-
-
-@functools.cache
-def _source_digest(package: str) -> str:
-    main = Path(str(sys.modules[package].__file__))
-    sources = sorted(main.parent.rglob("*.py")) if main.name == "__init__.py" else [main]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    found = runtime.find()
+    cuda = found.cuda if found else importlib.import_module("cutlass").CUDA_VERSION
+    return platform.machine(), str(cuda), *map(importlib.metadata.version, COMPILERS)

@@ -46,6 +46,10 @@ class TritonUnit(NamedTuple):
             return False
         return all(_is_built(extension, disk) for extension in _extensions(kernel))
 
+    def prepare(self, disk: Store) -> None:
+        self.is_stored(disk)
+        stub.ensure_libcuda()
+
     def build(self, disk: Store) -> None:
         with _cache_in(disk):
             for extension in _extensions(self._compile()):

@@ -2,12 +2,12 @@
 
 import atexit
 import functools
-import os
 import shutil
 import subprocess
 import tempfile
 
 import hal
+from hal_cuda.compiling import toolchain
 
 # A linker records a library only if it supplies a symbol. Each extension uses this one, and finds the rest on import.
 SOURCE = "int cuGetErrorString(void) { return 1; }"
@@ -29,7 +29,7 @@ def ensure_libcuda() -> None:
 
 
 def _stand_in() -> str:
-    if not (compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    if not (compiler := toolchain.c_compiler()):
         raise hal.BackendUnavailable("Triton needs a C compiler for its launchers: install gcc, or set CC")
     folder = tempfile.mkdtemp(prefix="hal-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
