@@ -86,7 +86,7 @@ class Specialization(NamedTuple):
         registers: int = 0,
     ) -> "Specialization":
         """`function` takes the arguments and then the constants, in this order."""
-        return cls(function, tuple(map(_type, arguments)), tuple(constants.items()), warps, stages, registers)
+        return cls(function, tuple(map(types_of, arguments)), tuple(constants.items()), warps, stages, registers)
 
     def describe(self) -> str:
         constants = (f"{name}={value}" for name, value in self.constants)
@@ -109,10 +109,10 @@ class Specialization(NamedTuple):
 _SCALARS: dict[type, str] = {int: "i64", Int32: "i32", float: "fp32"}
 
 
-def _type(argument: object) -> Any:
+def types_of(argument: object) -> Any:
     if isinstance(argument, tuple):
         kind = type(argument) if hasattr(argument, "_fields") else tuple  # a `torch.Size` holds only ints
-        return tuple.__new__(kind, [_SCALARS.get(type(part)) or _type(part) for part in argument])
+        return tuple.__new__(kind, [_SCALARS.get(type(part)) or types_of(part) for part in argument])
     if isinstance(argument, torch.Tensor):
         return "*" + ELEMENTS[argument.dtype]
     return "fp32" if isinstance(argument, float) else "i32" if isinstance(argument, Int32) else "i64"
