@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import pluggy
@@ -76,7 +77,7 @@ class Kernel:
     slow_start: Callable[[], Iterable[str]]
     graph_safe: bool
     batch_invariant: bool
-    needs_host_lengths: bool
+    needs_host_lengths: bool | Callable[[Any], bool]
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Why no call at all can run on `device`."""
@@ -94,12 +95,16 @@ class Kernel:
         reasons += ask(self.declines, call)
         if capturing and not self.graph_safe:
             reasons.append("cannot be captured in a graph")
-        if self.needs_host_lengths and (batch := getattr(call, "batch", None)) is not None:
-            if batch.host_kv_lens is None or (batch.host_q_lens is None and batch.q_starts is not None):
-                reasons.append("needs the batch's lengths on the host: build it with Batch.from_lengths")
-            if capturing and Recording.current() is None:
-                reasons.append("would replay stale lengths: capture it inside recording()")
-        return reasons
+        return reasons + ask(self._lacks_host_lengths, call, capturing)
+
+    def _lacks_host_lengths(self, call: Call, capturing: bool) -> Iterator[str]:
+        batch, needs = getattr(call, "batch", None), self.needs_host_lengths
+        if batch is None or not (needs(call) if callable(needs) else needs):
+            return
+        if batch.host_kv_lens is None or (batch.host_q_lens is None and batch.q_starts is not None):
+            yield "needs the batch's lengths on the host: build it with Batch.from_lengths"
+        if capturing and Recording.current() is None:
+            yield "would replay stale lengths: capture it inside recording()"
 
     def bind(self, call: Call) -> Callable[[Any], None]:
         """What runs `call`, and every other with its signature."""
@@ -114,7 +119,7 @@ def ask(question: Callable[..., Iterable[str]], *args: object) -> list[str]:
     """A plugin's reasons for saying no. A crash counts as one, so that it takes no other plugin down."""
     try:
         reasons = question(*args)
-        return [reasons] if isinstance(reasons, str) else list(reasons)
+        return [reasons] if isinstance(reasons, str) else list(map(str, reasons))
     except Exception as error:
         return [f"its check raised {summarize(error)}"]
 
@@ -132,7 +137,7 @@ def kernel(
     specializes: bool = False,
     graph_safe: bool = False,
     batch_invariant: bool = False,
-    needs_host_lengths: bool = False,
+    needs_host_lengths: bool | Callable[[Any], bool] = False,
 ) -> Callable[[Function], Function]:
     """Declare a function of one argument, `call`, as an implementation of the hook `op`.
 
@@ -150,11 +155,13 @@ def kernel(
             planning and compiling off the hot path. The result must not keep the call's tensors.
         graph_safe: Claims that it can be captured in a graph and replayed with new lengths.
         batch_invariant: Claims that a row's result does not depend on the rest of the batch, when that is asked for.
-        needs_host_lengths: It reads the batch's host lists. During a capture it must then register with
-            `Recording.current()`, and `hal` declines for it if there is none.
+        needs_host_lengths: It reads the batch's host lists, or a function from the call to whether it does. During a
+            capture it must then register with `Recording.current()`, and `hal` declines for it if there is none.
     """
 
     def declare(function: Function) -> Function:
+        if hasattr(function, "hal_kernel"):  # another kernel's function, which must stay that kernel
+            function = _twin(function)
         vars(function)["hal_kernel"] = Kernel(
             op=op,
             backend=backend,
@@ -173,3 +180,7 @@ def kernel(
         return hookimpl(specname=op)(function)
 
     return declare
+
+
+def _twin(function: Function) -> Any:
+    return functools.wraps(function)(lambda call: function(call))

@@ -25,6 +25,27 @@ BUILT_IN = ("hal_reference", "hal_cuda", "hal_npu")
 Source = tuple[str, Callable[[], object]]
 """A plugin's name, and the function that imports it."""
 
+Rule = tuple[str, Callable[[Any], bool]]
+"""What a field must be, in words and as a test."""
+
+NAME: Rule = "a string that is not empty", lambda value: isinstance(value, str) and value != ""
+TEXT: Rule = "a string or None", lambda value: isinstance(value, str | None)
+FUNCTION: Rule = "a function", callable
+PLATFORM_FIELDS: dict[str, Rule] = {
+    "name": NAME,
+    "device_type": TEXT,
+    "caveat": TEXT,
+    "preference": ("a number", lambda value: isinstance(value, int | float)),
+    "execution": ("native, interpreted or simulated", lambda value: value in ("native", "interpreted", "simulated")),
+    **dict.fromkeys(["missing", "device_name", "is_capturing"], FUNCTION),
+}
+KERNEL_FIELDS: dict[str, Rule] = {
+    "name": NAME,
+    "backend": NAME,
+    "preference": ("a number or a function", lambda value: isinstance(value, int | float) or callable(value)),
+    **dict.fromkeys(["requires", "declines", "slow_start"], FUNCTION),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class PluginFailure:
@@ -51,7 +72,7 @@ class Plugins:
         owners: dict[str, list[Kernel]] = {}
         for name, load in sources:
             try:
-                owners[name] = self._add(name, load())
+                owners[name] = owners.get(name, []) + self._add(name, load())
             except (Exception, SystemExit) as error:
                 self.failures.append(PluginFailure(name, summarize(error)))
         for name, kernels in owners.items():
@@ -60,6 +81,8 @@ class Plugins:
 
     def _add(self, name: str, plugin: object) -> list[Kernel]:
         needed = getattr(plugin, "HAL_CONTRACT", 1)
+        if not isinstance(needed, int):
+            raise TypeError(f"HAL_CONTRACT must be a whole number, got {needed!r}")
         if needed > CONTRACT_VERSION:
             raise ValueError(
                 f"needs contract version {needed}, but this hal has {CONTRACT_VERSION}: upgrade kernel-hal"
@@ -73,6 +96,7 @@ class Plugins:
         for platform in manager.hook.hal_backend():
             if not isinstance(platform, Platform):
                 raise TypeError(f"hal_backend must return a hal.Platform, got {type(platform).__name__}")
+            _check_fields(platform, "its hal.Platform")
             if platforms.setdefault(platform.name, platform) is not platform:
                 raise ValueError(f"there already is a backend named {platform.name!r}")
         kernels, own = dict(self.kernels), list(_kernels(manager, plugin))
@@ -101,10 +125,20 @@ def _kernels(manager: pluggy.PluginManager, plugin: object) -> Iterator[Kernel]:
         for function in _functions(hook) if hook.name in OPERATIONS else ():
             if not hasattr(function, "hal_kernel"):
                 raise TypeError(f"{function.__name__} implements {hook.name}, so it must be declared with @hal.kernel")
+            _check_fields(function.hal_kernel, function.__name__)
+            if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+                raise TypeError(f"{function.__name__} must do its work when it is called, without yield or async")
             known = OPERATIONS[hook.name].options
             if unknown := sorted(function.hal_kernel.options.difference(known)):
                 raise ValueError(f"the options of {function.__name__} must be among {list(known)}, got {unknown}")
             yield dataclasses.replace(function.hal_kernel, function=function, requires=_once(function.hal_kernel))
+
+
+def _check_fields(declared: Platform | Kernel, whose: str) -> None:
+    """Those that are read for all plugins together, where a bad one would take the others down."""
+    for field, (expected, allowed) in (KERNEL_FIELDS if isinstance(declared, Kernel) else PLATFORM_FIELDS).items():
+        if not allowed(value := getattr(declared, field)):
+            raise TypeError(f"the {field} of {whose} must be {expected}, got {value!r}")
 
 
 def _once(kernel: Kernel) -> Callable[[torch.device], list[str]]:

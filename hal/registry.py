@@ -35,7 +35,7 @@ class Registry:
     def __init__(self, extra: Mapping[str, object] | None = None) -> None:
         given: list[Source] = [(name, functools.partial(extra.get, name)) for name in extra] if extra else []
         self._plugins = Plugins([*installed(), *given])
-        self._backends: dict[tuple[object, Settings], Backend] = {}
+        self._backends: dict[tuple[object, object, Settings], Backend] = {}
 
     @property
     def failures(self) -> tuple[PluginFailure, ...]:
@@ -47,19 +47,27 @@ class Registry:
         return [self._describe(platform) for platform in self._by_preference()]
 
     def get_backend(
-        self, which: str | torch.device | None = None, *, strict: bool = False, workspace_bytes: int = WORKSPACE_BYTES
+        self,
+        which: str | torch.device | None = None,
+        *,
+        strict: bool = False,
+        workspace_bytes: int = WORKSPACE_BYTES,
+        device: str | torch.device | None = None,
     ) -> Backend:
         """As `hal.get_backend`."""
         if not isinstance(which, str | torch.device | None):
             raise InvalidInput(f"which must be a backend's name, a torch.device or None, got {which!r}")
+        if not isinstance(device, str | torch.device | None):
+            raise InvalidInput(f"device must be a torch.device, its name or None, got {device!r}")
         settings = read_settings(strict, workspace_bytes)
-        if (which, settings) not in self._backends:
+        if (key := (which, device, settings)) not in self._backends:
             self._check_forced(settings)
-            platform, device = self._find(which)
+            platform, own = self._find(device if which is None else which)
+            where = own if device is None or device == own else _moved(platform, device)
             reference = [kernel for kernel in self._kernels("reference") if kernel.name == "torch"]
             kernels, warmups = self._kernels(platform.name), self._plugins.warmups[platform.name]
-            self._backends[which, settings] = Backend(platform, device, kernels, reference, settings, warmups)
-        return self._backends[which, settings]
+            self._backends[key] = Backend(platform, where, kernels, reference, settings, warmups)
+        return self._backends[key]
 
     def precompile(
         self,
@@ -129,9 +137,27 @@ class Registry:
         return tuple(kernel for kernel in self._plugins.kernels.values() if kernel.backend == backend)
 
     def _describe(self, platform: Platform) -> BackendInfo:
-        missing = ask(platform.missing)
+        missing = ask(platform.missing) or _unknown_to_torch(platform.device_type or "cpu")
         reason = "; ".join(missing) or None
         return BackendInfo(platform.name, not missing, reason, self._kernels(platform.name), platform.caveat)
+
+
+def _unknown_to_torch(device_type: str) -> list[str]:
+    try:
+        torch.device(device_type)
+    except RuntimeError:
+        return [f"torch knows no device type {device_type!r}: import the extension that adds it"]
+    return []
+
+
+def _moved(platform: Platform, name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InvalidInput(f"device must name a device, such as 'cuda:1', got {name!r}") from None
+    if platform.device_type not in (None, device.type):
+        raise InvalidInput(f"device must be of type {platform.device_type} for backend {platform.name}, got {device}")
+    return _present(device, platform)
 
 
 def _present(device: torch.device, platform: Platform) -> torch.device:
@@ -150,15 +176,20 @@ def default_registry() -> Registry:
 
 
 def get_backend(
-    which: str | torch.device | None = None, *, strict: bool = False, workspace_bytes: int = WORKSPACE_BYTES
+    which: str | torch.device | None = None,
+    *,
+    strict: bool = False,
+    workspace_bytes: int = WORKSPACE_BYTES,
+    device: str | torch.device | None = None,
 ) -> Backend:
     """The backend of that name, or for that device, or else the best one present.
 
     Args:
         strict: A call that none of its kernels takes raises `hal.Unsupported`, instead of running the reference.
         workspace_bytes: The bound on a call's temporary memory.
+        device: Where a backend that is asked for by name allocates and warms up, such as `"cuda:1"`.
     """
-    return default_registry().get_backend(which, strict=strict, workspace_bytes=workspace_bytes)
+    return default_registry().get_backend(which, strict=strict, workspace_bytes=workspace_bytes, device=device)
 
 
 def list_backends() -> list[BackendInfo]:

@@ -10,7 +10,7 @@ import torch
 import hal
 from hal_conformance.case import Builder, Case
 from hal_conformance.devices import Stream
-from hal_conformance.memory import POISON, canaries, same_bits
+from hal_conformance.memory import POISON, canaries, difference
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem, Tensors
 from hal_conformance.stage import Stage
@@ -189,7 +189,7 @@ def capture(trial: Trial, problems: Sequence[Problem], exact: bool = True) -> No
     def replay(stage: Stage, first: Tensors) -> None:
         captured.load(stage)
         if (new := stage.arguments.get("batch")) is not None:
-            batch.update_(kv_lens=new.host_kv_lens, q_lens=new.host_q_lens)
+            batch.update_(kv_lens=new.host_kv_lens, q_lens=new.host_q_lens, kv_starts=new.host_kv_starts)
         graph.replay()
         results = captured.collect()
         captured.expect_again(results, first) if exact else captured.problem.check(results)
@@ -223,8 +223,8 @@ def batch_invariance(trial: Trial, problems: Sequence[Problem]) -> None:
     for batch in batches:
         first = {name: batch[name][: len(out)] for name, out in alone.items()}
         last = {name: batch[name][-len(out) :] for name, out in alone.items()}
-        if not same_bits(alone, first) or not same_bits(alone, last):
-            raise Violation("batch invariance", "a sequence's result changes with the rest of its batch")
+        if how := difference(alone, first) or difference(alone, last):
+            raise Violation("batch invariance", f"a sequence's result changes with the rest of its batch: {how}")
 
 
 def bounded_memory(trial: Trial, problems: Sequence[Problem]) -> None:

@@ -20,8 +20,17 @@ class Device:
     def __init__(self, where: torch.device) -> None:
         self.where = where
 
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        """A block in which streams and graphs are this device's."""
+        return contextlib.nullcontext()
+
     def synchronize(self) -> None:
         """Wait for every stream. Raises if a kernel has left the device unusable."""
+        torch.zeros(1, device=self.where).cpu()
+
+    def free_bytes(self) -> int | None:
+        """None unless it has memory of its own, and can tell."""
+        return None
 
     def new_stream(self) -> Stream:
         raise self._lacks("streams")
@@ -65,11 +74,21 @@ class Cpu(Device):
 class Accelerator(Device):
     """A device whose module in torch is modelled on `torch.cuda`."""
 
-    GRAPH: str  # the name of that module's class of graphs
+    NEEDS = ("Stream", "current_stream", "device", "memory_stats", "stream", "synchronize")
+    BUSY_SIZE = 5120  # a product of two such matrices is 0.27 TFLOP, about a millisecond's worth
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
         self._module = torch.get_device_module(where)
+
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        return super().as_current() if self.where.index is None else self._module.device(self.where)
+
+    def free_bytes(self) -> int | None:
+        try:
+            return int(self._module.mem_get_info(self.where)[0])
+        except (AttributeError, RuntimeError):
+            return None
 
     def synchronize(self) -> None:
         self._module.synchronize(self.where)
@@ -84,7 +103,9 @@ class Accelerator(Device):
         return lambda: not over.query()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        graph, stream = getattr(self._module, self.GRAPH)(), self._module.Stream(self.where)
+        if not (kind := getattr(self._module, f"{self.where.type.upper()}Graph", None)):
+            return super().capture(work)
+        graph, stream = kind(), self._module.Stream(self.where)
         # The outer context restores the stream, which `graph` does not do after a failed capture.
         with self._module.stream(stream), self._module.graph(graph, stream=stream):
             work()
@@ -108,11 +129,12 @@ class Accelerator(Device):
                 self._module.empty_cache()
 
     def _occupy(self, milliseconds: int) -> None:
-        raise NotImplementedError
+        zeros, product = torch.zeros(2, self.BUSY_SIZE, self.BUSY_SIZE, dtype=torch.float16, device=self.where)
+        for _ in range(milliseconds):
+            torch.mm(zeros, zeros, out=product)
 
 
 class Cuda(Accelerator):
-    GRAPH = "CUDAGraph"
     CYCLES_PER_MILLISECOND = 2_000_000
 
     def _occupy(self, milliseconds: int) -> None:
@@ -120,9 +142,6 @@ class Cuda(Accelerator):
 
 
 class Npu(Accelerator):
-    GRAPH = "NPUGraph"
-    BUSY_SIZE = 5120  # a product of two such matrices is 0.27 TFLOP, about a millisecond's worth
-
     @contextlib.contextmanager
     def forbidding_syncs(self) -> Iterator[None]:
         before = self._module.get_sync_debug_mode()
@@ -136,11 +155,7 @@ class Npu(Accelerator):
         finally:
             self._module.set_sync_debug_mode(before)
 
-    def _occupy(self, milliseconds: int) -> None:
-        zeros, product = torch.zeros(2, self.BUSY_SIZE, self.BUSY_SIZE, dtype=torch.float16, device=self.where)
-        for _ in range(milliseconds):
-            torch.mm(zeros, zeros, out=product)
-
 
 def device_for(where: torch.device) -> Device:
-    return {"cpu": Cpu, "cuda": Cuda, "npu": Npu}.get(where.type, Device)(where)
+    is_like_cuda = all(hasattr(getattr(torch, where.type, None), name) for name in Accelerator.NEEDS)
+    return {"cpu": Cpu, "cuda": Cuda, "npu": Npu}.get(where.type, Accelerator if is_like_cuda else Device)(where)

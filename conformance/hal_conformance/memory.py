@@ -6,6 +6,7 @@ import torch
 
 from hal_conformance.outcome import NotRun
 from hal_conformance.problem import Spread, Tensors
+from hal_conformance.tolerance import furthest
 
 POISON = 0x7F  # in every byte, it makes an int that is no valid index, and a float that is huge or NaN
 GUARD_BYTES = 4096
@@ -19,6 +20,15 @@ class Region(NamedTuple):
 
     def is_intact(self) -> bool:
         return torch.equal(self.live, self.before)
+
+    def damage(self, tensor: torch.Tensor) -> str:
+        """The first byte that has changed, counted from the first element of the `tensor` that lies in here."""
+        live, before = (part.cpu().contiguous().view(torch.uint8) for part in self)
+        changed = (live != before).nonzero()
+        at = tuple(changed[0].tolist())
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        place = f"byte {at[0] - start}" if len(at) == 1 else f"byte {at[-1]} of {list(at[:-1])}"
+        return f"expected {int(before[at]):#04x} in {place}, got {int(live[at]):#04x} ({len(changed)} bytes changed)"
 
 
 def place(source: torch.Tensor | Spread, device: torch.device, *, output: bool) -> tuple[torch.Tensor, Region]:
@@ -36,6 +46,16 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def same_bits(these: Tensors, those: Tensors) -> bool:
     return all(torch.equal(bytes_of(these[name]), bytes_of(those[name])) for name in these)
+
+
+def difference(expected: Tensors, got: Tensors) -> str:
+    """The worst element in the first of the results whose bits differ, or nothing."""
+    for name in expected:
+        wanted, found = expected[name].cpu(), got[name].cpu()
+        if (wrong := (bytes_of(wanted) != bytes_of(found)).any(-1)).any():
+            at = furthest(wrong, found, wanted)
+            return f"expected {wanted[at].item():.9g} in {name} at {list(at)}, got {found[at].item():.9g}"
+    return ""
 
 
 def poison(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,83 +1,118 @@
-"""The progress of a run, and the table that ends it."""
+"""A run in the terminal: its progress, its failures, and the table that ends it."""
 
 import collections
-import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from hal_conformance.outcome import Outcome, Status
-from hal_conformance.worker import Entry, Plan
+from hal.cli.output import plain, printable
+from hal_conformance.findings import Finding, Findings, by_reason, count
+from hal_conformance.messages import Result
+from hal_conformance.outcome import Status
 
 FAILURES_SHOWN = 10  # per kernel, in full; the rest by name
 REASONS_SHOWN = 6  # per kernel and status
 STYLES = {Status.PASSED: "green", Status.FAILED: "bold red"}
+VERDICT_STYLES = {"passed": "bold green", "failed": "bold red", "inconclusive": "bold yellow"}
 
 
 class Report:
-    def __init__(self, plan: Plan, console: Console) -> None:
-        self._plan = plan
+    def __init__(self, findings: Findings, console: Console, brief: bool = False) -> None:
+        self._findings = findings
         self._console = console
-        self._reasons: dict[tuple[str, ...], dict[Status, list[str]]] = {
-            entry[:4]: {status: [] for status in Status} for entry in plan.entries
-        }
+        self._brief = brief
+        self._failures = collections.Counter[tuple[str, ...]]()
 
-    def count(self, status: Status) -> int:
-        return sum(len(reasons[status]) for reasons in self._reasons.values())
-
-    def follow(self, outcomes: Iterator[Outcome]) -> None:
-        """Take in the outcomes, and show each failure at once. A log gets a line for every tenth of the way."""
-        entries, live = self._plan.entries, self._console.is_terminal
+    def follow(self, results: Iterable[tuple[int, Result]]) -> None:
+        """Take in the results, and show each failure at once. A log gets a line for every tenth of the way."""
+        total, live = len(self._findings.all), self._console.is_terminal
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=self._console, transient=True, disable=not live) as progress:
-            task = progress.add_task("", total=len(entries))
-            for done, entry in enumerate(entries):
-                progress.update(task, completed=done, description=f"{entry.kernel} {entry.case}")
-                self._add(entry, next(outcomes))
-                if not live and 10 * (done + 1) // len(entries) > 10 * done // len(entries):
-                    self._say(f"[{done + 1}/{len(entries)}] {progress.tasks[0].elapsed:.0f} s, {entry.case}")
+            task = progress.add_task("", total=total)
+            for done, (number, result) in enumerate(results, 1):
+                finding = self._findings.add(number, result)
+                progress.update(task, completed=done, description=printable(str(finding.entry)))
+                self._show(finding)
+                if not live and 10 * done // total > 10 * (done - 1) // total:
+                    self._say(f"[{done}/{total}] {progress.tasks[0].elapsed:.0f} s, {finding.entry}")
 
     def conclude(self) -> None:
-        for omission in self._plan.omissions:
+        findings = self._findings
+        for omission in findings.plan.omissions:
             self._say(omission, "yellow")
+        if not self._brief:
+            self._give_reasons()
+            self._console.print(self._table())
+        for host in findings.plan.hosts:
+            if host.caveat:
+                how = "" if host.execution == "native" else f"{host.execution}; "
+                self._say(f"backend {host.name}: {how}{host.caveat}", "yellow")
+        for row in findings.rows:
+            if row.new_failures:
+                self._say(f"{row.backend} {row.op} {row.kernel}: {row.new_failures} failed", "red")
+        for stale in findings.stale:
+            self._say(f"STALE {stale}", "red")
+        for host in findings.plan.hosts:
+            own = [finding for finding in findings.all if finding.entry.backend == host.name]
+            known = sum(finding.known is not None for finding in own)
+            counts = [
+                f"{number} {status}{f' ({known} known)' if known and status is Status.FAILED else ''}"
+                for status, number in count(own).items()
+            ]
+            self._say(f"{host.name} on {host.ran_on}: {', '.join(counts)}")
+        why = f": {', '.join(findings.problems)}" if findings.problems else ""
+        self._say(f"{findings.verdict.capitalize()} in {findings.seconds:.0f} s{why}", VERDICT_STYLES[findings.verdict])
+
+    def _show(self, finding: Finding) -> None:
+        entry, result = finding.entry, finding.result
+        if not finding.is_new_failure:
+            if result.output and not self._brief and not finding.known:
+                self._say(result.output, "dim")
+            return
+        self._failures[entry[:3]] += 1
+        is_early = self._failures[entry[:3]] <= (1 if self._brief else FAILURES_SHOWN)
+        in_full = is_early or result.reason.startswith(("timeout", "crash"))
+        if in_full or not self._brief:
+            self._say(f"FAILED {entry.backend} {entry.op} {entry.kernel} {entry.case}", STYLES[Status.FAILED])
+        if in_full:
+            self._say(textwrap.indent(printable("\n".join(filter(None, [result.reason, result.output]))), "    "))
+        if in_full or not self._brief:
+            self._say(f"    rerun: {finding.rerun}")
+
+    def _give_reasons(self) -> None:
+        """Operations for which a kernel gives the same reasons share a paragraph."""
+        paragraphs: dict[tuple[str, str, Status, frozenset[str]], list[Finding]] = collections.defaultdict(list)
+        for row in self._findings.rows:
+            for status in (Status.DECLINED, Status.FELL_BACK, Status.NOT_RUN):
+                if some := row.having(status):
+                    paragraphs[row.backend, row.kernel, status, frozenset(dict(by_reason(some)))] += some
+        for (backend, kernel, status, _), some in paragraphs.items():
+            ops = ", ".join(dict.fromkeys(finding.entry.op for finding in some))
+            self._say(f"{backend} {ops} {kernel}, {status}:", "bold")
+            self._say("\n".join(_tally(some)))
+
+    def _table(self) -> Table:
         table = Table("backend", "op", "kernel", "device", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for status in Status:
             table.add_column(status, justify="right", style=STYLES.get(status))
-        for row, reasons in self._reasons.items():
-            table.add_row(*row, *(str(len(reasons[status])) for status in Status))
-            for status in (Status.DECLINED, Status.FELL_BACK, Status.NOT_RUN):
-                if reasons[status]:
-                    self._say(f"{' '.join(row[:3])}, {status}:", "bold")
-                    self._say("\n".join(_tally(reasons[status])))
+        for row in self._findings.rows:
+            names = row.backend, row.op, row.kernel, row.device
+            table.add_row(*map(plain, names), *map(str, count(row.findings).values()))
         for column in table.columns:
             column.overflow = "fold"  # a narrow terminal must not cut a name short
-        self._console.print(table)
-        for caveat in self._plan.caveats:
-            self._say(caveat, "yellow")
+        return table
 
-    def _add(self, entry: Entry, outcome: Outcome) -> None:
-        reasons = self._reasons[entry[:4]][outcome.status]
-        reasons.append(outcome.reason)
-        if outcome.status is Status.FAILED:
-            self._say(f"FAILED {entry.backend} {entry.op} {entry.kernel} {entry.case}", STYLES[Status.FAILED])
-            if len(reasons) <= FAILURES_SHOWN or outcome.reason.startswith(("timeout", "crash")):
-                self._say(textwrap.indent(outcome.reason, "    "))
-
-    def _say(self, text: str, style: str | None = None) -> None:
-        self._console.print(text, style=style, markup=False, soft_wrap=True)
+    def _say(self, text: str, style: str = "") -> None:
+        self._console.print(plain(text, style), soft_wrap=True)
 
 
-def _tally(reasons: list[str]) -> Iterator[str]:
-    """The commonest reasons with their counts. One example stands for all that differ only in their numbers."""
-    groups = collections.defaultdict(list)
-    for reason in reasons:
-        groups[re.sub(r"\d+", "", reason)].append(reason)
-    ranked = sorted(groups.values(), key=len, reverse=True)
-    for group in ranked[:REASONS_SHOWN]:
-        yield f"{len(group):6}  {group[0]}{' (and the like)' if len(set(group)) > 1 else ''}"
-    if rest := sum(map(len, ranked[REASONS_SHOWN:])):
+def _tally(findings: list[Finding]) -> Iterator[str]:
+    ranked = by_reason(findings)
+    for reason, group in ranked[:REASONS_SHOWN]:
+        yield f"{len(group):6}  {reason}"
+    if rest := sum(len(group) for _, group in ranked[REASONS_SHOWN:]):
         yield f"{rest:6}  for other reasons"

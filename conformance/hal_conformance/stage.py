@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from hal_conformance.memory import POISON, Region, bytes_of, place, poison, same_bits
+from hal_conformance.memory import POISON, Region, bytes_of, difference, place, poison, same_bits
 from hal_conformance.problem import Problem, Spread, Tensors
 from hal_conformance.violation import Violation
 
@@ -61,9 +61,10 @@ class Stage:
         for name, region in self._regions.items():
             if region.is_intact():
                 continue
+            damage = region.damage(self._tensors[name])
             if name in results:
-                raise Violation("guard bytes", f"memory around {name} was written")
-            raise Violation("inputs unchanged", f"{name}, or memory around it, was written")
+                raise Violation("guard bytes", f"memory around {name} was written: {damage}")
+            raise Violation("inputs unchanged", f"{name}, or memory around it, was written: {damage}")
         return results
 
     def expect_again(self, results: Tensors, first: Tensors) -> None:
@@ -72,7 +73,8 @@ class Stage:
             return
         self.problem.check(results)
         if self.problem.repeatable:
-            raise Violation("same result", "two calls with the same arguments differ")
+            how = difference(self.problem.canonical(first), self.problem.canonical(results))
+            raise Violation("same result", f"two calls with the same arguments differ: {how}")
 
     def load(self, other: "Stage") -> None:
         """Take on the problem of `other`, which has the same layout, in place and on the current stream."""

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 
 import hal
+from hal.errors import summarize
 from hal_conformance.devices import Device, device_for
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem
 from hal_conformance.stage import Stage
 
 AUTOMATIC = "automatic"
+NO_KERNEL = "the backend has no kernel for it"
 
 # The most `Problem.work` that an interpreter is given. It runs each block's instructions one by one, in Python.
 INTERPRETED_WORK = 50_000
@@ -26,6 +28,14 @@ class Target:
     op: str
     kernel: hal.Kernel | None
 
+    def __str__(self) -> str:
+        return f"{self.backend.name}/{self.op}/{self.name}"
+
+    @property
+    def choices(self) -> list[hal.Kernel]:
+        """The backend's kernels for the operation."""
+        return [kernel for kernel in self.backend.kernels if kernel.op == self.op]
+
     @property
     def name(self) -> str:
         return self.kernel.name if self.kernel else AUTOMATIC
@@ -40,8 +50,15 @@ class Target:
 
     @functools.cached_property
     def ran_on(self) -> str:
-        platform = self.backend.platform
-        return platform.device_name(self.backend.device) if platform.execution == "native" else platform.execution
+        platform, device = self.backend.platform, self.backend.device
+        if platform.device_type is None and device.type != "cpu":  # the device's own backend knows what it is
+            platform = self.registry.get_backend(device).platform
+        if platform.execution != "native":
+            return platform.execution
+        try:
+            return str(platform.device_name(device))
+        except Exception as error:
+            return f"{device} (its name raised {summarize(error)})"
 
 
 class Trial:
@@ -55,7 +72,8 @@ class Trial:
         self._by_name = target.kernel.name if target.kernel else None
 
     def limit_workspace(self, workspace_bytes: int) -> None:
-        self.backend = self.target.registry.get_backend(self.backend.name, workspace_bytes=workspace_bytes)
+        name, device = self.backend.name, self.backend.device
+        self.backend = self.target.registry.get_backend(name, workspace_bytes=workspace_bytes, device=device)
 
     def stage(self, problem: Problem) -> Stage:
         """Put `problem` on the device, ready to be run."""
@@ -77,4 +95,4 @@ class Trial:
             raise Declined("; ".join(choice.reasons[self.target.name]))
         if choice.fell_back:
             reasons = [f"{name} {reasons[0]}" for name, reasons in choice.reasons.items()]
-            self.fell_back = "; ".join(reasons) or "the backend has no kernel for it"
+            self.fell_back = "; ".join(reasons) or NO_KERNEL

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import hal
 from hal.cli import output
 
-COMMANDS = ("info", "conformance", "bench", "warmup")
+COMMANDS = ("info", "conformance", "bench", "warmup", "new-backend")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"hal {hal.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
         text = module.__doc__ or ""
         command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
         module.add_arguments(command)

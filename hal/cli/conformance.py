@@ -1,20 +1,61 @@
-"""Check every kernel of every available backend against the contract."""
+"""Check every kernel of every available backend against the contract.
+
+The exit status is 0 if cases passed and none failed, 1 if one failed, and 2 if nothing could be checked.
+"""
 
 import argparse
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 from hal.cli import output
 
 DAY = 24 * 3600
+TIMEOUT = 180
+INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", metavar="B", help="only this backend")
-    parser.add_argument("--op", help="only this operation")
-    parser.add_argument("--kernel", metavar="K", help="only this kernel, or 'automatic' for the backend's own choice")
-    parser.add_argument("--case", metavar="PATTERN", help="only the cases whose name contains this; * is a wildcard")
-    parser.add_argument(
-        "--timeout", type=seconds, default=180, metavar="S", help="seconds until a case counts as hung (default: 180)"
+    what = parser.add_argument_group("what to run")
+    for option, metavar, text in [
+        ("--backend", "B", "only these backends"),
+        ("--op", "OP", "only these operations"),
+        ("--kernel", "K", "only these kernels; 'automatic' is the backend's own choice"),
+        ("--case", "PATTERN", "only the cases whose name contains one of these; * is a wildcard"),
+        ("--skip", "PATTERN", "leave out each backend/op/kernel/case that contains one of these"),
+    ]:
+        what.add_argument(option, nargs="+", action="extend", metavar=metavar, help=text)
+    what.add_argument("--exact", action="store_true", help="take --case for whole names")
+    what.add_argument("--quick", action="store_true", help="only a sample, of under a minute on two CPU cores")
+
+    how = parser.add_argument_group("how to run it")
+    how.add_argument("--device", metavar="D", help="such as cuda:1 (default: each backend's own)")
+    how.add_argument(
+        "--jobs", type=workers, metavar="N", help="worker processes (default: as the cores and the memory allow)"
     )
+    how.add_argument(
+        "--timeout",
+        type=seconds,
+        default=TIMEOUT,
+        metavar="S",
+        help="seconds until a case counts as hung (default: %(default)s)",
+    )
+
+    told = parser.add_argument_group("what to tell")
+    told.add_argument("--known-failures", type=Path, metavar="FILE", help="a backend/op/kernel/case on each line")
+    told.add_argument(
+        "--report",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="write a report: .json, .xml for JUnit, or .html",
+    )
+    told.add_argument("--brief", action="store_true", help="print only each kernel's first failure, and the totals")
 
 
 def seconds(text: str) -> float:
@@ -23,18 +64,62 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def workers(text: str) -> int:
+    if not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"must be from 1 to 1024, got {text}")
+    return int(text)
+
+
 def run(args: argparse.Namespace) -> int:
     """0 if all went well and 1 if a case or a plugin failed. Raises a `hal.Error` if nothing could be checked."""
-    from hal_conformance import runner
-    from hal_conformance.outcome import CannotRun, Status
-    from hal_conformance.plan import Selection
+    from hal_conformance import export, known, runner
+    from hal_conformance.findings import Findings
+    from hal_conformance.outcome import CannotRun
     from hal_conformance.report import Report
+    from hal_conformance.selection import Selection
 
-    with runner.start(Selection(args.backend, args.op, args.kernel, args.case), args.timeout) as (plan, outcomes):
-        report = Report(plan, output.console())
-        report.follow(outcomes)
+    selection = Selection(**{name: getattr(args, name) for name in Selection._fields})
+    known_failures = known.read(args.known_failures) if args.known_failures else []
+    for path in args.report:
+        export.check(path)
+
+    interrupted = False
+    with _sigterm_interrupts(), runner.start(selection, args.timeout, args.jobs) as running:
+        findings = Findings(running.plan, selection, output.versions(), known_failures, _rerun_command(args))
+        report = Report(findings, output.console(), args.brief)
+        try:
+            report.follow(running.results())
+        except KeyboardInterrupt:
+            findings.cut_short, interrupted = "the run was interrupted", True
+        except CannotRun as error:
+            findings.cut_short = f"the run could not go on: {error}"
+    findings.finish()
     report.conclude()
-    if not report.count(Status.PASSED) and not report.count(Status.FAILED):
-        raise CannotRun("nothing passed: every case was declined, fell back or was not run")
-    unchecked = plan.broken_plugins and args.backend is None  # their backends were asked for too
-    return 1 if report.count(Status.FAILED) or unchecked else 0
+    for path in args.report:
+        export.write(findings, path)
+    if interrupted:
+        return INTERRUPTED
+    if findings.problems and findings.inconclusive:
+        output.console(stderr=True).print(output.plain(findings.inconclusive), soft_wrap=True)
+    elif findings.inconclusive:
+        raise CannotRun(findings.inconclusive)
+    return 1 if findings.problems else 0
+
+
+def _rerun_command(args: argparse.Namespace) -> list[str]:
+    words = [sys.executable, "-m", "hal"] if Path(sys.argv[0]).match("hal/__main__.py") else ["hal"]
+    words.append("conformance")
+    if args.device:
+        words += ["--device", args.device]
+    if args.timeout != TIMEOUT:
+        words += ["--timeout", f"{args.timeout:g}"]
+    return words
+
+
+@contextlib.contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """A run that a CI server ends still reports what it has found."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import platform
-import re
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -14,7 +13,7 @@ from rich.text import Text
 
 import hal
 
-PACKAGES = ("triton", "nvidia-cutlass-dsl", "quack-kernels", "flashinfer-python")
+PACKAGES = ("triton", "nvidia-cutlass-dsl", "quack-kernels", "flashinfer-python", "torch-npu")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -26,7 +25,12 @@ def console(*, stderr: bool = False) -> Console:
 
 def plain(text: str, style: str = "") -> Text:
     """Text that may come from a plugin: neither markup nor a control character in it has any effect."""
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text), style=style)
+    return Text(printable(text), style=style)
+
+
+def printable(text: str) -> str:
+    """With an escape for each character that would steer a terminal, turn the text around or not encode."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def table(*headers: str, numbers: Iterable[str] = ()) -> Table:
@@ -38,13 +42,16 @@ def table(*headers: str, numbers: Iterable[str] = ()) -> Table:
 
 
 def versions() -> dict[str, str]:
-    """Those of hal, and of what its kernels may be built with. Imports nothing."""
+    """Those of hal, of what its kernels may be built with, and of the installed plugins. Imports nothing."""
     found = {"hal": hal.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     if torch.version.cuda:
         found["cuda"] = torch.version.cuda
     for package in PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
+    for entry in importlib.metadata.entry_points(group="hal"):
+        if entry.dist:
+            found.setdefault(entry.dist.name, entry.dist.version)
     return found
 
 

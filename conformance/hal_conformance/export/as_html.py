@@ -1,0 +1,42 @@
+"""A run as one page, which runs no script and loads nothing."""
+
+import math
+
+import jinja2
+import markupsafe
+
+from hal.cli.output import printable
+from hal_conformance.export.as_json import FORMAT_VERSION
+from hal_conformance.findings import Findings, by_reason, count
+from hal_conformance.outcome import Status
+
+
+def render(findings: Findings) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=_percent, by_reason=by_reason, by_status=count)
+    return environment.get_template("page.html.jinja").render(
+        findings=findings,
+        Status=Status,
+        format_version=FORMAT_VERSION,
+        anchors={(row.backend, row.op, row.kernel): f"k{number}" for number, row in enumerate(findings.rows)},
+    )
+
+
+def _as_text(value: object) -> object:
+    return value if isinstance(value, markupsafe.Markup) else printable(str(value))
+
+
+def _percent(share: float) -> str:
+    if not math.isfinite(share):
+        return "∞"
+    # Rounded down within the tolerance and up beyond it, so that 100% is never ambiguous.
+    return (
+        f"{math.floor(100 * share)}%" if share <= 1 else f"{math.ceil(100 * share)}%" if share < 10 else f"{share:.2g}x"
+    )

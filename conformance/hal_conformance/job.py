@@ -1,0 +1,60 @@
+"""One case on one kernel, and how that ends."""
+
+import dataclasses
+import traceback
+
+from hal_conformance.case import Case
+from hal_conformance.outcome import Declined, NotRun, Outcome, Status
+from hal_conformance.trial import NO_KERNEL, Target, Trial
+from hal_conformance.violation import Violation
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    target: Target
+    case: Case
+    asked_by_name: bool
+    asked_by_case: bool
+
+    def __str__(self) -> str:
+        return f"{self.target}/{self.case.name}"
+
+    def judge(self) -> Outcome:
+        if self.target.unavailable:
+            return Outcome(Status.DECLINED, self.target.unavailable)
+        if not self.asked_by_name and (foregone := self._foregone()):
+            return foregone
+        trial = Trial(self.target, patient=self.asked_by_case)
+        with trial.device.as_current():
+            outcome = self._attempt(trial)
+            trial.device.release()
+        return outcome
+
+    def _foregone(self) -> Outcome | None:
+        """The outcome of a job that is not worth its time unless `--kernel` names it."""
+        target, execution = self.target, self.target.backend.platform.execution
+        if target.slow_start:
+            return Outcome(Status.NOT_RUN, f"{target.slow_start} (ask for it with --kernel)")
+        if target.kernel:
+            return None
+        if execution == "interpreted":
+            return Outcome(Status.NOT_RUN, "would repeat a named kernel in the interpreter (ask for it with --kernel)")
+        if execution == "simulated" and target.choices:
+            return Outcome(Status.NOT_RUN, "would repeat a named kernel in the simulator (ask for it with --kernel)")
+        # The reference has rows of its own on the CPU. On any other device, this is where it is put to the test.
+        if target.op != "warmup" and not target.choices and target.backend.device.type == "cpu":
+            return Outcome(Status.FELL_BACK, NO_KERNEL)
+        return None
+
+    def _attempt(self, trial: Trial) -> Outcome:
+        try:
+            self.case.run(trial)
+        except Declined as reason:
+            return Outcome(Status.DECLINED, str(reason))
+        except NotRun as reason:
+            return Outcome(Status.NOT_RUN, str(reason))
+        except Violation as violation:
+            return Outcome(Status.FAILED, "\n".join([str(violation), *getattr(violation, "__notes__", [])]))
+        except (Exception, SystemExit) as error:
+            return Outcome(Status.FAILED, "".join(["raised: ", *traceback.format_exception(error, limit=-4)]).strip())
+        return Outcome(Status.FELL_BACK, trial.fell_back) if trial.fell_back else Outcome(Status.PASSED)
