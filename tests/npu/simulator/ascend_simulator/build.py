@@ -1,4 +1,4 @@
-"""Builds the stand-in for CANN's libraries: `python build.py FOLDER`. It needs gcc, and imports no torch."""
+"""Builds the stand-in for CANN's libraries: `python build.py FOLDER`. It needs g++, and imports no torch."""
 
 import importlib.util
 import re
@@ -6,13 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-LIBRARY = "libsimulated_cann.so"
+LIBRARY, OPERATORS = "libsimulated_cann.so", "libsimulated_operators.so"
 NAMES_IN_CANN = ["hccl", "ascendcl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "opapi", "nnopbase"]
+
+
+def folder_of(package):
+    return Path(importlib.util.find_spec(package).origin).parent
 
 
 def wanted_symbols():
     """All that torch-npu's libraries link to or look up."""
-    libraries = (Path(importlib.util.find_spec("torch_npu").origin).parent / "lib").glob("*.so")
+    libraries = (folder_of("torch_npu") / "lib").glob("*.so")
     pattern = re.compile(rb"\0((?:acl[a-zA-Z]|rt[A-Z]|Msprof)\w+)(?=\0)")
     names = {name.decode() for library in libraries for name in pattern.findall(library.read_bytes())}
     return names | {f"{name}GetWorkspaceSize" for name in names if name.startswith("aclnn")}
@@ -24,7 +28,7 @@ def definition(name):
     return f"CREATES({name})" if re.match("acl(op)?Create", name) else f"SUCCEEDS({name})"
 
 
-def build(folder):
+def build_runtime(folder):
     source = Path(__file__).with_name("runtime.c").read_text()
     rest = sorted(wanted_symbols() - set(re.findall(r"\w+", source)))
     source = "\n".join([source, *map(definition, rest)])
@@ -35,5 +39,13 @@ def build(folder):
         (folder / f"lib{name}.so").symlink_to(LIBRARY)
 
 
+def build_operators(folder):
+    source, torch = Path(__file__).with_name("operators.cpp"), folder_of("torch")
+    compiler = ["g++", "-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC", f"-I{torch / 'include'}"]
+    libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", f"-L{folder}", f"-l:{LIBRARY}"]
+    subprocess.run([*compiler, source, *libraries, "-o", folder / OPERATORS], check=True)
+
+
 if __name__ == "__main__":
-    build(Path(sys.argv[1]))
+    build_runtime(Path(sys.argv[1]))
+    build_operators(Path(sys.argv[1]))

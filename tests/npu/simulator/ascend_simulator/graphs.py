@@ -11,7 +11,7 @@ import threading
 
 import torch
 
-from ascend_simulator import runtime
+from ascend_simulator import operators, runtime
 
 ERROR = 500000
 
@@ -29,17 +29,29 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def submit(work, launched=""):
+def submit(work):
     if _thread.open is None:
         work()
-    elif refused := runtime.uncapturable(launched.split()):
-        raise RuntimeError(f"a graph cannot hold {refused[0]}")
     else:
         _thread.open.append(work)
 
 
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p)
+def _hold(work, launched):
+    if runtime.uncapturable(launched.decode().split()):
+        return False
+    submit(functools.partial(torch.ops.stand_in.perform.default, work))
+    return True
+
+
 def _open(handle):
     _thread.open = _steps[handle] = []
+    operators.library.hold_with(_hold)
+
+
+def _close():
+    _thread.open = None
+    operators.library.hold_with(None)
 
 
 def _perform(handle):
@@ -62,7 +74,8 @@ class _Runtime:
 
     def aclmdlRICaptureEnd(self, stream, graph, _):
         ctypes.c_void_p.from_address(graph).value = _graph.value
-        _stream.value = _thread.open = None
+        _stream.value = None
+        _close()
 
     def aclmdlRICaptureTaskGrpBegin(self, *_):
         self.group = next(_handles)
@@ -81,7 +94,7 @@ class _Runtime:
         _open(group)
 
     def aclmdlRICaptureTaskUpdateEnd(self, *_):
-        _thread.open = None
+        _close()
         if len(_steps[self.group]) != self.launches:
             raise RuntimeError(f"an update must launch {self.launches} kernels, got {len(_steps[self.group])}")
 

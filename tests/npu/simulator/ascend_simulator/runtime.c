@@ -2,29 +2,31 @@
 
 Device memory is host memory, and a kernel only leaves its name in the trace: Python supplies the numbers. */
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define ERROR 500000
-
-/* The names of this thread's launches, copies and syncs, since they were last drained. */
-static __thread char trace[1 << 16];
-static __thread size_t used;
+/* The names of this thread's launches, copies and syncs. Those that were drained stay only while someone listens. */
+static __thread char *trace;
+static __thread size_t room, used, drained, listeners;
 
 static int note(const char *name) {
   size_t size = strlen(name);
-  if (used + size + 2 > sizeof trace) return ERROR;
-  memcpy(trace + used, name, size);
-  trace[used + size] = ' ';
+  if (!listeners && drained == used) drained = used = 0;
+  if (used + size + 2 > room && !(trace = realloc(trace, room = 2 * (used + size + 2)))) abort();
+  strcpy(stpcpy(trace + used, name), " ");
   used += size + 1;
   return 0;
 }
 
 const char *drain(void) {
-  trace[used] = 0;
-  used = 0;
-  return trace;
+  size_t first = drained;
+  drained = used;
+  return trace ? trace + first : "";
 }
+
+size_t start_listening(void) { listeners++; return drained = used; }
+const char *stop_listening(size_t first) { listeners--; drained = first; return drain(); }
 
 /* Graphs, events and syncs are Python's to model. It answers with an error code, and leaves the reason in `message`. */
 int (*handler)(const char *name, void *first, void *second, void *third);
@@ -33,7 +35,7 @@ char message[1024];
 #define HANDLED(name) \
   int name(void *first, void *second, void *third) { return handler ? handler(#name, first, second, third) : 0; }
 #define SYNC(name) \
-  int name(void) { return note(#name) ? ERROR : handler ? handler("synchronize", 0, 0, 0) : 0; }
+  int name(void) { note(#name); return handler ? handler("synchronize", 0, 0, 0) : 0; }
 
 HANDLED(aclmdlRICaptureBegin)
 HANDLED(aclmdlRICaptureEnd)
@@ -71,7 +73,12 @@ size_t aclGetCompileoptSize(void) { return sizeof "disable"; }
 int aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; } /* no JIT compilation */
 int aclrtQueryEventStatus(void *event, int *status) { *status = 1; return 0; }        /* all work is done at once */
 
-/* Memory. */
+/* Memory. Each operator's result is first made on the CPU, where fresh pages would cost more than the numbers. */
+__attribute__((constructor)) static void keep_freed_pages(void) {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 512 << 20);
+}
+
 static int allocate(void **memory, size_t size) { return posix_memalign(memory, 512, size + 512) ? 207001 : 0; }
 int aclrtMalloc(void **memory, size_t size) { return allocate(memory, size); }
 int aclrtMallocAlign32(void **memory, size_t size) { return allocate(memory, size); }

@@ -2,43 +2,24 @@
 
 import contextlib
 import ctypes
-import threading
 
 from ascend_simulator.build import LIBRARY
 
 library = ctypes.PyDLL(LIBRARY)
-library.drain.restype = ctypes.c_char_p
+library.start_listening.restype, library.stop_listening.restype = ctypes.c_size_t, ctypes.c_char_p
 
 # What a graph cannot hold: waits for the device, copies, and the operators that are compiled just in time.
 UNCAPTURABLE = ("aclrtSynchronize", "aclrtMemcpy", "aclop")
 
 
-class _Listeners(threading.local):
-    traces = ()
-
-
-_listeners = _Listeners()
-
-
-def drain():
-    """This thread's launches, copies and syncs since the last call, as one string."""
-    if names := library.drain().decode():
-        for trace in _listeners.traces:
-            trace.extend(names.split())
-    return names
-
-
 @contextlib.contextmanager
 def tracing():
     """Gives a list, which at the end of the block holds this thread's launches, copies and syncs in it."""
-    drain()
-    outer, trace = _listeners.traces, []
-    _listeners.traces = (*outer, trace)
+    first, trace = library.start_listening(), []
     try:
         yield trace
-        drain()
     finally:
-        _listeners.traces = outer
+        trace += library.stop_listening(ctypes.c_size_t(first)).decode().split()
 
 
 def uncapturable(names):

@@ -4,7 +4,6 @@ Each raises `Refused` where a call breaks a documented limit, as torch-npu's hos
 documents leave a result open, it is the most awkward one: NaN for a row without keys, and a tie for the later key.
 """
 
-import functools
 import inspect
 
 from ascend_simulator.stand_ins import attention, indexer, merge, recurrent, scatter, sparse
@@ -21,12 +20,9 @@ BY_NAME = {
 }
 
 
-@functools.cache
 def find(operator):
     """Its stand-in, with the defaults of the operator's own schema. An argument that it lacks must keep its default."""
     name, parameters = operator.overloadpacket.__name__, operator._schema.arguments
-    if name not in BY_NAME:
-        raise NotImplementedError(f"{name} has no stand-in")
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     known = inspect.signature(BY_NAME[name]).parameters
 
