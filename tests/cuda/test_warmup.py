@@ -68,19 +68,25 @@ def test_nor_on_another_gpu_with_keys_that_take_two_choices_at_once():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_warmup_allocates_nothing_and_frozen_covers_both_compilers():
+def test_a_warmup_allocates_nothing_and_frozen_covers_both_compilers(monkeypatch):
+    def one_of_each_compiler(call, gpu, disk):
+        """The whole search, but few of the kernels, which are all loaded alike."""
+        return list({type(unit): (unit, where) for unit, where in reversed(call.reachable(needs_of))}.values())
+
+    monkeypatch.setattr(sys.modules[needs_of.__module__], "_reachable", one_of_each_compiler)
+    monkeypatch.setattr(units, "_loaded", {})  # whatever other tests have compiled
     backend, spec = hal.get_backend("cuda"), cases.spec_of("glm-5")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     backend.warmup(spec)
     assert torch.cuda.max_memory_allocated() == before
+    assert len(units._loaded) == 1 + (not any(platform.needs_dsl()))
 
     scores = torch.zeros(3, 77, dtype=torch.float16, device="cuda")
     for kernel in ["per_row", *["persistent"] * (not any(platform.needs_dsl()))]:
-        with pytest.MonkeyPatch.context() as patch, backend.frozen():
-            patch.setattr(units, "_loaded", {})  # whatever other tests have compiled
-            with pytest.raises(hal.CompileAfterWarmup, match=rf"topk kernel {kernel} .* scores.dtype is .*float16"):
-                backend.topk(scores, 5, kernel=kernel)
+        cause = rf"topk kernel {kernel} .* scores.dtype is .*float16"
+        with backend.frozen(), pytest.raises(hal.CompileAfterWarmup, match=cause):
+            backend.topk(scores, 5, kernel=kernel)
 
 
 def test_a_search_is_stored_for_its_model_gpu_and_settings_alone(tmp_path, monkeypatch):
