@@ -14,7 +14,7 @@ from hal.ops.arguments import FP8, integer, real
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float8_e4m3fn": FP8}
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
-SHORT_NAMES |= {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn"}
+SHORT_NAMES |= {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_ds_mla": "float8_e4m3fn"}
 
 
 class Fields:
@@ -34,7 +34,7 @@ class Fields:
 
     def spelling(self, *fields: str) -> str:
         """The first of these that has a value, or else the first."""
-        return next((field for field in fields if self.get(field) is not None), fields[0])
+        return next((field for field in fields if self.get(field) not in (None, {})), fields[0])
 
     def with_defaults(self, **defaults: object) -> "Fields":
         """For the fields that are absent. A null stays, as it turns an option off."""

@@ -117,6 +117,11 @@ def _sparse_mla(config: Fields, tp: int) -> Layers:
     return _mla(config, tp) | {"indexer": indexer}
 
 
+def _deepseek_v3(config: Fields, tp: int) -> Layers:
+    """Where V3's class has loaded or saved a config of V3.2, only the indexer's fields tell them apart."""
+    return (_mla if config.get("index_topk") is None else _sparse_mla)(config, tp)
+
+
 def _kimi(config: Fields, tp: int) -> Layers:
     linear, depth = config.section("linear_attn_config"), config.size("num_hidden_layers")
     full = linear.items("full_attn_layers")  # counted from 1
@@ -136,7 +141,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "deepseek_v3": Family("DeepseekV3ForCausalLM", _mla),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", _deepseek_v3),
     "deepseek_v32": Family("DeepseekV32ForCausalLM", _sparse_mla),
     "gemma2": Family("Gemma2ForCausalLM", _gemma2),
     "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", _sparse_mla),
@@ -149,16 +154,17 @@ FAMILIES = {
 
 
 def model_type(*configs: Fields) -> str:
-    """From the first of these that has a `model_type`, or else `architectures`."""
+    """From the first of these with a known `model_type`, or else a known architecture, as derived models have."""
+    complaints = []
     for config in configs:
         if name := config.get("model_type"):
-            if not isinstance(name, str) or name not in FAMILIES:
-                raise InvalidInput(f"{config.name('model_type')} must be one of {', '.join(FAMILIES)}, got {name!r}")
-            return name
+            if isinstance(name, str) and name in FAMILIES:
+                return name
+            complaints.append(f"{config.name('model_type')} must be one of {', '.join(FAMILIES)}, got {name!r}")
         if listed := config.items("architectures"):
             for name, family in FAMILIES.items():
                 if family.architecture in listed:
                     return name
             known = ", ".join(family.architecture for family in FAMILIES.values())
-            raise InvalidInput(f"{config.name('architectures')} must list one of {known}, got {listed}")
-    raise InvalidInput(f"model_type must be one of {', '.join(FAMILIES)}, got none")
+            complaints.append(f"{config.name('architectures')} must list one of {known}, got {listed}")
+    raise InvalidInput(complaints[0] if complaints else f"model_type must be one of {', '.join(FAMILIES)}, got none")

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from hal.caches.base import STORED
+from hal.errors import InvalidInput
 from hal.model import fields, layers, presets
 from hal.model.fields import Fields, dtype_of
 from hal.model.layers import KDA, MLA, Attention, AttnRes, Indexer
@@ -75,13 +76,11 @@ class ModelSpec:
             max_context: The most tokens in a sequence. By default the config's.
         """
         outer = fields.read(config)
-        text = outer if outer.get("text_config") is None else outer.section("text_config")
+        text = outer if outer.get("text_config") in (None, {}) else outer.section("text_config")
         model_type, tp = layers.model_type(text, outer), integer("tp", tp, 1)
         activations = _stated_dtype(text, outer) if _is_open(dtype) else dtype_of("dtype", dtype, FLOATS)
         stored = tuple(kind for kind in STORED if kind in (activations, FP8))
         drafts, max_batch = integer("speculative_tokens", speculative_tokens, 0), integer("max_batch", max_batch, 1)
-        if max_context is None:
-            max_context = text.size(text.spelling("max_position_embeddings", "model_max_length"))
         return cls(
             model_type=model_type,
             layers=text.size("num_hidden_layers"),
@@ -94,15 +93,22 @@ class ModelSpec:
             dtype=activations,
             cache_dtype=activations if _is_open(cache_dtype) else dtype_of("cache_dtype", cache_dtype, stored),
             indexer_dtypes=stored if _is_open(indexer_dtype) else (dtype_of("indexer_dtype", indexer_dtype, stored),),
-            state_dtype=dtype_of("state_dtype", state_dtype, FLOATS),
+            state_dtype=torch.float32 if _is_open(state_dtype) else dtype_of("state_dtype", state_dtype, FLOATS),
             max_batch=max_batch,
             max_tokens=max(integer("max_tokens", max_tokens, 1), max_batch * (drafts + 1)),
-            max_context=integer("max_context", max_context, 1),
+            max_context=_stated_context(text, outer) if max_context is None else integer("max_context", max_context, 1),
         )
 
 
 def _is_open(dtype: Dtype | None) -> bool:
     return dtype in (None, "auto")
+
+
+def _stated_context(*configs: Fields) -> int:
+    for config in configs:
+        if config.get(field := config.spelling("max_position_embeddings", "model_max_length")) is not None:
+            return config.size(field)
+    raise InvalidInput(f"{configs[0].name('max_position_embeddings')} must be in the config, or pass max_context")
 
 
 def _stated_dtype(*configs: Fields) -> torch.dtype:

@@ -65,7 +65,14 @@ def test_a_nested_config_takes_what_it_lacks_from_outside():
     assert read(outer | {"text_config": KIMI}) == read(KIMI, dtype="fp16")
     assert read(outer | {"text_config": without(KIMI, "model_type")}).kda == read(KIMI).kda
     assert read(outer | {"text_config": KIMI | {"torch_dtype": "bfloat16"}}).dtype == torch.bfloat16
-    assert read(LLAMA | {"text_config": None}) == read(LLAMA)
+    assert read(LLAMA | {"text_config": None}) == read(LLAMA | {"text_config": {}}) == read(LLAMA)
+    assert read(outer | {"text_config": KIMI | {"model_type": "kimi_k3_text"}}).kda == read(KIMI).kda
+    inner = without(KIMI, "max_position_embeddings")
+    assert read(outer | {"text_config": inner, "max_position_embeddings": 99}).max_context == 99
+
+
+def test_an_indexer_is_found_under_the_model_type_of_v3():
+    assert read(PRESETS["deepseek-v3.2"] | {"model_type": "deepseek_v3"}).indexer == Indexer(64, 128, 2048)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +85,8 @@ def test_a_nested_config_takes_what_it_lacks_from_outside():
         (LLAMA | {"dtype": "float16"}, LLAMA | {"dtype": None, "torch_dtype": torch.float16}),
         (DEEPSEEK, DEEPSEEK | {"rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1}}),
         (DEEPSEEK, DEEPSEEK | {"rope_scaling": None, "rope_parameters": DEEPSEEK["rope_scaling"]}),
+        (DEEPSEEK, DEEPSEEK | {"rope_scaling": {}, "rope_parameters": DEEPSEEK["rope_scaling"]}),
+        (DEEPSEEK, DEEPSEEK | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}),
         (DEEPSEEK, DEEPSEEK | {"head_dim": 72, "num_key_value_heads": 3, "q_lora_rank": None}),
         (KIMI, without(KIMI, "max_position_embeddings") | {"model_max_length": 1 << 20}),
         (GEMMA, without(GEMMA, "head_dim", "sliding_window", "attn_logit_softcapping", "query_pre_attn_scalar")),
@@ -101,6 +110,7 @@ def test_serving_settings():
     assert (spec.attention.heads, spec.attention.kv_heads) == (2, 1)
     assert (spec.dtype, spec.cache_dtype) == (torch.float16, torch.float8_e4m3fn)
     assert (spec.max_tokens, spec.max_context) == (256, 8192)
+    assert read(DEEPSEEK, cache_dtype="fp8_ds_mla", state_dtype="auto") == read(DEEPSEEK, cache_dtype="fp8")
 
 
 @pytest.mark.parametrize(
@@ -108,6 +118,8 @@ def test_serving_settings():
     [
         (LLAMA | {"model_type": "mamba"}, {}, "model_type must be one of deepseek_v3, .* got 'mamba'"),
         ({"architectures": ["BertModel"]}, {}, "architectures must list one of .*BertModel"),
+        (LLAMA | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, {}, "model_type .* 'mistral'"),
+        (without(LLAMA, "max_position_embeddings"), {}, "max_position_embeddings must be .* or pass max_context"),
         ({}, {}, "model_type must be one of"),
         (LLAMA, {"tp": 3}, "num_attention_heads must be a multiple of tp=3, got 32"),
         (LLAMA | {"num_key_value_heads": 5}, {}, "num_key_value_heads must divide the 32"),
