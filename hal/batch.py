@@ -10,6 +10,8 @@ from hal.errors import InvalidInput
 from hal.ops.arguments import INDICES, check_instance, check_shape, check_tensor, describe, integer, reject
 from hal.shard import WHOLE, Shard
 
+HOST_LISTS = ("host_kv_lens", "host_q_lens", "host_kv_starts")
+
 
 class Batch:
     """Built once per step, for every layer. The tensors are the engine's own, and may be rewritten between calls.
@@ -55,7 +57,7 @@ class Batch:
         self.host_kv_lens = _lengths("host_kv_lens", host_kv_lens, len(self), self.max_kv_len)
         self.host_q_lens = _lengths("host_q_lens", host_q_lens, len(self), self.max_q_len)
         self.host_kv_starts = self._starts("host_kv_starts", host_kv_starts)
-        self.keys_overlap = self._find_overlap()
+        self._follow_host_lists()
 
     @classmethod
     def from_lengths(
@@ -122,7 +124,7 @@ class Batch:
             if starts is not None and self.kv_starts is not None:
                 self.kv_starts[: len(self)].copy_(_tensor(starts, "cpu", self.kv_starts.dtype), non_blocking=True)
                 self.host_kv_starts = starts
-        self.keys_overlap = self._find_overlap()
+        self._follow_host_lists()
         return self
 
     def __len__(self) -> int:
@@ -191,6 +193,12 @@ class Batch:
             raise InvalidInput(f"{name} must hold a value for each of {len(self)} sequences, got {len(starts)}")
         return starts[: len(self)]
 
+    def _follow_host_lists(self) -> None:
+        self.keys_overlap = self._find_overlap()
+        # What `torch.compile` takes in their place: it would compile again for each length of a tuple.
+        lists = {name: values for name in HOST_LISTS if (values := getattr(self, name)) is not None}
+        self._host_tensors = {name: _tensor(values, "cpu", torch.int64) for name, values in lists.items()}
+
     def _find_overlap(self) -> bool | None:
         if self.host_kv_starts is None or self.host_kv_lens is None:
             return None
@@ -209,14 +217,15 @@ class Batch:
         """Validate their shapes, dtypes and devices."""
         check_tensor("kv_lens", self.kv_lens, INDICES, None)
         check_shape("kv_lens", self.kv_lens, "B")
+        count = self.kv_lens.shape[0]  # `len` would fix a size that torch.export keeps symbolic
         if self.shard is not None:
             check_instance("shard", self.shard, Shard)
         vectors = {"q_starts": (self.q_starts, 1), "table_rows": (self.table_rows, 0), "kv_starts": (self.kv_starts, 0)}
         for name, (vector, more) in vectors.items():
             if vector is not None:
                 check_tensor(name, vector, INDICES, self.device)
-                totals = name == "kv_starts" and vector.numel() == len(self) + 1
-                check_shape(name, vector, len(self) + more + totals)
+                totals = name == "kv_starts" and vector.numel() == count + 1
+                check_shape(name, vector, count + more + totals)
         if (self.page_table is None) == (self.kv_starts is None):
             raise InvalidInput("a batch needs either page_table or, if its keys are not paged, kv_starts")
         if self.page_table is None:
@@ -225,9 +234,9 @@ class Batch:
             return
         check_tensor("page_table", self.page_table, INDICES, self.device)
         check_shape("page_table", self.page_table, "rows", "pages")
-        if self.table_rows is None and len(self.page_table) < len(self):
+        if self.table_rows is None and self.page_table.shape[0] < count:
             raise InvalidInput(
-                f"page_table must have a row for each of {len(self)} sequences, got {len(self.page_table)}"
+                f"page_table must have a row for each of {count} sequences, got {self.page_table.shape[0]}"
             )
 
 
