@@ -27,6 +27,8 @@ class BackendInfo:
     """What is missing, if it is not available."""
     kernels: tuple[Kernel, ...]
     caveat: str | None = None
+    warms_up: bool = False
+    """Whether one of its plugins implements the hook `warmup`."""
 
 
 class Registry:
@@ -138,8 +140,8 @@ class Registry:
 
     def _describe(self, platform: Platform) -> BackendInfo:
         missing = ask(platform.missing) or _unknown_to_torch(platform.device_type or "cpu")
-        reason = "; ".join(missing) or None
-        return BackendInfo(platform.name, not missing, reason, self._kernels(platform.name), platform.caveat)
+        reason, warms_up = "; ".join(missing) or None, bool(self._plugins.warmups[platform.name])
+        return BackendInfo(platform.name, not missing, reason, self._kernels(platform.name), platform.caveat, warms_up)
 
 
 def _unknown_to_torch(device_type: str) -> list[str]:

@@ -2,5 +2,6 @@
 
 An operation brings an oracle and a table of `Case`s, each of which builds `Problem`s. The rest knows no operation:
 `plan` pairs cases with kernels, a `Stage` runs a problem in poisoned and guarded memory, and `clauses` has what the
-contract asks of every operation. `runner` and `report` are the two halves of `hal conformance`.
+contract asks of every operation. In `hal conformance`, the `runner` hands each `Job` to a `worker` process, and gathers
+`findings`, which `report` prints and `export` writes to files.
 """

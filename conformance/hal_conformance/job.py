@@ -20,9 +20,7 @@ class Job:
         return f"{self.target}/{self.case.name}"
 
     def judge(self) -> Outcome:
-        if self.target.unavailable:
-            return Outcome(Status.DECLINED, self.target.unavailable)
-        if not self.asked_by_name and (foregone := self._foregone()):
+        if foregone := self.foregone():
             return foregone
         trial = Trial(self.target, patient=self.asked_by_case)
         with trial.device.as_current():
@@ -30,9 +28,13 @@ class Job:
             trial.device.release()
         return outcome
 
-    def _foregone(self) -> Outcome | None:
-        """The outcome of a job that is not worth its time unless `--kernel` names it."""
+    def foregone(self) -> Outcome | None:
+        """The outcome, if the kernel cannot run, or the job is not worth its time unless `--kernel` names it."""
         target, execution = self.target, self.target.backend.platform.execution
+        if target.unavailable:
+            return Outcome(Status.DECLINED, target.unavailable)
+        if self.asked_by_name:
+            return None
         if target.slow_start:
             return Outcome(Status.NOT_RUN, f"{target.slow_start} (ask for it with --kernel)")
         if target.kernel:
@@ -57,4 +59,6 @@ class Job:
             return Outcome(Status.FAILED, "\n".join([str(violation), *getattr(violation, "__notes__", [])]))
         except (Exception, SystemExit) as error:
             return Outcome(Status.FAILED, "".join(["raised: ", *traceback.format_exception(error, limit=-4)]).strip())
+        if self.target.op == "warmup" and self.target.leaves_warmup_to_the_reference:
+            return Outcome(Status.FELL_BACK, "the backend has no warmup, and nothing was seen to compile")
         return Outcome(Status.FELL_BACK, trial.fell_back) if trial.fell_back else Outcome(Status.PASSED)

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hal_conformance.outcome import Status
+from hal_conformance.outcome import Outcome, Status
 from hal_conformance.tolerance import Margin
 
 
@@ -17,6 +17,7 @@ class Entry(NamedTuple):
     device: str
     case: str
     slow_start: bool
+    foregone: Outcome | None = None  # no worker is given such a job
 
     def __str__(self) -> str:
         return f"{self.backend}/{self.op}/{self.kernel}/{self.case}"

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from hal_conformance.case import Case, seed_of
 
 ONE_IN = 6
-LEFT_OUT = {"property"}  # each is 60 calls, and may compile as many kernels
-COSTLY = {"batch", "batch-invariance", "bounded-memory", "capture", "chunks", "mixed", "split", "threads"}
+LEFT_OUT = {"bounded-memory", "property"}  # each case takes about a second
+COSTLY = {"batch", "batch-invariance", "capture", "chunks", "mixed", "split", "threads"}
 
 
 def among(op: str, cases: Sequence[Case]) -> Iterator[Case]:

@@ -29,12 +29,16 @@ class Report:
 
     def follow(self, results: Iterable[tuple[int, Result]]) -> None:
         """Take in the results, and show each failure at once. A log gets a line for every tenth of the way."""
-        total, live = len(self._findings.all), self._console.is_terminal
+        total = sum(not entry.foregone for entry in self._findings.plan.entries)
+        done, live = 0, self._console.is_terminal
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=self._console, transient=True, disable=not live) as progress:
             task = progress.add_task("", total=total)
-            for done, (number, result) in enumerate(results, 1):
+            for number, result in results:
                 finding = self._findings.add(number, result)
+                if finding.entry.foregone:
+                    continue
+                done += 1
                 progress.update(task, completed=done, description=printable(str(finding.entry)))
                 self._show(finding)
                 if not live and 10 * done // total > 10 * (done - 1) // total:

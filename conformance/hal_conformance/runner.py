@@ -15,7 +15,7 @@ from hal_conformance.schedule import Schedule, bearable_workers, cores
 from hal_conformance.selection import Selection
 
 SLOW_START_SECONDS = 3600
-ALONE_SECONDS = 2  # a run that ends sooner would only wait for more workers to start
+ALONE_SECONDS = 15  # a run that would end sooner gains nothing from more workers, which take long to start
 WARMUPS_AT_ONCE = 4  # each compiles on all cores
 MOST_LOSSES = 5  # workers that a kernel may cost before it has passed a case
 MOST_DOUBTS = 3  # workers that are replaced on mere suspicion, for each backend
@@ -55,7 +55,7 @@ class Runner:
         self._processes[0] = Process(self._selection)
         self.plan = self._processes[0].plan()
         self.workers = workers or bearable_workers(self.plan.device_bytes)
-        self._delay = 0 if workers else ALONE_SECONDS
+        self._alone_seconds = 0 if workers else ALONE_SECONDS
         self._schedule = Schedule(self.plan.entries, self.workers)
 
     def results(self) -> Iterator[tuple[int, Result]]:
@@ -64,8 +64,11 @@ class Runner:
         self._threads = ThreadPoolExecutor(self.workers)
         for lane in range(self.workers):
             self._threads.submit(self._serve, lane, news)
+        for number, entry in enumerate(self.plan.entries):
+            if entry.foregone:
+                yield number, Result(*entry.foregone)
         crowded = []
-        for _ in self.plan.entries:
+        for _ in range(self._schedule.jobs):
             if isinstance(item := news.get(), Exception):
                 raise item
             if self.workers > 1 and OUT_OF_MEMORY.search(item[1].reason):
@@ -89,8 +92,8 @@ class Runner:
 
     def _serve(self, lane: int, news: "queue.SimpleQueue[tuple[int, Result] | Exception]") -> None:
         try:
-            if lane and (self._over.wait(self._delay) or not self._schedule.has_cases()):
-                return
+            while lane and not self._over.wait(1) and self._schedule.seconds_left() <= self._alone_seconds:
+                pass
             while not self._stopped and (number := self._schedule.take(lane)) is not None:
                 news.put((number, self._run(lane, number)))
         except Exception as error:

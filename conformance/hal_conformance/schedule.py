@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 from hal_conformance.messages import Entry
@@ -22,8 +23,10 @@ class Schedule:
     """
 
     def __init__(self, entries: Sequence[Entry], lanes: int) -> None:
-        by_case = itertools.groupby(range(len(entries)), lambda number: (entries[number].op, entries[number].case))
+        jobs = [number for number, entry in enumerate(entries) if not entry.foregone]
+        by_case = itertools.groupby(jobs, lambda number: (entries[number].op, entries[number].case))
         cases = [collections.deque(numbers) for _, numbers in by_case]
+        self.jobs, self._cases, self._start = len(jobs), len(cases), time.monotonic()
         self._lanes = [collections.deque[collections.deque[int]]() for _ in range(lanes)]
         self._lanes[0].extend(cases)
         self._begun = [collections.deque[int]() for _ in range(lanes)]
@@ -40,8 +43,10 @@ class Schedule:
                 self._begun[lane] = own.popleft()
             return self._begun[lane].popleft() if self._begun[lane] else None
 
-    def has_cases(self) -> bool:
-        return any(self._lanes)
+    def seconds_left(self) -> float:
+        """For the cases that are not yet begun, at the pace so far."""
+        left = sum(map(len, self._lanes))
+        return left * (time.monotonic() - self._start) / max(1, self._cases - left)
 
 
 def cores() -> int:

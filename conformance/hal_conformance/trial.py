@@ -5,6 +5,7 @@ import functools
 
 import hal
 from hal.errors import summarize
+from hal.ops.catalogue import OPERATIONS
 from hal_conformance.devices import Device, device_for
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem
@@ -31,7 +32,13 @@ class Target:
     def __str__(self) -> str:
         return f"{self.backend.name}/{self.op}/{self.name}"
 
-    @property
+    @functools.cached_property
+    def leaves_warmup_to_the_reference(self) -> bool:
+        """Whether the backend has neither that hook nor a kernel for every operation."""
+        (info,) = (info for info in self.registry.list_backends() if info.name == self.backend.name)
+        return not info.warms_up and {kernel.op for kernel in info.kernels} != OPERATIONS.keys()
+
+    @functools.cached_property
     def choices(self) -> list[hal.Kernel]:
         """The backend's kernels for the operation."""
         return [kernel for kernel in self.backend.kernels if kernel.op == self.op]

@@ -35,7 +35,8 @@ class Relay:
     __name__ = "hal-relay"
 
     def __init__(self, jobs: list[Job], described: Plan, pipe: "Connection[Any, Any]") -> None:
-        self.jobs = jobs
+        self._jobs = {number: job for number, job in enumerate(jobs) if not described.entries[number].foregone}
+        self.jobs = list(self._jobs.values())
         self._plan = described
         self._pipe = pipe
         self._witnesses: dict[Target, tuple[float, int]] = {}  # the seconds and the number of its quickest pass
@@ -45,7 +46,7 @@ class Relay:
             self._pipe.send(CannotRun(f"pytest could not collect the suite:\n{report.longrepr}"))
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._items = session.items
+        self._items = dict(zip(self._jobs, session.items, strict=bool(self._jobs)))
         self._pipe.send(self._plan)
         while order := self._pipe.recv():
             number, seconds, threads = order
@@ -69,7 +70,7 @@ class Relay:
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         said = dict(self._report.user_properties)
         status, reason = Status(str(said.get("status", Status.FAILED))), str(said.get("reason", self._report.longrepr))
-        if fault := _fault(self.jobs[number].target):
+        if fault := _fault(self._jobs[number].target):
             earlier = [reason] if status is Status.FAILED else []
             status, reason = Status.FAILED, "\n".join([*earlier, f"device unusable: {fault}"])
         faulthandler.cancel_dump_traceback_later()
@@ -77,7 +78,7 @@ class Relay:
 
     def _health(self, number: int, result: Result, seconds: float) -> Health:
         """A vendor's runtime may be in a state that torch cannot see. It shows if what passed before now fails."""
-        target = self.jobs[number].target
+        target = self._jobs[number].target
         if result.status is Status.PASSED:
             self._witnesses[target] = min((result.seconds, number), self._witnesses.get(target, (seconds, number)))
         if result.status is not Status.FAILED:
@@ -134,7 +135,8 @@ def _end_with_the_runner() -> None:
 
 def _entry(job: Job) -> Entry:
     target = job.target
-    return Entry(target.backend.name, target.op, target.name, target.ran_on, job.case.name, bool(target.slow_start))
+    names = target.backend.name, target.op, target.name, target.ran_on, job.case.name
+    return Entry(*names, bool(target.slow_start), job.foregone())
 
 
 def _host(target: Target) -> Host:

@@ -30,6 +30,8 @@ def plain(text: str, style: str = "") -> Text:
 
 def printable(text: str) -> str:
     """With an escape for each character that would steer a terminal, turn the text around or not encode."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
