@@ -82,6 +82,8 @@ class Sequences(abc.ABC):
         indices["q_starts"] = None if isinstance(self.q_lens, int) else torch.tensor(starts)
         batch = {name: index if index is None else index.to(self.indices) for name, index in indices.items()}
         fields = {**batch, "shard": self.shard, **self._hints(q_lens, kv_lens)}
+        if self.hints == "host" and (kv_starts := indices.get("kv_starts")) is not None:
+            fields["host_kv_starts"] = kv_starts.tolist()
         return Layout(starts[-1] + self.padding, shape, sequences, {f"batch.{n}": part for n, part in fields.items()})
 
     def _lengths(self, rng: np.random.Generator) -> tuple[list[int], list[int]]:
