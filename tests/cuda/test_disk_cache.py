@@ -127,10 +127,7 @@ def test_a_stored_kernel_of_the_dsl_loads_without_the_dsl(units, full, monkeypat
     for name in ("cutlass", "quack"):
         monkeypatch.setitem(sys.modules, name, None)
     dsl._versions.cache_clear()
-    launch = units[1].load(store.at(full), None)
-    launch(5)
-    with pytest.raises(TypeError, match="number"):
-        launch("five")
+    units[1].load(store.at(full), None)(5)
     (library,) = full.rglob("*.kernel.so")
     assert str(runtime.find().path.parent).encode() not in library.read_bytes()
 

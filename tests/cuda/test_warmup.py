@@ -16,6 +16,7 @@ from hal.warmup.run import Hook
 from hal_conformance.warmup import cases
 from hal_cuda import platform
 from hal_cuda.compiling import units
+from hal_cuda.dsl.cache import CuteUnit
 from hal_cuda.warmup import needs_of
 
 pytest.importorskip("triton")
@@ -56,10 +57,13 @@ def check(preset, arch, **settings):
             getattr(backend, op)(*args, **kwargs)
     assert not [f"{needed[unit, where]}: {unit.name}({unit.details})" for unit, where in needed.keys() - collected]
     assert len(collected) <= MOST_KEYS
+    of_the_dsl = [unit for unit, _ in collected if isinstance(unit, CuteUnit)]
+    assert len({(unit.compiler, repr(unit.key)) for unit in of_the_dsl}) == len(of_the_dsl), "two share a stored file"
 
 
-@pytest.mark.parametrize("preset", hal.ModelSpec.PRESETS)
+@pytest.mark.parametrize("preset", [preset for preset in hal.ModelSpec.PRESETS if preset != "deepseek-v3"])
 def test_the_trace_needs_nothing_more_on_sm90(preset):
+    """V3.2 has all the layers of V3, and is served with the same settings."""
     check(preset, "sm90")
 
 
