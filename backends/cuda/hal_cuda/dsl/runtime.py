@@ -26,10 +26,11 @@ class Runtime(NamedTuple):
 
         if not (compiler := toolchain.c_compiler()):
             return None
-        target = object_file.with_suffix(".so")
-        command = [compiler, "-shared", "-Wl,--no-undefined", "-o", target, object_file, self.path, find_libtvm_ffi()]
+        target, inputs = object_file.with_suffix(".so"), [object_file, self.path, Path(find_libtvm_ffi())]
         try:
-            subprocess.run(command, check=True, capture_output=True)
+            subprocess.run(
+                [compiler, "-shared", "-Wl,--no-undefined", "-o", target, *inputs], check=True, capture_output=True
+            )
         except (OSError, subprocess.CalledProcessError):
             return None
         return target
