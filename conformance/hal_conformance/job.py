@@ -3,6 +3,7 @@
 import dataclasses
 import traceback
 
+from hal.errors import summarize
 from hal_conformance.case import Case
 from hal_conformance.outcome import Declined, NotRun, Outcome, Status
 from hal_conformance.trial import NO_KERNEL, Target, Trial
@@ -58,7 +59,8 @@ class Job:
         except Violation as violation:
             return Outcome(Status.FAILED, "\n".join([str(violation), *getattr(violation, "__notes__", [])]))
         except (Exception, SystemExit) as error:
-            return Outcome(Status.FAILED, "".join(["raised: ", *traceback.format_exception(error, limit=-4)]).strip())
+            lines = [f"raised: {summarize(error).splitlines()[0]}\n", *traceback.format_exception(error, limit=-4)]
+            return Outcome(Status.FAILED, "".join(lines).strip())
         if self.target.op == "warmup" and self.target.leaves_warmup_to_the_reference:
             return Outcome(Status.FELL_BACK, "the backend has no warmup, and nothing was seen to compile")
         return Outcome(Status.FELL_BACK, trial.fell_back) if trial.fell_back else Outcome(Status.PASSED)

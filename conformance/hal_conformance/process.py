@@ -20,7 +20,13 @@ from hal_conformance.selection import Selection
 START_SECONDS = 300
 GRACE_SECONDS = 10  # for a worker to end by itself
 LINES_KEPT = 20  # at each end of what one job prints
-MACHINERY = re.compile(r'  File ".*\b(_pytest|pluggy|multiprocessing)\b|  File "<string>"|Extension modules: ')
+# What tells nothing in a dump of the stacks: the worker's idle thread, and the frames outside the case.
+MACHINERY = re.compile(
+    r"^Thread .*\n(  File .*\n)*?  File .* in _end_with_the_runner\n(  File .*\n)*"
+    r"|^  File .*, line \d+ in _attempt\n(  File .*\n)*"
+    r"|^Extension modules: .*",
+    re.MULTILINE,
+)
 
 _children = threading.Lock()  # starting one process reaps the others, which races with reading their exit codes
 
@@ -98,7 +104,7 @@ class Process:
 
     def _output(self) -> str:
         """What it has printed since the last call."""
-        lines = [line for line in self._log.read().splitlines() if line.strip() and not MACHINERY.match(line)]
+        lines = [line for line in MACHINERY.sub("", self._log.read()).splitlines() if line.strip()]
         if len(lines) > 2 * LINES_KEPT + 1:
             lines[LINES_KEPT:-LINES_KEPT] = [f"({len(lines) - 2 * LINES_KEPT} more lines)"]
         return "\n".join(lines)

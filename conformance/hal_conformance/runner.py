@@ -107,6 +107,8 @@ class Runner:
             return Result(Status.NOT_RUN, f"the kernel crashed or hung {MOST_LOSSES} times, and passed no case")
         process = self._process(lane)
         seconds = self._timeout + SLOW_START_SECONDS * entry.slow_start
+        if entry.op == "warmup":
+            seconds *= min(self.workers, WARMUPS_AT_ONCE)
         with self._warmups if entry.op == "warmup" else contextlib.nullcontext():
             result, health = process.run(number, seconds, max(1, cores() // self.workers))
         if not self._keeps(entry, result, health):

@@ -92,23 +92,25 @@ class Relay:
 def work(selection: Selection, pipe: "Connection[Any, Any]", log: Path) -> None:
     _isolate(log)
     registry = hal.default_registry()
-    omitted = list(omissions(registry, selection))
     try:
         jobs = plan(registry, selection)
     except hal.Error as error:
-        pipe.send(CannotRun("\n".join([str(error), *omitted])))
+        pipe.send(CannotRun("\n".join([str(error), *omissions(registry, selection)])))
         return
-    targets = {job.target.backend.name: job.target for job in jobs}.values()
-    free = [size for target in targets if (size := device_for(target.backend.device).free_bytes()) is not None]
-    hosts = list(map(_host, targets))
-    entries = list(map(_entry, jobs))
-    described = Plan(entries, hosts, omitted, len(registry.failures), left_out(jobs), min(free, default=None))
+    relay = Relay(jobs, describe(registry, selection, jobs), pipe)
 
     package = Path(__file__).parent
     isolation = [f"--config-file={os.devnull}", f"--rootdir={package}", f"--confcutdir={package}", "--noconftest"]
     unused = [f"-pno:{plugin}" for plugin in ("cacheprovider", "terminal", "faulthandler")]
     plain = ["--capture=no", "--assert=plain", "--import-mode=importlib"]
-    pytest.main([str(package / "test_cases.py"), *isolation, *unused, *plain], plugins=[Relay(jobs, described, pipe)])
+    pytest.main([str(package / "test_cases.py"), *isolation, *unused, *plain], plugins=[relay])
+
+
+def describe(registry: hal.Registry, selection: Selection, jobs: list[Job]) -> Plan:
+    targets = {job.target.backend.name: job.target for job in jobs}.values()
+    free = [size for target in targets if (size := device_for(target.backend.device).free_bytes()) is not None]
+    entries, hosts, omitted = list(map(_entry, jobs)), list(map(_host, targets)), list(omissions(registry, selection))
+    return Plan(entries, hosts, omitted, len(registry.failures), left_out(jobs), min(free, default=None))
 
 
 def _isolate(log: Path) -> None:

@@ -1,14 +1,16 @@
 """`hal conformance`, with a vendor's plugin installed: its exit status and what it prints."""
 
+import json
 import re
 
 import pytest
+import torch
 
 from hal.cli import main
 
 PLUGIN = """
-import os, signal, time
-import hal, hal_reference
+import pathlib, signal, time
+import hal, hal_reference, torch
 
 def declare(name, **more):
     return hal.kernel("topk", backend="acme", name=name, **{"options": ["ends", "starts", "stable"], **more})
@@ -28,6 +30,31 @@ def lazy(call):
 
 @declare("slow", preference=0, slow_start=lambda: ["compiles for ages"])
 def slow(call):
+    hal_reference.topk(call)
+"""
+FATAL = """
+is_lost = False
+
+@declare("fatal")
+def fatal(call):
+    global is_lost
+    with pathlib.Path(__file__).with_name("calls").open("a") as calls:  # counts across processes
+        calls.write("." * (not is_lost))
+        number = calls.tell()
+    is_lost |= number == 2
+    if is_lost:
+        raise RuntimeError("context lost")
+    if number == 3:
+        print("last words \\x1b[2J")
+        signal.raise_signal(signal.SIGSEGV)
+    if number == 4:
+        time.sleep(600)
+    hal_reference.topk(call)
+"""
+ASSERTS = """
+@declare("asserts")
+def asserts(call):
+    torch._assert_async(torch.tensor(call.stable, device=call.device))
     hal_reference.topk(call)
 """
 
@@ -71,15 +98,32 @@ def test_the_table_keeps_the_five_outcomes_apart(conformance, install):
     assert all(reason in printed for reason in ("does not honour stable=True", "compiles for ages", "no driver"))
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"), [("time.sleep(600)", "timeout"), ("os.kill(os.getpid(), signal.SIGKILL)", "crash")]
-)
-def test_a_hang_or_a_crash_ends_the_run_with_the_name_of_the_case(conformance, install, fault, reason):
-    source = f"@declare('fatal')\ndef fatal(call):\n    hal_reference.topk(call) if call.stable else {fault}"
-    install("acme", PLUGIN + source)
-    status, table, printed = conformance("--kernel", "fatal", "--case", "known/m", "--timeout", "5")
-    assert (status, table) == (1, {"fatal": ("Rocket", 1, 1, 0, 0, 2)})
-    assert f"FAILED acme topk fatal known/masked-unstable\n    {reason}" in printed
+def test_the_run_goes_on_after_a_crash_a_hang_and_a_spoilt_runtime(conformance, install, tmp_path):
+    install("acme", PLUGIN + FATAL)
+    cases = ["known/masked", "known/masked-unstable", "known/nan", "known/short-rows", "known/misaligned"]
+    options = ["--timeout", "5", "--jobs", "1", "--report", str(tmp_path / "report.json")]
+    status, table, printed = conformance("--kernel", "fatal", "--case", *cases, "--exact", *options)
+    assert (status, table) == (1, {"fatal": ("Rocket", 2, 3, 0, 0, 0)})
+    [kernel] = json.loads((tmp_path / "report.json").read_text())["kernels"]
+    first_lines = [case["reason"].partition("\n")[0] for case in kernel["cases"]]
+    assert first_lines == [
+        "",
+        "raised: RuntimeError: context lost",
+        "crash: the process ended with code -11 (SIGSEGV)",
+        "timeout: no result after 5 s",
+        "",
+    ]
+    assert "last words \\x1b[2J" in printed
+    assert len(re.findall(r'hal_acme.py", line \d+ in fatal', printed)) == 2
+    assert "_pytest" not in printed
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_run_goes_on_after_a_device_side_assert(conformance, install):
+    install("acme", PLUGIN.replace('"cpu"', '"cuda"') + ASSERTS)
+    status, table, printed = conformance("--kernel", "asserts", "--case", "known/m", "--skip", "aligned-", "--jobs=1")
+    assert (status, table) == (1, {"asserts": ("Rocket", 2, 1, 0, 0, 0)})
+    assert re.search("device unusable: .*device-side assert", printed)
 
 
 def test_a_run_in_which_nothing_passed_is_no_success(conformance):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import hal
+import hal_reference
 from hal_conformance.memory import place
 from hal_conformance.outcome import CannotRun, Status
 from hal_conformance.plan import CASES, Selection, plan
@@ -100,3 +101,41 @@ def test_nans_come_in_both_signs(dtype):
     scores = Recipe(1, 10, 2, all_nan, dtype=dtype)(np.random.default_rng(0)).inputs["scores"]
     assert scores.isnan().all()
     assert {byte >> 7 for byte in scores.view(torch.uint8).view(10, -1)[:, -1].tolist()} == {0, 1}
+
+
+def test_an_operation_without_a_kernel_is_computed_on_the_cpu_only_by_name(acme):
+    [unasked] = plan(acme.registry(), Selection("acme", "topk", case="known/nan", exact=True))
+    [asked] = plan(acme.registry(), Selection("acme", "topk", "automatic", "known/nan", exact=True))
+    assert (unasked.foregone(), asked.foregone()) == (asked.judge(), None)
+    assert unasked.judge().status is Status.FELL_BACK
+
+
+def test_a_backend_without_a_warmup_does_not_pass_by_the_reference(acme, judge):
+    acme.kernel("plain")
+    assert judge(acme.registry(), "acme", "automatic", "short-trace-llama-3-8b", "warmup").status is Status.FELL_BACK
+
+
+def test_a_selection_takes_several_names_and_leaves_some_out(acme):
+    acme.kernel("plain")
+    selection = Selection(
+        ["acme", "reference"], ["topk", "decode"], ["plain", "torch"], ["known/nan"], "ence/*unstable"
+    )
+    names = "reference/topk/torch/known/nan", "acme/topk/plain/known/nan", "acme/topk/plain/known/nan-unstable"
+    assert set(map(str, plan(acme.registry(), selection))) == set(names)
+
+
+def test_the_quick_sample_is_small_and_has_every_operation_and_known_fault():
+    whole, sample = (plan(hal.Registry(), Selection("reference", quick=quick)) for quick in (False, True))
+    assert len(sample) < len(whole) / 3
+    assert {job.target.op for job in sample} == set(CASES)
+    assert {str(job) for job in whole if job.case.name.startswith("known/")} <= set(map(str, sample))
+
+
+def test_a_stray_write_is_shown_with_its_place(acme, judge):
+    def overshoots(call):
+        hal_reference.topk(call)
+        call.out.as_strided((1,), (1,), call.out.storage_offset() - 1).zero_()
+
+    acme.kernel("overshoots", overshoots)
+    reason = judge(acme.registry(), "acme", "overshoots", "known/nan").reason
+    assert reason.endswith("around out was written: expected 0x7f in byte -4, got 0x00 (4 bytes changed)")

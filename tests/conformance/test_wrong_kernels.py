@@ -5,6 +5,7 @@ import importlib
 import pytest
 
 import hal
+from hal.ops.catalogue import OPERATIONS
 from hal_conformance import wrong
 from hal_conformance.outcome import Status
 
@@ -209,6 +210,35 @@ FAULTS = {
 }
 CAUGHT = [(op, *fault) for op, (faults, _) in FAULTS.items() for fault in faults]
 NAMES = sorted({fault[:2] for fault in CAUGHT})
+
+# The kinds of fault that have hurt users, with the kernels of that name in any operation. The rest of the kernels lose
+# precision or miss a rule of one operation.
+KINDS = {
+    "clustered scores": "compares_in_bf16 trusts_its_sample gives_each_slice_a_quota stops_where_the_workspace_ends",
+    "ties at the cut": "ties_go_high negative_zero_loses ties_vary_by_run",
+    "masked scores and short rows": "skips_masked_scores reads_whole_vectors",
+    "NaN scores": "nan_wins",
+    "negative lengths": "unsigned_lengths",
+    "state that calls share": "shares_scratch",
+    "misaligned views": "takes_width_for_stride aligns_its_pointer stores_whole_vectors takes_the_weight_to_be_packed",
+    "ties and padding across ranks": "ties_go_to_the_earlier_candidate lets_padding_compete pads_candidates_with_zeros",
+    "local and global positions": "ignores_the_interleave returns_local_positions takes_positions_to_be_local",
+    "draft tokens across shards": "counts_back_from_the_local_length",
+    "NaN in unused cells": "weighs_unused_values_by_zero weighs_empty_parts_by_zero hands_the_layer_whole_pages",
+    "padded requests": "divides_zero_by_zero leaves_padding_unwritten",
+    "offsets past 2^31": "wraps_offsets wraps_page_offsets",
+    "edges of a mask": "window_one_too_short drafts_see_each_other",
+    "odd shapes": "takes_pages_to_be_packed serves_64_heads_of_a_group serves_whole_blocks_of_64_heads serves_64_heads",
+    "options that must act once": "counts_the_sink_per_split one_scale_for_all_heads leaves_fp8_rope_unscaled",
+    "an option ignored": "ignores_next_n ignores_order always_causal ignores_table_rows always_rounds_the_scale",
+    "graph safety falsely claimed": "plans_once_per_batch",
+    "batch invariance falsely claimed": "ties_vary_by_batch rounds_by_batch_size",
+    "LSEs and empty parts": "lse_in_base_2 reads_lses_in_base_2 plus_inf_wins reads_parts_alike",
+    "sparse padding": "clamps_padding_to_the_first_key trusts_positions",
+    "padded rows and writes in place": "takes_the_size_for_the_stride updates_a_copy writes_to_a_copy",
+    "speculative slots": "never_rolls_back clamps_the_count_to_the_length",
+    "null slots": "padding_goes_to_the_last_slot uses_slot_0 stores_a_scale_for_padding",
+}
 NEVER_RIGHT = {"compares_in_bf16", "reads_lses_in_base_2"}
 
 
@@ -232,3 +262,11 @@ def test_it_passes_on_plain_input(judge, op, kernel):
 
 def test_none_is_left_out():
     assert sorted((kernel.op, kernel.name) for kernel in REGISTRY.get_backend("wrong").kernels) == NAMES
+
+
+def test_the_known_kinds_of_fault_reach_every_operation():
+    named = {name for names in KINDS.values() for name in names.split()}
+    assert named <= {name for _, name in NAMES}
+    ops = [op for op, name in NAMES if name in named]
+    assert set(ops) == set(OPERATIONS)
+    assert len(ops) >= 60

@@ -3,6 +3,7 @@
 import pytest
 
 import hal
+import hal_reference
 
 BACKEND = """
 import hal
@@ -74,6 +75,11 @@ BROKEN = {
     "skips the declaration": ("import hal\n@hal.hookimpl\ndef topk(call): ...", "must be declared with @hal.kernel"),
     "returns no platform": ("import hal\n@hal.hookimpl\ndef hal_backend(): return 'bad'", "must return a hal.Platform"),
     "raises in its hook": ("import hal\n@hal.hookimpl\ndef hal_backend(): 1 / 0", "ZeroDivisionError"),
+    "states no contract version": (backend("bad") + "HAL_CONTRACT = '2'", "HAL_CONTRACT must be a whole number"),
+    "names its backend badly": (backend("bad").replace('"bad"', "None"), "the name of its hal.Platform must be"),
+    "has no number for a preference": (backend("bad").replace("hal.Preference.BY_NAME", "'high'"), "got 'high'"),
+    "has reasons for a function": (kernel("reference").replace("options", "declines"), "declines of mine must be a"),
+    "never does its work": (kernel("reference").replace("def ", "async def "), "without yield or async"),
     "has kernels for no backend": (kernel("absent"), "backend 'absent', which no plugin adds"),
 }
 
@@ -104,3 +110,26 @@ def test_a_misspelt_option_is_reported(acme):
 
 def test_a_plugin_that_declares_nothing_is_reported():
     assert "neither a backend nor a kernel" in hal.Registry({"empty": object()}).failures[0].reason
+
+
+def test_a_device_type_that_torch_lacks_makes_a_backend_unavailable(acme):
+    acme.platform(device_type="rocket", preference=hal.Preference.BEST)
+    registry = acme.registry()
+    assert "torch knows no device type 'rocket'" in registry.list_backends()[0].reason
+    assert registry.get_backend().name != "acme"
+
+
+def test_declaring_another_kernels_function_leaves_that_kernel_as_it_is(acme, scores):
+    acme.plugin.same = hal.kernel("topk", backend="acme", name="same", options=["stable"])(hal_reference.topk)
+    registry = acme.registry()
+    assert registry.get_backend("acme", strict=True).topk(scores, 1).tolist() == [[1], [0]]
+    assert registry.get_backend("reference").explain("topk", scores, 1).kernel == "torch"
+
+
+def test_a_backend_by_name_takes_a_device(acme):
+    registry = acme.registry()
+    assert registry.get_backend("reference", device="meta").new_kv_cache(16, 1, 8).k.is_meta
+    with pytest.raises(hal.InvalidInput, match="must be of type cpu for backend acme, got meta"):
+        registry.get_backend("acme", device="meta")
+    with pytest.raises(hal.BackendUnavailable, match="no device cuda:99"):
+        registry.get_backend("reference", device="cuda:99")

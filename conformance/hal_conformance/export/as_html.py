@@ -36,7 +36,6 @@ def _as_text(value: object) -> object:
 def _percent(share: float) -> str:
     if not math.isfinite(share):
         return "∞"
-    # Rounded down within the tolerance and up beyond it, so that 100% is never ambiguous.
-    return (
-        f"{math.floor(100 * share)}%" if share <= 1 else f"{math.ceil(100 * share)}%" if share < 10 else f"{share:.2g}x"
-    )
+    if share <= 1:
+        return f"{math.floor(100 * share)}%"
+    return f"{math.ceil(100 * share):,}%" if share < 1000 else f"{100 * share:.0e}%"  # a failure never shows as 100%
