@@ -5,41 +5,68 @@ from collections.abc import Iterator
 import torch
 
 import hal
-from hal_npu import fused
-from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous
+from hal_npu import fused, paged, unpaged
+from hal_npu.declaring import (
+    aclnn,
+    needs,
+    needs_at_most,
+    needs_contiguous,
+    needs_half,
+    needs_head_sizes,
+    needs_keys_apart,
+    needs_pages,
+    needs_whole_or_one_query,
+)
 
-OPTIONS = ["table_rows", "shard", "noncausal", "window", "sinks", "lse"]
-HEAD_SIZES = [(64, 64), (128, 128)]  # which others CANN takes depends on its version
+OPTIONS = ["unpaged", "table_rows", "shard", "noncausal", "window", "sinks", "lse"]
+
+
+def limits(call: hal.AttentionCall | hal.MLACall) -> Iterator[str]:
+    """Of the fused attention, when it reads the engine's cache."""
+    yield from needs_half(call.out)
+    yield from needs_pages(call.cache)
+    yield from needs_keys_apart(call.batch)
+    launched = fused.MAX_SEQUENCES if call.cache.is_paged else fused.MAX_SEQUENCES // 2  # each gap counts as one
+    yield from needs_at_most("sequences", len(call.batch), launched - 1)  # one more owns a graph's padding
+    yield from needs_at_most("elements in a cache tensor", call.cache.shape.numel(), 2**31 - 1)
+    if call.causal:
+        yield from needs_whole_or_one_query(call.batch, len(call.out), decode=call.op != "chunked_prefill")
 
 
 def _declines(call: hal.AttentionCall) -> Iterator[str]:
     cache, heads = call.cache, call.q.shape[1]
-    yield from fused.paged_limits(call)
-    yield from needs("head sizes", (cache.k.shape[-1], cache.v.shape[-1]), HEAD_SIZES, "of 64 or 128, both alike")
+    sizes = cache.k.shape[-1], cache.v.shape[-1]
+    yield from limits(call)
+    yield from needs_head_sizes(sizes, cache.is_paged)
     yield from needs_at_most("heads", heads, 256)
     yield from needs_at_most("heads for each of the cache's", heads // cache.kv_heads, 64)
     if call.window is not None and call.batch.is_sharded:
         yield "needs a batch that is not sharded for a window"
     if not _is_head_major(cache):
         yield from needs_contiguous(**{"cache.k": cache.k, "cache.v": cache.v})
+    elif not cache.is_paged:
+        yield from needs("values", sizes[1], [128], "of 128 in a head-major cache that is not paged")
     elif heads == cache.kv_heads:
         yield f"needs fewer heads in a head-major cache than the queries' {heads}"
 
 
 def _is_head_major(cache: hal.KVCache) -> bool:
-    return not cache.k.is_contiguous() and all(part.transpose(1, 2).is_contiguous() for part in cache.paged())
+    return not cache.k.is_contiguous() and all(part.transpose(-3, -2).is_contiguous() for part in (cache.k, cache.v))
 
 
 @aclnn("chunked_prefill", options=OPTIONS, declines=_declines, needs_host_lengths=True)
 def chunked_prefill(call: hal.AttentionCall) -> None:
-    is_head_major = _is_head_major(call.cache)
+    cache, is_head_major = call.cache, _is_head_major(call.cache)
 
     def view(part: torch.Tensor) -> torch.Tensor:
-        """To the kernel, four axes mean that the heads come before the tokens."""
-        return part.transpose(1, 2) if is_head_major else part.flatten(2)
+        """To the kernel, four axes mean that the heads come before a page's tokens."""
+        return part.transpose(-3, -2) if is_head_major else part.flatten(2)
 
-    keys = {"key": view(call.cache.k), "value": view(call.cache.v)}
-    out, lse = fused.attend_paged(call, {"query": call.q.contiguous()}, keys, call.cache.kv_heads, call.window)
+    queries, keys = {"query": call.q.contiguous()}, {"key": view(cache.k), "value": view(cache.v)}
+    if cache.is_paged:
+        out, lse = paged.attend(call, queries, keys, cache.kv_heads, call.window)
+    else:
+        out, lse = unpaged.attend(call, queries, keys, cache.kv_heads, call.window, is_head_major)
     fused.store(call, out, lse, call.sinks)
 
 

@@ -8,8 +8,10 @@ import torch
 
 import hal
 from hal_npu import platform
+from hal_npu.sequences import Cache
 
 HALVES = (torch.float16, torch.bfloat16)
+KEYS_APART = "needs sequences whose unpaged keys do not overlap, as the vendor's kernel takes them as running totals"
 
 Function = Callable[[Any], None]
 
@@ -47,8 +49,26 @@ def needs_half(tensor: torch.Tensor) -> Iterator[str]:
     yield from needs("the dtype", tensor.dtype, HALVES, "fp16 or bf16")
 
 
-def needs_pages(page_size: int) -> Iterator[str]:
-    yield from needs("a page size", page_size, range(16, 1025, 16), "that is a multiple of 16 up to 1024")
+def needs_head_sizes(sizes: tuple[int, int], is_paged: bool) -> Iterator[str]:
+    """Of keys and values in the fused attention. Which others CANN takes depends on its version."""
+    words = "of 64 or 128, both alike" if is_paged else "of 64 or 128, both alike, or of 192 and 128"
+    yield from needs("head sizes", sizes, [(64, 64), (128, 128), *[(192, 128)] * (not is_paged)], words)
+
+
+def needs_pages(cache: Cache) -> Iterator[str]:
+    if cache.is_paged:
+        yield from needs("a page size", cache.page_size, range(16, 1025, 16), "that is a multiple of 16 up to 1024")
+
+
+def needs_host_starts(batch: hal.Batch) -> Iterator[str]:
+    if batch.page_table is None and batch.keys_overlap is None:
+        yield "needs the starts of unpaged keys on the host: pass host_kv_starts, or use Batch.from_lengths"
+
+
+def needs_keys_apart(batch: hal.Batch) -> Iterator[str]:
+    yield from needs_host_starts(batch)
+    if batch.keys_overlap:
+        yield KEYS_APART
 
 
 def needs_contiguous(**parts: torch.Tensor) -> Iterator[str]:
@@ -60,5 +80,6 @@ def needs_contiguous(**parts: torch.Tensor) -> Iterator[str]:
 
 def needs_whole_or_one_query(batch: hal.Batch, tokens: int, decode: bool = False) -> Iterator[str]:
     """The causal masks count a rank's keys as if they were consecutive, which is right for the last query alone."""
-    if batch.is_sharded and (tokens >= 2 * len(batch) or not (decode or batch.q_starts is None)):
-        yield "needs one query per sequence for a causal mask on a sharded batch"
+    most = tokens // len(batch) if len(batch) and (decode or batch.q_starts is None) else tokens
+    if batch.is_sharded and min(most, batch.max_q_len or most) > 1:
+        yield "needs one query per sequence for a causal mask on a sharded batch: with q_starts, pass max_q_len=1"

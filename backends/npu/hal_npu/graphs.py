@@ -32,7 +32,7 @@ def capture(step: Callable[[], Any], device: torch.device) -> tuple[Any, Callabl
 
 
 class _Task(NamedTuple):
-    launch: Callable[..., object]  # keeps its tensors alive
+    launch: Callable[..., object]
     lengths: Lengths
     batch: hal.Batch
     group: Any
@@ -46,6 +46,7 @@ class Tasks:
         self._device = device
         self._stream = platform.npu().Stream(device)
         self._tasks: list[_Task] = []
+        self._checks: list[tuple[Lengths, hal.Batch]] = []
         self._workspaces: dict[Any, torch.Tensor] = {}
 
     def workspace(self, fresh: torch.Tensor) -> torch.Tensor:
@@ -67,13 +68,21 @@ class Tasks:
             group = npu.graph_task_group_end(stream)
         self._tasks.append(_Task(launch, lengths, batch, group, event))
 
+    def check(self, lengths: Lengths, batch: hal.Batch) -> None:
+        """For a launch that reads its lengths on the device, but cannot take those that `lengths` refuses."""
+        self._checks.append((lengths, batch))
+
     def update(self, batch: hal.Batch) -> None:
         """A graph may have several batches. Each takes from `batch` the host lists of the tensors that they share."""
-        npu, captured = platform.npu(), [task.batch for task in self._tasks]
+        npu, captured = platform.npu(), [task.batch for task in self._tasks] + [own for _, own in self._checks]
         is_known = any(_same(batch.kv_lens, own.kv_lens) for own in captured)
-        if not is_known and any(_same(batch.page_table, own.page_table) for own in captured):
+        if not is_known and any(_same(_homes(batch), _homes(own)) for own in captured):
             raise hal.InvalidInput("batch must hold the kv_lens tensor that was captured: change it with update_")
+        for lengths, own in self._checks:
+            lengths(_follow(own, batch))
         arguments = [task.lengths(_follow(task.batch, batch)) for task in self._tasks]  # so a bad batch changes no task
+        if not self._tasks:
+            return
         npu.current_stream(self._device).synchronize()  # the last replay must be over
         with torch.inference_mode(), npu.device(self._device), npu.stream(self._stream):
             for task, new in zip(self._tasks, arguments, strict=True):
@@ -83,6 +92,10 @@ class Tasks:
                 finally:
                     npu.graph_task_update_end(self._stream)
                 task.event.record(self._stream)
+
+
+def _homes(batch: hal.Batch) -> torch.Tensor | None:
+    return batch.kv_starts if batch.page_table is None else batch.page_table
 
 
 def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
@@ -95,6 +108,8 @@ def _follow(captured: hal.Batch, new: hal.Batch) -> hal.Batch:
         batch.host_kv_lens = new.host_kv_lens
     if _same(captured.q_starts, new.q_starts):
         batch.host_q_lens = new.host_q_lens
+    if _same(captured.kv_starts, new.kv_starts):
+        batch.host_kv_starts = new.host_kv_starts
     return batch
 
 

@@ -6,8 +6,10 @@ import torch
 from torch.nn.functional import pad
 
 import hal
-from hal_npu import fused, platform, sequences
+from hal_npu import attention, fused, paged, platform, sequences, unpaged
 from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous, needs_half, needs_pages
+
+OPTIONS = ["unpaged", "table_rows", "shard"]
 
 
 def _limits(call: hal.MLACall) -> Iterator[str]:
@@ -31,52 +33,54 @@ def _keys(cache: hal.MLACache, head_axis: int) -> dict[str, torch.Tensor]:
 
 
 def _declines_dense(call: hal.MLACall) -> Iterator[str]:
-    yield from fused.paged_limits(call)
+    yield from attention.limits(call)
     yield from _limits(call)
 
 
-@aclnn(
-    "mla_decode", options=["table_rows", "shard", "noncausal", "lse"], declines=_declines_dense, needs_host_lengths=True
-)
+@aclnn("mla_decode", options=[*OPTIONS, "noncausal", "lse"], declines=_declines_dense, needs_host_lengths=True)
 def mla_decode(call: hal.MLACall) -> None:
-    out, lse = fused.attend_paged(call, _queries(call), _keys(call.cache, head_axis=1), kv_heads=1)
+    attend = paged.attend if call.cache.is_paged else unpaged.attend
+    out, lse = attend(call, _queries(call), _keys(call.cache, head_axis=1), kv_heads=1)
     fused.store(call, out, lse)
 
 
 def _declines_sparse(call: hal.MLACall) -> Iterator[str]:
     yield from needs_half(call.out)
-    if call.cache.is_paged:
-        yield from needs_pages(call.cache.page_size)
+    yield from needs_pages(call.cache)
     yield from _limits(call)
     if call.sinks is not None and platform.family() != "A5":
         yield f"needs a chip of the family A5 for sinks, got {platform.family()}"
 
 
-@aclnn("sparse_mla", options=["table_rows", "shard", "sinks"], declines=_declines_sparse)
+@aclnn("sparse_mla", options=[*OPTIONS, "sinks"], declines=_declines_sparse)
 def sparse_mla(call: hal.MLACall) -> None:
     assert call.positions is not None
     batch, (tokens, heads, _) = call.batch, call.out.shape
     layout = sequences.on_device(batch, call.cache, tokens, batch.reach(call.cache))
     positions = call.positions if batch.shard is None else batch.shard.to_local(call.positions)
-    positions = _valid_first(positions, (positions >= 0) & (positions < layout.kv_lens[layout.owners, None]))
+    is_valid = (positions >= 0) & (positions < layout.kv_lens[layout.owners, None])
+    q_ends, kv_lens = layout.q_ends, layout.kv_lens
+    if not call.cache.is_paged:  # all queries are one sequence, whose keys are the whole cache
+        positions = positions + layout.homes[layout.owners, None]
+        q_ends, kv_lens = q_ends[-1:], q_ends.new_full((1,), call.cache.pages)
+    positions = _valid_first(positions, is_valid)
     out, _, _ = torch.ops.npu.npu_sparse_flash_attention(
         **_queries(call, any_heads=platform.family() == "A5"),
-        **_keys(call.cache, head_axis=2),
+        **_keys(call.cache, head_axis=-2),
         sparse_indices=positions[:, None],
         scale_value=call.scale,
-        block_table=layout.table,
-        actual_seq_lengths_query=layout.q_ends,
-        actual_seq_lengths_kv=layout.kv_lens,
+        block_table=layout.homes if call.cache.is_paged else None,
+        actual_seq_lengths_query=q_ends,
+        actual_seq_lengths_kv=kv_lens,
         sparse_block_size=1,
         layout_query="TND",
-        layout_kv="PA_BSND",
+        layout_kv="PA_BSND" if call.cache.is_paged else "TND",
         sparse_mode=0,  # no causal mask
         attention_mode=2,  # absorbed
         sinks=None if call.sinks is None else call.sinks.float().contiguous(),
     )
-    call.out.copy_(
-        out[:, :heads].masked_fill_(positions[:, :1, None] < 0, 0)
-    )  # the kernel may leave such a row as it is
+    is_empty = positions[:, :1, None] < 0  # the kernel may leave such a row as it is
+    call.out.copy_(out[:, :heads].masked_fill_(is_empty, 0))
 
 
 def _valid_first(positions: torch.Tensor, is_valid: torch.Tensor) -> torch.Tensor:

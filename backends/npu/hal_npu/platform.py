@@ -29,6 +29,12 @@ def is_capturing() -> bool:
     return bool(npu().is_current_stream_capturing())
 
 
+def weak_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, which it does not keep alive. torch-npu's own graph updates hold their arguments so."""
+    alias: torch.Tensor = importlib.import_module("torch_npu")._C._weak_ref_tensor(tensor)
+    return alias
+
+
 def device_name(device: torch.device) -> str:
     return str(npu().get_device_name(device))
 

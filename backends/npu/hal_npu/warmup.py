@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 import hal
-from hal_npu import fused, graphs, mask, platform
+from hal_npu import fused, graphs, mask, paged, platform
 
 
 class Form(NamedTuple):
@@ -63,7 +63,7 @@ def _workspace(form: Form, spec: hal.ModelSpec, device: torch.device) -> torch.T
     return fused.largest_workspace(
         **tensors,
         **fused.settings(tensors["query"], form.kv_heads, 1.0, causal=True),
-        **fused.paged_lists([each] * sequences, [1] + [0] * (sequences - 1)),
+        **paged.lists([each] * sequences, [1] + [0] * (sequences - 1)),
         value=tensors["key"],
         block_table=torch.zeros(sequences, -(-spec.max_context // form.page_size), dtype=torch.int32, device=device),
         block_size=form.page_size,

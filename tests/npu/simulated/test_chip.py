@@ -12,17 +12,17 @@ from hal_conformance.plan import Selection, plan
 
 ATTENTION = "aclnnFusedInferAttentionScore"
 FUSED = {  # the vendor's kernel, and cases that reach it
-    "chunked_prefill": (ATTENTION, ["fused/sinks", "fused/replay-with-padding"]),
+    "chunked_prefill": (ATTENTION, ["fused/sinks", "fused/replay-with-padding", "fused/unpaged-head-major"]),
     "decode": (ATTENTION, ["fused/window", "fused/replay"]),
-    "mla_prefill": (ATTENTION, ["fused/padding"]),
+    "mla_prefill": (ATTENTION, ["fused/padding", "fused/unpaged-replay"]),
     "mla_decode": (ATTENTION, ["fused/heads-12", "fused/replay-in-a-recording"]),
-    "sparse_mla": ("aclnnSparseFlashAttention", ["fused/heads-12", "fused/holes"]),
-    "indexer_topk": ("aclnnLightningIndexer", ["fused/short-rows"]),
+    "sparse_mla": ("aclnnSparseFlashAttention", ["fused/heads-12", "fused/holes", "fused/unpaged"]),
+    "indexer_topk": ("aclnnLightningIndexer", ["fused/short-rows", "fused/unpaged-out-of-order"]),
     "write_kv": ("aclnnScatterPaKvCache", ["slots/outside"]),
     "write_mla": ("aclnnScatterPaKvCache", ["fused/padding"]),
     "write_indexer": ("aclnnScatterNdUpdate", ["fused/padding"]),
     "merge_attention": ("aclnnAttentionUpdate", ["value/plus-inf"]),
-    "recurrent_kda": ("aclnnRecurrentGatedDeltaRule", ["fused/null-slots"]),
+    "recurrent_kda": ("aclnnRecurrentGatedDeltaRule", ["fused/one-draft-null-slots"]),
 }
 LACKS = {"A2": [], "A3": [], "A5": ["indexer_topk", "recurrent_kda"], "310P": list(FUSED)}[chip()]
 REACHING = [(op, case) for op, (_, cases) in FUSED.items() for case in cases]

@@ -26,6 +26,12 @@ def attention(backend, heads=8, kv_heads=2, size=128, tokens=2, new=None, view=N
     return backend.explain("chunked_prefill", q, cache, **{"batch": batch()} | options)
 
 
+def unpaged(backend, size=128, view=torch.clone, sequences=2, **host):
+    keys, lengths = view(empty(8, 2, size)), empty(sequences, dtype=torch.int32)
+    placed = hal.Batch(None, lengths, kv_starts=lengths, host_kv_lens=[3] * sequences, **host)
+    return backend.explain("decode", empty(sequences, 8, size), hal.KVCache(keys, keys), placed)
+
+
 def mla(backend, op="mla_decode", heads=16, cache=None, **options):
     cache = cache or backend.new_mla_cache(1)
     queries = empty(2, heads, cache.latent_size), empty(2, heads, cache.rope_size)
@@ -53,7 +59,11 @@ def merge(backend, parts=2, size=128):
 
 
 def head_major(part):
-    return part.transpose(1, 2).contiguous().transpose(1, 2)
+    return part.transpose(-3, -2).contiguous().transpose(-3, -2)
+
+
+def sharded_with_starts(**fields):
+    return batch(q_starts=empty(3, dtype=torch.int32), host_q_lens=[1, 1], shard=hal.Shard(0, 2), **fields)
 
 
 def packed():
@@ -64,6 +74,9 @@ TAKEN = {
     "the allocator's KV cache": attention,
     "a head-major cache": lambda b: attention(b, view=head_major),
     "a window and sinks": lambda b: attention(b, size=64, window=128, sinks=empty(8, dtype=torch.float32)),
+    "unpaged keys, out of order": lambda b: unpaged(b, host_kv_starts=[5, 1]),
+    "unpaged keys, head-major": lambda b: unpaged(b, view=head_major, host_kv_starts=[0, 3]),
+    "a shard with one query each": lambda b: attention(b, batch=sharded_with_starts(max_q_len=1)),
     "the allocator's MLA cache": mla,
     "96 heads": lambda b: mla(b, heads=96),
     "sparse MLA": lambda b: mla(b, "sparse_mla"),
@@ -88,12 +101,17 @@ DECLINED = {
     "fewer heads in a head-major cache": lambda b: attention(b, heads=2, view=head_major),
     "lengths on the host": lambda b: attention(b, batch=batch(host_kv_lens=None)),
     "one query per sequence": lambda b: attention(b, tokens=4, batch=batch(shard=hal.Shard(0, 2))),
+    "pass max_q_len=1": lambda b: attention(b, batch=sharded_with_starts()),
+    "pass host_kv_starts": unpaged,
+    "do not overlap": lambda b: unpaged(b, host_kv_starts=[0, 2]),
+    "at most 2047 sequences, got 2048": lambda b: unpaged(b, sequences=2048),
+    "values of 128 in a head-major cache": lambda b: unpaged(b, size=64, view=head_major, host_kv_starts=[0, 3]),
     "a contiguous cache.latent": lambda b: mla(b, cache=packed()),
     "of 512 and 64, got (512, 0)": lambda b: mla(b, cache=b.new_mla_cache(1, rope_size=0)),
     "at most 128 heads, got 129": lambda b: mla(b, heads=129),
     "return_lse=True": lambda b: mla(b, "sparse_mla", return_lse=True),
     "A5 for sinks, got A2": lambda b: mla(b, "sparse_mla", sinks=empty(16)),
-    "got (192, 64, 128)": lambda b: mla_prefill(b, nope_size=192),
+    "or of 192 and 128, got (256, 128)": lambda b: mla_prefill(b, nope_size=192),
     "stable=True": lambda b: indexer(b, stable=True),
     "return_candidates=True": lambda b: indexer(b, return_candidates=True),
     "up to 8192, got 3000": lambda b: indexer(b, k=3000),
@@ -116,12 +134,14 @@ def test_vanilla_takes_what_it_declines(backend, reason):
     assert reason in "; ".join(choice.reasons["aclnn"])
 
 
-@pytest.mark.parametrize("view", [torch.clone, head_major])
-def test_no_cache_is_copied(backend, view):
-    new = backend.new_kv_cache(1 << 16, 2, 128)
-    cache, q = hal.KVCache(view(new.k), view(new.v)), empty(1, 8, 128).zero_()
-    lengths = hal.Batch.from_lengths(torch.tensor([[3, 500]]).npu(), [200])
+@pytest.mark.parametrize("is_head_major", [False, True])
+@pytest.mark.parametrize("is_paged", [True, False])
+def test_no_cache_is_copied(backend, is_paged, is_head_major):
+    shape = (256, 128, 2, 128) if is_paged else (256 * 128, 2, 128)
+    keys = empty(*shape[:-3], 2, shape[-3], 128).transpose(-3, -2) if is_head_major else empty(*shape)
+    cache, q = hal.KVCache(keys, keys), empty(1, 8, 128).zero_()
+    lengths = hal.Batch.from_lengths(torch.tensor([[3, 250]]).npu() if is_paged else None, [200], device="npu")
     backend.decode(q, cache, lengths, kernel="aclnn")
     torch.npu.reset_peak_memory_stats()
     backend.decode(q, cache, lengths, kernel="aclnn")
-    assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < cache.k.nbytes // 100
+    assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < keys.nbytes // 100

@@ -100,14 +100,55 @@ def test_a_batch_that_does_not_fit_the_graph_is_refused(backend):
     assert out.tolist() == [100, 50]
 
 
-def test_mla_prefill_is_captured_as_vanilla(backend):
-    cache, batch = backend.new_mla_cache(128), hal.Batch.from_lengths(torch.tensor([[0]]).npu(), [5])
-    cache.latent[0] = torch.arange(128)[:, None].npu()
-    q, weight = torch.zeros(1, 1, 192).bfloat16().npu(), torch.full((256, 512), 1 / 512).bfloat16().npu()
-    assert backend.explain("mla_prefill", q, cache, weight, batch, scale=1.0).kernel == "aclnn"
-    graph = backend.capture(lambda: backend.mla_prefill(q, cache, weight, batch, scale=1.0), batch)
-    batch.update_(kv_lens=[101])
-    assert graph.replay().unique().tolist() == [50]
+def test_unpaged_keys_may_move_but_not_overlap(backend):
+    probe = Probe(backend)
+    probe.cache = hal.KVCache(probe.cache.k.flatten(0, 1), probe.cache.v.flatten(0, 1))
+    probe.batch = hal.Batch.from_lengths(None, [5, 9], device="npu")
+    graph = backend.capture(lambda: probe(kernel="aclnn"), probe.batch)
+    assert graph.replay().tolist() == [2, 9]
+    probe.batch.update_(kv_lens=[11, 21], kv_starts=[200, 30])
+    assert graph.replay().tolist() == [205, 40]
+    probe.batch.update_(kv_starts=[40, 30])
+    with pytest.raises(hal.Unsupported, match="do not overlap"):
+        graph.replay()
+    assert probe().tolist() == [45, 40]
+
+
+def test_the_indexer_needs_a_recording_for_unpaged_keys_alone(backend):
+    keys = torch.arange(32).view(2, 16, 1).repeat(1, 1, 128).bfloat16().npu()
+    q, weights = torch.ones(2, 8, 128).bfloat16().npu(), torch.ones(2, 8).npu()
+
+    def best(batch):
+        cache = hal.IndexerCache(keys.flatten(0, 1) if batch.page_table is None else keys)
+        return backend.indexer_topk(q, weights, cache, batch, 1, stable=False)
+
+    paged = hal.Batch.from_lengths(torch.tensor([[0], [1]]).npu(), [5, 9])
+    unpaged = hal.Batch.from_lengths(None, [5, 9], device="npu")
+    assert "LightningIndexer" in capture(lambda: best(paged))[2]
+    assert "LightningIndexer" not in capture(lambda: best(unpaged))[2]
+    graph = backend.capture(best, unpaged)
+    assert graph.replay().tolist() == [[4], [8]]
+    unpaged.update_(kv_lens=[6, 9])
+    with pytest.raises(hal.Unsupported, match="do not overlap"):
+        graph.replay()
+
+
+def test_the_rounds_and_layers_of_an_mla_prefill_share_their_memory():
+    backend, layers = hal.get_backend("npu", workspace_bytes=4 << 20), 3
+    cache, batch = backend.new_mla_cache(2048), hal.Batch.from_lengths(torch.arange(16)[None].npu(), [5])
+    cache.latent[:] = torch.arange(16)[:, None, None].npu()
+    q, weight = torch.zeros(1, 4, 192).bfloat16().npu(), torch.full((1024, 512), 1 / 512).bfloat16().npu()
+    before = torch.npu.memory_allocated()
+    with backend.recording() as recording:
+        graph, outs, launched = capture(
+            lambda: [backend.mla_prefill(q, cache, weight, batch, scale=1.0) for _ in range(layers)]
+        )
+    assert launched.count("FusedInferAttention") > 5 * layers
+    assert torch.npu.memory_allocated() - before < 2048 * 4 * 320  # half of one layer's keys and values
+    for keys, mean in [(2048, 7.5), (256, 0.5), (0, 0)]:
+        recording.update(batch.update_(kv_lens=[keys]))
+        graph.replay()
+        assert torch.stack(outs).cpu().unique().tolist() == [mean]
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ FIA = "npu_fused_infer_attention_score_v2"
 LIMITS = [
     (FIA, PAGED, {
         "the chip": P310,
-        "only the layout TND": {"input_layout": "BSH"},
+        "only the layouts TND": {"input_layout": "BSH"},
         "no pse_shift": {"pse_shift": half(1)},
         "not simulated": {"learnable_sink": half(4)},
         "query must have a dtype": retyped(PAGED, torch.float32),
@@ -118,10 +118,12 @@ LIMITS = [
         "no mask in mode 0": {"sparse_mode": 0},
         "2048 x 2048": {"atten_mask": TRIANGLE[:9, :9].contiguous()},
         "atten_mask must have a dtype": {"atten_mask": TRIANGLE.half()},
+        "a negative pre_tokens": {"sparse_mode": 4, "pre_tokens": -2},
         "above the diagonal": {"atten_mask": 1 - TRIANGLE},
     }),
     (FIA, UNPAGED, {
         "actual_seq_kvlen must be running totals": {"actual_seq_kvlen": [5, 2]},
+        "values of 128": {"input_layout": "NTD_TND", "query": half(4, 3, 64), **both(half(2, 7, 64))},
         "keys must be": both(half(7, 4, 128)),
         "head sizes": {**heads(4, 192), **both(half(7, 2, 192))},
     }),
@@ -143,6 +145,7 @@ LIMITS = [
         "query must have a dtype": retyped(SPARSE, torch.float32),
         "key must be contiguous": both(half(2, 16, 1, 576)[..., :512]),
         "indices must have a dtype": {"sparse_indices": SPARSE["sparse_indices"].long()},
+        "no block_table": {"layout_kv": "TND"},
         "that many heads": {"query": half(2, 12, 512), "query_rope": half(2, 12, 64)},
         "queries must be": {"query": half(2, 4, 256)},
         "must be the keys": {"value": half(2, 16, 1, 512)},
@@ -167,6 +170,7 @@ LIMITS = [
         "sparse_count": {"sparse_count": 2049},
         "block size": {"key": half(2, 24, 1, 128)},
         "must reach": {"actual_seq_lengths_key": ints(33)},
+        "lengths must end at T": {"layout_key": "TND", "key": half(4, 1, 128), "block_table": None},
     }),
     ("npu_scatter_pa_kv_cache", SCATTER, {
         "the chip": P310,

@@ -126,7 +126,7 @@ struct Work {
   Stack arguments, targets;
 };
 
-/* While this thread captures, it takes each piece of work in place of the CPU. It says whether a graph may hold that. */
+/* While this thread captures, it takes each piece of work in place of the CPU, and says whether a graph may. */
 thread_local bool (*holder)(const Work *work, const char *launched);
 
 void Kernel::operator()(const OperatorHandle &, c10::DispatchKeySet keys, Stack *stack) const {

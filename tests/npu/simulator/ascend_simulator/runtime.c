@@ -1,6 +1,6 @@
 /* The parts of CANN's runtime that do something here. `build.py` adds every other symbol that torch-npu may ask for.
 
-Device memory is host memory, and a kernel only leaves its name in the trace: Python supplies the numbers. */
+Device memory is host memory, and a kernel only leaves its name in the trace: the CPU supplies the numbers. */
 
 #include <malloc.h>
 #include <stdlib.h>
@@ -110,7 +110,7 @@ int aclrtCreateEventWithFlag(void **event) { *event = handle(); return 0; }
 int aclrtCreateEventExWithFlag(void **event) { *event = handle(); return 0; }
 int aclrtGetCurrentContext(void **context) { *context = (void *)1; return 0; }
 
-/* A result whose shape depends on values, as that of `nonzero` does, is as large as it can be until Python computes it. */
+/* A result whose shape depends on values, as that of `nonzero` does, is as large as it can be until it is computed. */
 long *aclCreateTensor(const long *shape, size_t axes) {
   long *tensor = malloc((axes + 1) * sizeof *tensor);
   tensor[0] = axes;

@@ -1,4 +1,4 @@
-"""`npu_fused_infer_attention_score_v2`, in the TND layout."""
+"""`npu_fused_infer_attention_score_v2`, in the layouts TND and NTD_TND."""
 
 import functools
 import math
@@ -15,9 +15,13 @@ def fused_infer_attention_score_v2(
     return_softmax_lse,
 ):  # fmt: skip
     limits.runs_on("A2", "A3", "A5")
-    need(input_layout == "TND" and query.ndim == 3, "only the layout TND is simulated")
+    need(input_layout in ("TND", "NTD_TND") and query.ndim == 3, "only the layouts TND and NTD_TND are simulated")
     need(pse_shift is None, "TND takes no pse_shift")
     limits.tensors(limits.HALVES, query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
+    if input_layout == "NTD_TND":
+        need(block_table is None and query_rope is None, "NTD_TND is simulated without pages and rope")
+        need(value.shape[-1] == 128, "NTD_TND takes values of 128")
+        query, key, value = (part.transpose(0, 1) for part in (query, key, value))
     need((query_rope is None) == (key_rope is None), "query_rope and key_rope must come together")
     need(actual_seq_qlen is not None and actual_seq_kvlen is not None, "TND needs both lists of lengths")
     need(len(actual_seq_qlen) == len(actual_seq_kvlen), "the batch sizes must agree")
@@ -32,6 +36,7 @@ def fused_infer_attention_score_v2(
     if block_table is None:
         need(all(part.shape[:-1] == (len(key), kv_heads) for part in parts), "keys must be [T, KV_N, D]")
         where = limits.spans(actual_seq_kvlen, len(key), "actual_seq_kvlen")
+        actual_seq_kvlen = [cells.stop - cells.start for cells in where]
     else:
         need(key.shape == value.shape, "paged keys and values must have one shape")
         need(len(query) > len(rows) or key.numel() < 2**31, "a decode's cache must have fewer than 2^31 elements")
@@ -46,6 +51,9 @@ def fused_infer_attention_score_v2(
     lse = torch.full(queries.shape[:3], math.inf)
     before, after = {0: (2**62, 2**62), 3: (2**62, 0), 4: (pre_tokens, next_tokens)}[sparse_mode]
     for own, cells, length in zip(rows, where, actual_seq_kvlen, strict=True):
+        if own.start == own.stop:
+            continue
+        need(-before < own.stop - own.start, "a negative pre_tokens must be smaller than the queries' length")
         *keys, values = (part[cells].flatten(0, -3)[:length].float() for part in parts)
         _attend(queries[own].float(), torch.cat(keys, 2), values, softmax_scale, before, after, out[own], lse[own])
     return out.flatten(1, 2), lse.flatten(1)[..., None] if return_softmax_lse else None

@@ -1,4 +1,4 @@
-"""`npu_lightning_indexer`, with TND queries on a paged cache."""
+"""`npu_lightning_indexer`, with TND queries."""
 
 import torch
 
@@ -12,26 +12,24 @@ def lightning_indexer(
 ):  # fmt: skip
     limits.runs_on("A2", "A3", "A5")
     is_a5 = limits.chip() == "A5"
-    need((layout_query, layout_key) == ("TND", "PA_BSND"), "only TND on PA_BSND is simulated")
+    need(layout_query == "TND" and layout_key in ("PA_BSND", "TND"), "only TND on PA_BSND or TND is simulated")
     need(sparse_mode in (0, 3), "sparse_mode must be 0 or 3")
-    need(not return_value, "a paged cache gives no values")
+    need(not return_value, "inference gives no values")
     need(actual_seq_lengths_query is not None and actual_seq_lengths_key is not None, "both lengths must be given")
     limits.tensors(limits.HALVES, query=query, key=key)
     limits.tensors([query.dtype] if is_a5 else [query.dtype, torch.float32], weights=weights)
     limits.tensors([torch.int32], q_lens=actual_seq_lengths_query, lens=actual_seq_lengths_key)
-    (tokens, heads, _), (blocks, size) = query.shape, key.shape[:2]
+    tokens, heads, _ = query.shape
     need(heads in ((8, 16, 24, 32, 64) if is_a5 else range(1, 65)), "there cannot be that many heads")
-    need(query.shape[2] == 128 and key.shape[2:] == (1, 128), "queries and keys must be 128 wide")
+    need(query.shape[2] == 128 and key.shape[-2:] == (1, 128), "queries and keys must be 128 wide")
     need(weights.shape == (tokens, heads), "weights must be [T, N]")
     need(1 <= sparse_count <= 2048 or sparse_count in range(3072, 8193, 1024), "sparse_count cannot be that number")
-    limits.block_size(size)
-    lengths = actual_seq_lengths_key.tolist()
     rows = limits.spans(actual_seq_lengths_query.tolist(), tokens, "actual_seq_lengths_query")
-    tables = limits.blocks_of(block_table, lengths, len(rows), blocks, size)
+    where = limits.keys_of(layout_key, block_table, actual_seq_lengths_key.tolist(), len(rows), key)
 
     indices = torch.full((tokens, 1, sparse_count), -1, dtype=torch.int32)
-    for own, table, length in zip(rows, tables, lengths, strict=True):
-        keys = key[table].flatten(0, 2).float()
+    for own, cells in zip(rows, where, strict=True):
+        keys, length = key.flatten(0, -2)[cells].float(), len(cells)
         for token in range(own.start, own.stop):
             seen = max(length - own.stop + token + 1, 0) if sparse_mode == 3 else length
             scores = weights[token].float() @ (query[token].float() @ keys[:seen].T).relu()

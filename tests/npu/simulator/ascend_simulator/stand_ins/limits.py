@@ -59,3 +59,17 @@ def blocks_of(block_table, lengths, sequences, blocks, size):
     used = torch.cat(rows)
     need(((used >= 0) & (used < blocks)).all(), "a block id must lie in the cache")
     return rows
+
+
+def keys_of(layout, block_table, lengths, sequences, cache):
+    """Each sequence's rows of the cache, flattened to `[tokens, 1, D]`. The sparse kernels take these two layouts."""
+    if layout == "TND":
+        need(block_table is None and cache.ndim == 3, "TND takes [T, 1, D] and no block_table")
+        need(len(lengths) == sequences, "the batch sizes must agree")
+        return [torch.arange(own.start, own.stop) for own in spans(lengths, len(cache), "the keys' lengths")]
+    need(cache.ndim == 4, "PA_BSND takes [blocks, block size, 1, D]")
+    blocks, size = cache.shape[:2]
+    block_size(size)
+    tables = blocks_of(block_table, lengths, sequences, blocks, size)
+    cells = ((table[:, None] * size + torch.arange(size)).flatten() for table in tables)
+    return [own[:length] for own, length in zip(cells, lengths, strict=True)]

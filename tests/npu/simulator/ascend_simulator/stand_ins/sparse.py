@@ -1,4 +1,4 @@
-"""`npu_sparse_flash_attention`, with TND queries on a paged cache."""
+"""`npu_sparse_flash_attention`, with TND queries."""
 
 import math
 
@@ -14,36 +14,36 @@ def sparse_flash_attention(
     sinks,
 ):  # fmt: skip
     limits.runs_on("A2", "A3", "A5")
-    need((layout_query, layout_kv, sparse_block_size) == ("TND", "PA_BSND", 1), "only TND on PA_BSND is simulated")
+    need(layout_query == "TND" and layout_kv in ("PA_BSND", "TND"), "only TND on PA_BSND or TND is simulated")
+    need(sparse_block_size == 1, "only single keys are simulated")
     need(attention_mode == 2, "attention_mode must be 2")
     need(sparse_mode in (0, 3), "sparse_mode must be 0 or 3")
-    need(not return_softmax_lse, "a paged cache gives no LSE")
+    need(not return_softmax_lse, "inference gives no LSE")
     need(sinks is None or limits.chip() == "A5", "sinks need an A5")
     need(actual_seq_lengths_query is not None and actual_seq_lengths_kv is not None, "both lengths must be given")
     limits.tensors(limits.HALVES, query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
     limits.tensors([torch.int32], indices=sparse_indices, q_lens=actual_seq_lengths_query, lens=actual_seq_lengths_kv)
     limits.tensors([torch.float32], sinks=sinks)
-    (tokens, heads, _), (blocks, size) = query.shape, key.shape[:2]
+    tokens, heads, _ = query.shape
     need(heads in (range(1, 129) if limits.chip() == "A5" else limits.POWERS_OF_TWO), "there cannot be that many heads")
     need(query.shape[2] == 512 and query_rope.shape == (tokens, heads, 64), "queries must be 512 and 64 wide")
-    need(key.shape[2:] == (1, 512) and key_rope.shape == (blocks, size, 1, 64), "keys must be 512 and 64 wide")
+    need(key.shape[-2:] == (1, 512) and key_rope.shape == (*key.shape[:-1], 64), "keys must be 512 and 64 wide")
     need(value.shape == key.shape and value.data_ptr() == key.data_ptr(), "the values must be the keys")
     need(sinks is None or sinks.shape == (heads,), "sinks must be [N]")
-    limits.block_size(size)
     need(sparse_indices.shape[:-1] == (tokens, 1) and sparse_indices.shape[2], "sparse_indices must be [T, 1, k]")
     need(((sparse_indices >= 0).int().diff() <= 0).all(), "a row's valid indices must come first")
-    lengths = actual_seq_lengths_kv.tolist()
     rows = limits.spans(actual_seq_lengths_query.tolist(), tokens, "actual_seq_lengths_query")
-    tables = limits.blocks_of(block_table, lengths, len(rows), blocks, size)
+    where = limits.keys_of(layout_kv, block_table, actual_seq_lengths_kv.tolist(), len(rows), key)
 
     out = torch.full_like(query, math.nan)
-    for own, table, length in zip(rows, tables, lengths, strict=True):
+    for own, cells in zip(rows, where, strict=True):
+        length = len(cells)
         for token in range(own.start, own.stop):
             chosen = sparse_indices[token, 0].long()
             need((chosen < length).all(), "an index must be a position in its sequence")
             last = length - own.stop + token if sparse_mode == 3 else length
             if len(chosen := chosen[(chosen >= 0) & (chosen <= last)]):
-                latent, rope = (part[table[chosen // size], chosen % size, 0].float() for part in (key, key_rope))
+                latent, rope = (part.flatten(0, -2)[cells[chosen]].float() for part in (key, key_rope))
                 scores = (query[token].float() @ latent.T + query_rope[token].float() @ rope.T) * scale_value
                 scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
                 out[token] = scores.softmax(1)[:, : len(chosen)] @ latent

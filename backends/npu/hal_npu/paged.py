@@ -1,0 +1,111 @@
+"""The fused attention on a paged cache.
+
+A launch may refer to no more pages than the cache has, which sequences that share or repeat theirs can exceed. An eager
+call is then split: between sequences, and if need be within one.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+import hal
+from hal_npu import fused, platform, sequences
+
+ANY_DISTANCE = 2**31 - 1
+
+
+def attend(
+    call: hal.AttentionCall | hal.MLACall,
+    queries: dict[str, torch.Tensor],
+    keys: dict[str, torch.Tensor],
+    kv_heads: int,
+    window: int | None = None,
+) -> list[torch.Tensor]:
+    """`queries` and `keys` are those arguments of the kernel. Returns its results."""
+    batch, cache, q = call.batch, call.cache, queries["query"]
+    paging = _Paging(len(q), batch.reach(cache), cache.pages, cache.page_size, window)
+    table, results = paging.table(batch, cache), fused.new_results(q, call.out.shape[2])
+    common = {**keys, **fused.settings(q, kv_heads, call.scale, call.causal, window), "block_size": cache.page_size}
+    if platform.is_capturing():
+        fused.submit(batch, paging.for_graph, **common, **queries, block_table=pad(table, (0, 0, 0, 1)), out=results)
+        return results
+    q_lens, kv_lens = paging.lengths(batch)
+    merged = []
+    for run in paging.runs(kv_lens):
+        rows = slice(sum(q_lens[: run.start]), sum(q_lens[: run.stop]))
+        own = common | {name: part[rows] for name, part in queries.items()} | {"block_table": table[run]}
+        if (longest := max(kv_lens[run], default=0)) > cache.pages * cache.page_size:
+            merged.append((rows, fused.merge(_pieces(call, own, longest))))
+        elif longest:
+            fused.launch(**own, **lists(q_lens[run], kv_lens[run]), out=[result[rows] for result in results])
+    for rows, (out, lse) in merged:
+        results[0] = results[0].float()  # to round it no second time before the sinks
+        results[0][rows], results[1][rows] = out, lse
+    return results
+
+
+def lists(q_lens: Sequence[int], kv_lens: Sequence[int]) -> dict[str, list[int]]:
+    """With a page table, only the queries' are running totals."""
+    return {"actual_seq_qlen": list(itertools.accumulate(q_lens)), "actual_seq_kvlen": list(kv_lens)}
+
+
+def _pieces(call: hal.AttentionCall | hal.MLACall, whole: dict[str, Any], keys: int) -> Iterator[list[torch.Tensor]]:
+    """The results of one sequence, for a cache's worth of its keys at a time. A mask moves by the keys that follow."""
+    q, pages, size = whole["query"], call.cache.pages, call.cache.page_size
+    for first in range(0, keys, pages * size):
+        count = min(keys - first, pages * size)
+        later, results = keys - first - count, fused.new_results(q, call.out.shape[2])
+        piece = lists([len(q)], [count]) | {"block_table": whole["block_table"][:, first // size :], "out": results}
+        if whole["sparse_mode"] != fused.NO_MASK:
+            before, after = whole.get("pre_tokens", ANY_DISTANCE) - later, whole.get("next_tokens", 0) + later
+            piece |= {"sparse_mode": fused.BAND, "pre_tokens": before, "next_tokens": min(after, ANY_DISTANCE)}
+        fused.launch(**whole | piece)
+        yield results
+
+
+class _Paging(NamedTuple):
+    """Pages behind the window are left out of the table and of the lengths alike, as the engine may have freed them."""
+
+    tokens: int
+    reach: int
+    pages: int
+    page_size: int
+    window: int | None
+
+    def table(self, batch: hal.Batch, cache: sequences.Cache) -> torch.Tensor:
+        table = sequences.page_table(batch, cache)
+        if self.window is None:
+            return table
+        q_lens, kv_lens = sequences.lengths(batch, cache, self.tokens, self.reach)
+        behind = (kv_lens - q_lens - (self.window - 1)).clamp(min=0) // self.page_size
+        columns = behind[:, None] + torch.arange(table.shape[1], device=table.device)
+        return table.gather(1, columns.clamp(max=table.shape[1] - 1))
+
+    def lengths(self, batch: hal.Batch) -> tuple[list[int], list[int]]:
+        q_lens, kv_lens = sequences.host_lengths(batch, self.pages, self.tokens, self.reach)
+        if self.window is not None:
+            behind = (sequences.behind_window(*pair, self.window) for pair in zip(q_lens, kv_lens, strict=True))
+            kv_lens = [keys - n + n % self.page_size for n, keys in zip(behind, kv_lens, strict=True)]
+        return q_lens, kv_lens
+
+    def runs(self, kv_lens: Sequence[int]) -> Iterator[slice]:
+        """Of as many sequences as a launch may take. One that is too long for a launch is a run of its own."""
+        first = used = 0
+        for sequence, count in enumerate(-(-keys // self.page_size) for keys in kv_lens):
+            if (used := used + count) > self.pages:
+                yield slice(first, sequence)
+                first, used = sequence, count
+        yield slice(first, len(kv_lens))
+
+    def for_graph(self, batch: hal.Batch) -> dict[str, list[int]]:
+        """With one more sequence. It owns the padding, and has a key if no other does, as some sequence must."""
+        q_lens, kv_lens = self.lengths(batch)
+        if (count := sum(-(-keys // self.page_size) for keys in kv_lens)) > self.pages:
+            raise hal.Unsupported(
+                f"kernel aclnn on npu needs a graph to refer to at most the cache's {self.pages} pages, counting a "
+                f"shared one each time, got {count}: use kernel='vanilla'"
+            )
+        return lists([*q_lens, self.tokens - sum(q_lens)], [*kv_lens, int(not any(kv_lens))])

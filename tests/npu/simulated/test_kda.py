@@ -1,0 +1,70 @@
+"""What the fused KDA leaves alone, and why it takes no more than one draft."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import normalize, softplus
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ascend_simulator.stand_ins.recurrent import recurrent_gated_delta_rule
+from hal_conformance.recurrent_kda.recipe import Recipe
+
+pytestmark = pytest.mark.usefixtures("only_on_a2")
+
+TOKENS = 8
+DRAFTS = Recipe([TOKENS], TOKENS, accepted=False, heads=4, sizes=(128, 128), lower_bound=None, bias=False).but(
+    dtypes={"state": torch.bfloat16}
+)
+
+
+def on_npu(problem):
+    parts = {**problem.inputs, **problem.updated}
+    return {name: part.npu() if torch.is_tensor(part) else part for name, part in parts.items()}
+
+
+def misses(problem, outs):
+    """The percentage of outputs that are out of bounds."""
+    exact = problem.expected.out
+    return 100 * float(((outs.double() - exact.value).abs() > exact.error).double().mean())
+
+
+@pytest.mark.parametrize("slots", [[0, 2, -1], [0, 0, 0]])
+def test_slot_0_may_change_at_any_time(backend, slots):
+    arguments = on_npu(DRAFTS.but(lengths=[1] * 3, steps=None, slots=slots)(np.random.default_rng(0)))
+    null, history = arguments["state"][0], []
+
+    class OtherStream(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            null.fill_(len(history))
+            result = operator(*args, **kwargs or {})
+            history.append(torch.equal(null, torch.full_like(null, len(history))))
+            return result
+
+    with OtherStream():  # past the simulator's audit, as looking at the slot syncs
+        type(backend).recurrent_kda.__wrapped__(backend, **arguments, kernel="aclnn")
+    assert set(history) == {True}
+
+
+def test_more_drafts_are_declined_with_the_reason(backend):
+    choice = backend.explain("recurrent_kda", **on_npu(DRAFTS(np.random.default_rng(0))), kernel="aclnn")
+    assert "at most 2 tokens per sequence, got state_indices for 8: the vendor's" in choice.reasons["aclnn"][0]
+
+
+def test_the_vendors_own_way_misses_the_bounds():
+    problem = DRAFTS(np.random.default_rng(0))
+    x = problem.inputs
+    q, k = (normalize(x[name].float(), dim=2).bfloat16() for name in "qk")
+    beta, decay = x["raw_beta"].float().sigmoid().bfloat16(), -x["A_log"].exp()[:, None] * softplus(x["raw_g"].float())
+    state, lengths, slots = problem.updated["state"].clone(), x["cu_seqlens"][1:], x["state_indices"][0]
+    outs = recurrent_gated_delta_rule(q, k, x["v"], state, beta, 128**-0.5, lengths, slots, None, None, decay)
+    assert misses(problem, outs) == pytest.approx(18, abs=2)
+
+
+def test_so_does_going_on_from_a_stored_state(backend):
+    problem = DRAFTS(np.random.default_rng(0))
+    x, outs = on_npu(problem), []
+    x |= {"cu_seqlens": None, "state_indices": x["state_indices"][:, :1]}
+    for token in range(TOKENS):
+        own = {name: x[name][token : token + 1] for name in ("q", "k", "v", "raw_g", "raw_beta")}
+        outs.append(backend.recurrent_kda(**x | own, kernel="aclnn"))
+    assert misses(problem, torch.cat(outs).cpu()) == pytest.approx(28, abs=2)
