@@ -82,7 +82,10 @@ class Accelerator(Device):
         self._module = torch.get_device_module(where)
 
     def as_current(self) -> contextlib.AbstractContextManager[object]:
-        return super().as_current() if self.where.index is None else self._module.device(self.where)
+        if self.where.index is None:
+            return super().as_current()
+        current: contextlib.AbstractContextManager[object] = self._module.device(self.where)
+        return current
 
     def free_bytes(self) -> int | None:
         try:

@@ -27,6 +27,8 @@ class Job:
         with trial.device.as_current():
             outcome = self._attempt(trial)
             trial.device.release()
+        if outcome.status is Status.FAILED and trial.fell_back:
+            return outcome._replace(reason=f"{outcome.reason}\nthe reference ran, as {trial.fell_back}")
         return outcome
 
     def foregone(self) -> Outcome | None:

@@ -68,7 +68,8 @@ class Report:
                 for status, number in count(own).items()
             ]
             self._say(f"{host.name} on {host.ran_on}: {', '.join(counts)}")
-        why = f": {', '.join(findings.problems)}" if findings.problems else ""
+        reasons = [*findings.problems, *filter(None, [findings.cut_short])]
+        why = f": {'; '.join(reasons)}" if reasons else ""
         self._say(f"{findings.verdict.capitalize()} in {findings.seconds:.0f} s{why}", VERDICT_STYLES[findings.verdict])
 
     def _show(self, finding: Finding) -> None:
@@ -101,8 +102,10 @@ class Report:
 
     def _table(self) -> Table:
         table = Table("backend", "op", "kernel", "device", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table.columns[1].no_wrap = True
         for status in Status:
-            table.add_column(status, justify="right", style=STYLES.get(status))
+            header = status.replace(" ", "\n") if self._console.width < 110 else status
+            table.add_column(header, justify="right", style=STYLES.get(status), no_wrap=True)
         for row in self._findings.rows:
             names = row.backend, row.op, row.kernel, row.device
             table.add_row(*map(plain, names), *map(str, count(row.findings).values()))

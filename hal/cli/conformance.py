@@ -70,6 +70,21 @@ def workers(text: str) -> int:
     return int(text)
 
 
+@contextlib.contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """A run that a CI server ends still reports what it has found."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends two: one to the process and one to its group
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
+        yield
+
+
+@_sigterm_interrupts()
 def run(args: argparse.Namespace) -> int:
     """0 if all went well and 1 if a case or a plugin failed. Raises a `hal.Error` if nothing could be checked."""
     from hal_conformance import export, known, runner
@@ -84,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         export.check(path)
 
     interrupted = False
-    with _sigterm_interrupts(), runner.start(selection, args.timeout, args.jobs) as running:
+    with runner.start(selection, args.timeout, args.jobs) as running:
         findings = Findings(running.plan, selection, output.versions(), known_failures, _rerun_command(args))
         report = Report(findings, output.console(), args.brief)
         try:
@@ -99,9 +114,7 @@ def run(args: argparse.Namespace) -> int:
         export.write(findings, path)
     if interrupted:
         return INTERRUPTED
-    if findings.problems and findings.inconclusive:
-        output.console(stderr=True).print(output.plain(findings.inconclusive), soft_wrap=True)
-    elif findings.inconclusive:
+    if findings.verdict == "inconclusive":
         raise CannotRun(findings.inconclusive)
     return 1 if findings.problems else 0
 
@@ -114,12 +127,3 @@ def _rerun_command(args: argparse.Namespace) -> list[str]:
     if args.timeout != TIMEOUT:
         words += ["--timeout", f"{args.timeout:g}"]
     return words
-
-
-@contextlib.contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    """A run that a CI server ends still reports what it has found."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        yield

@@ -5,8 +5,8 @@ import html.parser
 import json
 import re
 import shlex
+import signal
 import types
-from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -131,7 +131,8 @@ def test_junit_passes_only_what_passed(conformance, tmp_path):
 
 
 def test_an_interrupted_run_reports_what_it_has_and_does_not_pass(conformance, acme, tmp_path):
-    acme.after_a_call = mock.Mock(side_effect=[None, KeyboardInterrupt])
+    signals = iter([[], [signal.SIGTERM]])
+    acme.after_a_call = lambda: [signal.raise_signal(number) for number in next(signals)]
     assert conformance(*RUN, "--report", "r.json")[0] == 130
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["verdict"], report["counts"]["passed"], report["counts"]["not run"]) == ("inconclusive", 1, 4)

@@ -11,6 +11,7 @@ from hal_conformance.attn_res.oracle import Answer, oracle
 from hal_conformance.golden import load_golden
 from hal_conformance.memory import bytes_of
 from hal_conformance.problem import Problem, Tensors, plain
+from hal_conformance.tolerance import furthest
 from hal_conformance.violation import Violation
 
 SOURCE_WORK = 800  # what a source costs however short it is
@@ -40,7 +41,7 @@ class AttnResProblem(Problem):
         for name in self.updated:
             got, wanted = results[name].cpu(), getattr(self.expected, name)
             if (wrong := (bytes_of(got) != bytes_of(wanted)).any(-1)).any():
-                at = tuple(wrong.nonzero()[0].tolist())
+                at = furthest(wrong, got, wanted)
                 raise Violation(name, f"expected {wanted[at]:.9g} at {list(at)}, got {got[at]:.9g}")
         self.expected.out.compare("out", results["out"])
 

@@ -9,6 +9,7 @@ import torch
 import hal
 from hal_conformance.memory import bytes_of
 from hal_conformance.problem import Problem, Spread, Tensors, plain
+from hal_conformance.tolerance import furthest
 from hal_conformance.violation import Violation
 from hal_conformance.write_kv.oracle import oracle
 
@@ -59,7 +60,7 @@ def compare(
     mask = written.view(-1, *[1] * (after.ndim - 1))
     for clause, wrong in {"stored": unequal & mask, "other slots": differs & ~mask}.items():
         if wrong.any():
-            slot, *within = at = tuple(wrong.nonzero()[0].tolist())
+            slot, *within = at = furthest(wrong, got, wanted)
             raise Violation(
                 clause, f"expected {wanted[at]:.9g} in {name} at {within} of slot {slot}, got {got[at]:.9g}"
             )
