@@ -1,5 +1,6 @@
 """A batch as the fused kernels take it. They check no page number and no length, so all are clamped here."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,9 @@ def host_lengths(batch: hal.Batch, pages: int, tokens: int, most: int) -> tuple[
             f"got {len(batch.host_kv_lens)} and {sum(batch.host_q_lens or ())}"
         )
     q_lens = list(batch.host_q_lens or [tokens // len(batch)] * len(batch))
-    kv_lens = map((batch.shard or WHOLE).local_lengths, batch.host_kv_lens) if batch.is_sharded else batch.host_kv_lens
+    kv_lens: Iterable[int] = batch.host_kv_lens
+    if batch.is_sharded:
+        kv_lens = map((batch.shard or WHOLE).local_lengths, kv_lens)
     if batch.host_kv_starts is not None:
         kv_lens = [min(keys, max(pages - start, 0)) for keys, start in zip(kv_lens, batch.host_kv_starts, strict=True)]
     return q_lens, [min(keys, most) if queries else 0 for queries, keys in zip(q_lens, kv_lens, strict=True)]
