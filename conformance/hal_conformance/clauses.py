@@ -240,7 +240,7 @@ def bounded_memory(trial: Trial, problems: Sequence[Problem]) -> None:
 
 
 def _is_simulated(trial: Trial) -> bool:
-    return trial.backend.platform.execution == "simulated"
+    return trial.target.hardware.execution == "simulated"
 
 
 def _needs_real_streams(trial: Trial) -> None:

@@ -32,6 +32,9 @@ class Host(NamedTuple):
     execution: str
     caveat: str | None
 
+    def __str__(self) -> str:
+        return f"{self.name} on {self.ran_on}" if self.execution == "native" else f"{self.name}, {self.execution}"
+
 
 class Plan(NamedTuple):
     entries: Sequence[Entry]

@@ -23,7 +23,7 @@ def property_case(name: str, builders: strategies.SearchStrategy[Builder]) -> Ca
 
         @hypothesis.seed(seed_of(name))
         @hypothesis.settings(
-            max_examples=EXAMPLES if trial.backend.platform.execution == "native" else INTERPRETED_EXAMPLES,
+            max_examples=EXAMPLES if trial.target.hardware.execution == "native" else INTERPRETED_EXAMPLES,
             database=None,
             deadline=None,
             derandomize=False,

@@ -67,7 +67,7 @@ class Report:
                 f"{number} {status}{f' ({known} known)' if known and status is Status.FAILED else ''}"
                 for status, number in count(own).items()
             ]
-            self._say(f"{host.name} on {host.ran_on}: {', '.join(counts)}")
+            self._say(f"{host}: {', '.join(counts)}")
         reasons = [*findings.problems, *filter(None, [findings.cut_short])]
         why = f": {'; '.join(reasons)}" if reasons else ""
         self._say(f"{findings.verdict.capitalize()} in {findings.seconds:.0f} s{why}", VERDICT_STYLES[findings.verdict])

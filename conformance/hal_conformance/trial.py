@@ -56,16 +56,20 @@ class Target:
         return "; ".join(self.kernel.slow_to_start()) if self.kernel and not self.unavailable else ""
 
     @functools.cached_property
+    def hardware(self) -> hal.Platform:
+        """What knows the device. For the reference, which runs on any, that is the device's own backend."""
+        if self.backend.platform.device_type is None and self.backend.device.type != "cpu":
+            return self.registry.get_backend(self.backend.device).platform
+        return self.backend.platform
+
+    @functools.cached_property
     def ran_on(self) -> str:
-        platform, device = self.backend.platform, self.backend.device
-        if platform.device_type is None and device.type != "cpu":  # the device's own backend knows what it is
-            platform = self.registry.get_backend(device).platform
-        if platform.execution != "native":
-            return platform.execution
+        if self.hardware.execution != "native":
+            return self.hardware.execution
         try:
-            return str(platform.device_name(device))
+            return str(self.hardware.device_name(self.backend.device))
         except Exception as error:
-            return f"{device} (its name raised {summarize(error)})"
+            return f"{self.backend.device} (its name raised {summarize(error)})"
 
 
 class Trial:

@@ -142,8 +142,8 @@ def _entry(job: Job) -> Entry:
 
 
 def _host(target: Target) -> Host:
-    platform = target.backend.platform
-    return Host(platform.name, str(target.backend.device), target.ran_on, platform.execution, platform.caveat)
+    backend = target.backend
+    return Host(backend.name, str(backend.device), target.ran_on, target.hardware.execution, backend.platform.caveat)
 
 
 def _fault(target: Target) -> str:
