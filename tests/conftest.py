@@ -10,6 +10,7 @@ import torch
 
 import hal
 import hal_reference
+from tests import interpreting
 
 ALL_OPTIONS = ("ends", "starts", "next_n", "stable", "order")
 
@@ -88,5 +89,18 @@ def fresh_python():
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def interpreting_python(tmp_path_factory):
+    """As `fresh_python` with `TRITON_INTERPRET=1`, and several seconds quicker. The result includes stderr."""
+    pytest.importorskip("triton")
+
+    def run(*arguments):
+        log = tmp_path_factory.mktemp("interpreting") / "log"
+        assert interpreting.run(arguments, dict(os.environ), log) == 0, log.read_text()
+        return log.read_text()
 
     return run

@@ -68,10 +68,10 @@ def test_every_kernel_is_exact(saved, kernel, dtype, k):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs it")
 @pytest.mark.usefixtures("model")
-def test_the_triton_kernel_is_exact_under_the_interpreter(fresh_python):
+def test_the_triton_kernel_is_exact_under_the_interpreter(interpreting_python):
     pytest.importorskip("triton")
     selection = f"{__file__}::test_every_kernel_is_exact", "-k", "per_row and 2048"
-    assert "2 passed" in fresh_python("-m", "pytest", *selection, TRITON_INTERPRET="1")
+    assert "2 passed" in interpreting_python("-m", "pytest", *selection)
 
 
 def test_a_shape_beyond_the_saved_tokens_is_refused(saved):

@@ -16,24 +16,8 @@ STRIDES = {"topk": 7, "chunked_prefill": 13, "decode": 13, "mla_prefill": 11, "m
 
 
 @pytest.mark.parametrize("op", [op for op in CASES if op != "warmup"])
-def test_conforms(fresh_python, op):
-    assert int(fresh_python(__file__, op, TRITON_INTERPRET="1")) >= 3
-
-
-def patch_once_per_module():
-    """The interpreter patches the language anew for every call of a device function, which is most of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    interpreter._patch_lang = once
-    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)
+def test_conforms(interpreting_python, op):
+    assert int(interpreting_python(__file__, op).split()[-1]) >= 3
 
 
 def passes(op):
@@ -47,5 +31,4 @@ def passes(op):
 
 
 if __name__ == "__main__":
-    patch_once_per_module()
     print(passes(sys.argv[1]))

@@ -12,8 +12,8 @@ CAN_RUN = torch.cuda.is_available() or platform.interpreting()
 
 
 @pytest.mark.skipif(CAN_RUN, reason="they run in this process")
-def test_when_interpreted(fresh_python):
-    assert "3 passed" in fresh_python("-m", "pytest", "-q", __file__, TRITON_INTERPRET="1")
+def test_when_interpreted(interpreting_python):
+    assert "3 passed" in interpreting_python("-m", "pytest", "-q", __file__)
 
 
 @pytest.mark.skipif(not CAN_RUN, reason="needs a GPU or the interpreter")

@@ -32,8 +32,8 @@ def test_the_command_says_that_it_was_interpreted(fresh_python):
     assert re.search(r"per_row +interpreted +[1-9]", report)
 
 
-def test_is_exact_when_the_sample_misleads(fresh_python):
-    fresh_python("-c", MISLEADING_SAMPLE, TRITON_INTERPRET="1")
+def test_is_exact_when_the_sample_misleads(interpreting_python):
+    interpreting_python("-c", MISLEADING_SAMPLE)
 
 
 @pytest.mark.parametrize(

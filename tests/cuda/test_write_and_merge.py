@@ -66,8 +66,8 @@ def test_sizes_scales_and_index_types_cause_no_compilation():
 
 
 @pytest.mark.skipif(CAN_RUN, reason="they run in this process")
-def test_the_answers_when_interpreted(fresh_python):
-    report = fresh_python("-m", "pytest", "-q", __file__, "-k", "TestAnswers", TRITON_INTERPRET="1")
+def test_the_answers_when_interpreted(interpreting_python):
+    report = interpreting_python("-m", "pytest", "-q", __file__, "-k", "TestAnswers")
     assert "passed" in report
     assert "skipped" not in report
 
