@@ -8,6 +8,16 @@ Every operation's hook takes one validated, immutable record and writes its resu
 - Temporary memory stays within `call.workspace_bytes`, plus a few times the size of the output.
 - The same arguments give the same bits, unless the operation says otherwise.
 - An empty call never reaches a kernel.
+
+A kernel lists the options that it honours, and gets no call that sets another. An option with the name of an argument
+is set if that argument is given: `stable` if it is true, `order` if it is "index", and `next_n` above 1. The others:
+
+- `unpaged`: the cache has no pages. `table_rows`, `shard`: the batch has those.
+- `fp8`: the cache is FP8. `fp8_tiles`: each of its tokens has its own scales. `fp8_q`: the queries are FP8.
+- `fp32_scales`: scales are written, and not rounded to powers of two.
+- `tensor_scale`: `scale` is a tensor. `layer`: `kv_b_proj` is a layer to call.
+- `noncausal`, `lse`, `candidates`: `causal=False`, `return_lse=True`, `return_candidates=True`.
+- `block_write`: `block_write_idx` is 0 or more. `output_norm`: there is an `output_norm_weight`.
 """
 
 from collections.abc import Iterable

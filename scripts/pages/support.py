@@ -1,0 +1,115 @@
+"""The support table: what the built-in kernels declare, and on which devices they agree to run."""
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from unittest import mock
+
+import torch
+
+import hal
+import hal_cuda.platform
+import hal_npu.platform
+from hal.ops.catalogue import OPERATIONS
+from hal.plugins import BUILT_IN
+from scripts.pages import markdown
+
+INTRODUCTION = """\
+What the built-in kernels declare. That a kernel accepts a device does not mean that it has run on one: the
+[README](../README.md#what-has-run-where) says what has. `hal info` shows what this machine lacks for each.
+
+- **Chosen** is its rank in the automatic choice. The first one that takes a call runs it.
+- **Options** are those of the [operation](operations.md#all-operations) that it honours. It may still decline a call
+  for its sizes, dtypes or strides, and `backend.explain` then says why.
+- **Graphs**: it can be captured, and replayed with new lengths. One that needs *host lengths* takes only batches that
+  have them, and is captured only inside `backend.recording()`.
+- **Invariant**: it claims that a row's bits do not depend on the rest of the batch. Attention needs
+  `batch_invariant=True` for that."""
+
+META = torch.device("meta")
+
+
+def page() -> str:
+    return markdown.document("Support", _blocks())
+
+
+def _blocks() -> Iterator[str]:
+    backends = {plugin.removeprefix("hal_"): _kernels(plugin) for plugin in BUILT_IN}
+    yield INTRODUCTION
+    yield markdown.table(["Operation", *(f"[`{name}`](#{name})" for name in backends)], _overview(backends))
+    for name, kernels in backends.items():
+        yield f"## `{name}`"
+        if name in DEVICES:
+            yield f"The devices are {', '.join(DEVICES[name][0])}."
+        header = ["Operation", "Kernel", "Devices", "Chosen", "Options", "Graphs", "Invariant"]
+        yield markdown.table(header, (_row(kernel, kernels) for kernel in kernels))
+
+
+def _kernels(plugin: str) -> list[hal.Kernel]:
+    """By operation, and within one the preferred first."""
+    functions = vars(importlib.import_module(plugin)).values()
+    kernels = [function.hal_kernel for function in functions if hasattr(function, "hal_kernel")]
+    return sorted(kernels, key=lambda kernel: (list(OPERATIONS).index(kernel.op), -_highest(kernel), kernel.name))
+
+
+def _highest(kernel: hal.Kernel) -> int:
+    return hal.Preference.BEST + 1 if callable(kernel.preference) else kernel.preference
+
+
+def _overview(backends: Mapping[str, Sequence[hal.Kernel]]) -> Iterator[list[str]]:
+    for op in OPERATIONS:
+        cells = (markdown.names(kernel.name for kernel in kernels if kernel.op == op) for kernels in backends.values())
+        yield [f"[`{op}`](operations.md#{op})", *cells]
+
+
+def _row(kernel: hal.Kernel, kernels: Sequence[hal.Kernel]) -> list[str]:
+    graphs = "with host lengths" if kernel.needs_host_lengths else "yes"
+    return [
+        f"`{kernel.op}`",
+        f"`{kernel.name}`",
+        _devices(kernel),
+        _rank(kernel, [rival for rival in kernels if rival.op == kernel.op]),
+        _options(kernel),
+        graphs if kernel.graph_safe else "no",
+        "yes" if kernel.batch_invariant else "no",
+    ]
+
+
+def _rank(kernel: hal.Kernel, rivals: Sequence[hal.Kernel]) -> str:
+    if callable(kernel.preference):
+        return "where it pays"
+    if kernel.preference <= hal.Preference.BY_NAME:
+        return "only by name"
+    return str(1 + sum(rival.preference > kernel.preference for rival in rivals if not callable(rival.preference)))
+
+
+def _options(kernel: hal.Kernel) -> str:
+    lacking = [option for option in OPERATIONS[kernel.op].options if option not in kernel.options]
+    if not lacking:
+        return "all"
+    return f"all but {markdown.names(lacking)}" if kernel.options else "none"
+
+
+def _devices(kernel: hal.Kernel) -> str:
+    if kernel.backend not in DEVICES:
+        return "any"
+    names, objections_to = DEVICES[kernel.backend]
+    objections = {name: set(objections_to(kernel, name)) for name in names}
+    about_this_machine = set.intersection(*objections.values())  # such as a package that is not installed
+    accepted = [name for name in names if objections[name] == about_this_machine]
+    return "all" if len(accepted) == len(names) else ", ".join(accepted)
+
+
+def _objections_to_gpu(kernel: hal.Kernel, name: str) -> list[str]:
+    with hal_cuda.platform.targeting(hal_cuda.platform.GPUS[name]):
+        return kernel.unavailable(META)
+
+
+def _objections_to_npu(kernel: hal.Kernel, name: str) -> list[str]:
+    with mock.patch.object(hal_npu.platform, "family", return_value=name):
+        return kernel.unavailable(META)
+
+
+DEVICES: Mapping[str, tuple[Sequence[str], Callable[[hal.Kernel, str], list[str]]]] = {
+    "cuda": (list(hal_cuda.platform.GPUS), _objections_to_gpu),
+    "npu": (list(hal_npu.platform.FAMILIES), _objections_to_npu),
+}
