@@ -1,13 +1,13 @@
 # Sourced by the commands beside it. Makes .venv, and installs into it what is asked for and not yet there.
-# PYTHON names the interpreter to make it with.
+# PYTHON names the interpreter to make it with. TORCH names another version of torch, which gets a .venv-VERSION.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-venv=$root/.venv
-npu_venv=$root/.venv-npu
+venv=$root/.venv${TORCH:+-$TORCH}
+npu_venv=$venv-npu
 simulator=$root/tests/npu/simulator
 
 # The versions that the project is developed with. The package itself accepts a range.
-torch=torch==2.13.0
+torch=torch==${TORCH:-2.13.0}
 triton=triton==3.6.0
 cute_dsl=("nvidia-cutlass-dsl[cu13]==4.8.0" quack-kernels==0.6.5)
 torch_npu=torch-npu==2.13.0
@@ -28,15 +28,27 @@ pip_install() {
   "$venv/bin/python" -m pip install --disable-pip-version-check "$@"
 }
 
-install_hal() {
-  if ! "$venv/bin/python" -m pip --version &>/dev/null; then
-    local python=${PYTHON:-python3}
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-      echo "hal needs Python 3.11 or later: name one with PYTHON=python3.12"
-      exit 1
-    fi
-    "$python" -m venv "$venv"
+packages_of() {
+  "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+}
+
+make_venv() {
+  local python=${PYTHON:-python3}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "hal needs Python 3.11 or later: name one with PYTHON=python3.12"
+    exit 1
   fi
+  "$python" -m venv "$1"
+}
+
+# A third of a short process is the garbage collector's walking through torch's objects, at the start and at the end.
+calm_the_collector() {
+  echo "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)" >"$(packages_of "$1")/collector.pth"
+}
+
+install_hal() {
+  "$venv/bin/python" -m pip --version &>/dev/null || make_venv "$venv"
+  calm_the_collector "$venv"
   pip_install "$torch" --editable "$root"
 }
 
@@ -58,19 +70,17 @@ install_tools() {
 # packages of .venv too, which spares a second copy of torch.
 install_simulator() {
   if ! can_simulate_npu; then
-    echo "The simulated NPU needs Linux, gcc, and in $venv a CPU build of torch, as torch-npu does."
+    echo "The simulated NPU needs Linux, gcc, g++, and in $venv a CPU build of torch, as torch-npu does."
     exit 1
   fi
-  local packages='import sysconfig; print(sysconfig.get_path("purelib"))' shared
-  shared=$("$venv/bin/python" -c "$packages")
   "$venv/bin/python" -m venv --without-pip "$npu_venv"
-  echo "import site; site.addsitedir('$shared')" >"$("$npu_venv/bin/python" -c "$packages")/shared.pth"
+  echo "import site; site.addsitedir('$(packages_of "$venv")')" >"$(packages_of "$npu_venv")/shared.pth"
   "$npu_venv/bin/python" -m pip install --disable-pip-version-check "$torch" "$torch_npu"
   "$npu_venv/bin/python" "$simulator/ascend_simulator/build.py" "$npu_venv/cann"
 }
 
 can_simulate_npu() {
-  [[ $(uname) == Linux ]] && command -v gcc >/dev/null &&
+  [[ $(uname) == Linux ]] && command -v gcc >/dev/null && command -v g++ >/dev/null &&
     "$venv/bin/python" -c 'import sys, torch; sys.exit(bool(torch.version.cuda or torch.version.hip))'
 }
 
