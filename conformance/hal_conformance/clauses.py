@@ -10,7 +10,7 @@ import torch
 import hal
 from hal_conformance.case import Builder, Case
 from hal_conformance.devices import Stream
-from hal_conformance.memory import POISON, canaries, difference
+from hal_conformance.memory import canaries, difference, is_poison
 from hal_conformance.outcome import Declined, NotRun
 from hal_conformance.problem import Problem, Tensors
 from hal_conformance.stage import Stage
@@ -202,7 +202,7 @@ def capture(trial: Trial, problems: Sequence[Problem], exact: bool = True) -> No
         trial.stage(larger).run()
         blocks = canaries(trial.device.where)
         replay(stages[-1], firsts[-1])
-        if any((block != POISON).any() for block in blocks):
+        if not all(map(is_poison, blocks)):
             raise Violation("canaries", "the graph wrote to memory that a later call had freed")
 
 

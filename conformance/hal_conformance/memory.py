@@ -68,6 +68,11 @@ def canaries(device: torch.device) -> list[torch.Tensor]:
     return [poison(torch.empty(1 << bits, dtype=torch.uint8, device=device)) for bits in [*range(24, 8, -1)] * 2]
 
 
+def is_poison(canary: torch.Tensor) -> bool:
+    """By words, which is several times as quick."""
+    return bool((canary.view(torch.int64) == int.from_bytes(bytes([POISON]) * 8)).all())
+
+
 def _guarded(source: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Copies the whole storage, so that a view keeps its neighbours and its misalignment."""
     storage = torch.empty(0, dtype=torch.uint8).set_(source.untyped_storage())
