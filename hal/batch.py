@@ -54,8 +54,8 @@ class Batch:
         self.check_tensors()
         self.max_q_len = None if max_q_len is None else integer("max_q_len", max_q_len, 0)
         self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
-        self.host_kv_lens = _lengths("host_kv_lens", host_kv_lens, len(self), self.max_kv_len)
-        self.host_q_lens = _lengths("host_q_lens", host_q_lens, len(self), self.max_q_len)
+        self.host_kv_lens = _lengths("host_kv_lens", host_kv_lens, kv_lens.shape[0], self.max_kv_len)
+        self.host_q_lens = _lengths("host_q_lens", host_q_lens, kv_lens.shape[0], self.max_q_len)
         self.host_kv_starts = self._starts("host_kv_starts", host_kv_starts)
         self._follow_host_lists()
 
@@ -224,7 +224,7 @@ class Batch:
         for name, (vector, more) in vectors.items():
             if vector is not None:
                 check_tensor(name, vector, INDICES, self.device)
-                totals = name == "kv_starts" and vector.numel() == count + 1
+                totals = 1 if name == "kv_starts" and vector.numel() == count + 1 else 0  # torch adds no symbolic bool
                 check_shape(name, vector, count + more + totals)
         if (self.page_table is None) == (self.kv_starts is None):
             raise InvalidInput("a batch needs either page_table or, if its keys are not paged, kv_starts")

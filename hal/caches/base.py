@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import torch
 
+from hal.caches import memory
 from hal.errors import InvalidInput
-from hal.ops.arguments import FLOATS, FP8, check_tensor, describe, integer
+from hal.ops.arguments import FLOATS, FP8, check_tensor, describe, integer, is_tracing
 
 STORED = (*FLOATS, FP8)
 
@@ -18,6 +20,20 @@ class Cache:
 
     _PARTS: ClassVar[tuple[str, ...]]  # its fields, without any that a subclass adds
     _OWN_AXES: ClassVar[tuple[str, ...]]  # those of the first
+    _views: ClassVar[Mapping[str, memory.View]] = {}  # an instance has its own for the parts that need one
+
+    def __post_init__(self) -> None:
+        """Subclasses end theirs with this. Views that a graph makes itself need no help: torch knows their base."""
+        if not is_tracing() and not self._first.is_meta and (views := memory.locate(self.stored())):
+            object.__setattr__(self, "_views", views)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's parts may lie elsewhere."""
+        return {name: value for name, value in vars(self).items() if name != "_views"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Cache.__post_init__(self)
 
     @property
     def _first(self) -> torch.Tensor:
@@ -61,6 +77,21 @@ class Cache:
         """All that validation and the choice of a kernel may depend on."""
         return tuple(describe(getattr(self, name)) for name in self._PARTS)
 
+    def stored(self) -> dict[str, torch.Tensor]:
+        """By name, the parts that hold something for each token."""
+        raise NotImplementedError
+
+    def _cut_from(self, packed: torch.Tensor, **pieces: tuple[torch.Tensor, int]) -> Self:
+        """For `from_packed` inside a graph, where a view in another dtype would be a copy.
+
+        For each part: the piece of `packed` that it reinterprets, and the byte at which that begins.
+        """
+        if is_tracing():
+            parts = self.stored()
+            views = {name: memory.View.of(raw, packed, at).to(parts[name].dtype) for name, (raw, at) in pieces.items()}
+            object.__setattr__(self, "_views", views)
+        return self
+
     def _with_pages(self, part: torch.Tensor) -> torch.Tensor:
         return part if self.is_paged else part[:, None]
 
@@ -98,15 +129,18 @@ def without_head_axis(packed: Any) -> torch.Tensor:
     check_tensor("the packed cache", packed, (*STORED, torch.uint8), None)
     if packed.ndim not in (2, 3) and (packed.ndim != 4 or packed.shape[2] != 1):
         raise InvalidInput(f"the packed cache must have shape [pages, page_size, width], got {list(packed.shape)}")
+    if not is_tracing():
+        memory.offer(packed)
     result: torch.Tensor = packed[:, :, 0] if packed.ndim == 4 else packed
     return result
 
 
 def reinterpret(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A view of bytes as wider elements."""
-    if raw.stride(-1) != 1 or any(step % dtype.itemsize for step in (raw.storage_offset(), *raw.stride()[:-1])):
+    offset = 0 if is_tracing() else raw.storage_offset()  # which a graph cannot ask for
+    if raw.stride(-1) != 1 or any(step % dtype.itemsize != 0 for step in (offset, *raw.stride()[:-1])):
         raise InvalidInput(
             "the packed cache must have contiguous rows that start at multiples of 4 bytes, "
-            f"got strides {raw.stride()} and an offset of {raw.storage_offset()}"
+            f"got strides {raw.stride()} and an offset of {offset}"
         )
     return raw.view(dtype)

@@ -28,6 +28,7 @@ class IndexerCache(Cache):
         if self.scales is not None:
             check_tensor("scales", self.scales, (torch.float32,), self.device)
             check_shape("scales", self.scales, *self.keys.shape[:-1])
+        super().__post_init__()
 
     @classmethod
     def from_packed(cls, packed: torch.Tensor, *, head_size: int = 128) -> "IndexerCache":
@@ -39,11 +40,16 @@ class IndexerCache(Cache):
             raise InvalidInput(f"the packed cache must have contiguous pages, got strides {packed.stride()}")
         page_size = integer("the packed cache's page size", packed.shape[1], 1)
         keys, scales = packed.view(torch.uint8).flatten(1).split([page_size * head_size, page_size * 4], 1)
-        return cls(keys.unflatten(1, (page_size, head_size)).view(FP8), reinterpret(scales, torch.float32))
+        keys = keys.unflatten(1, (page_size, head_size))
+        cache = cls(keys.view(FP8), reinterpret(scales, torch.float32))
+        return cache._cut_from(packed, keys=(keys, 0), scales=(scales, page_size * head_size))
 
     @property
     def head_size(self) -> int:
         return self.keys.shape[-1]
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        return {"keys": self.keys} if self.scales is None else {"keys": self.keys, "scales": self.scales}
 
     def paged(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Views of the keys and any scales that always start with the axes `[pages, page_size]`."""

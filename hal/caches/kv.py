@@ -32,10 +32,14 @@ class KVCache(Cache):
             self._check_given_for_fp8(name, scale)
             if scale is not None:
                 check_scale(name, scale, self.device, per_head=self.kv_heads, positive=True)
+        super().__post_init__()
 
     @property
     def kv_heads(self) -> int:
         return self.k.shape[-2]
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        return {"k": self.k, "v": self.v}
 
     def paged(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Views of the keys and values that always have four axes."""

@@ -40,6 +40,7 @@ class MLACache(Cache):
         allowed = (self.dtype,) if not self.is_fp8 else STORED if tile_scales is None else FLOATS
         check_tensor("rope", self.rope, allowed, self.device)
         check_shape("rope", self.rope, *tokens, "Dr")
+        super().__post_init__()
 
     @classmethod
     def from_packed(
@@ -56,13 +57,17 @@ class MLACache(Cache):
             if scales is not None:
                 raise InvalidInput(f"scales must be None for rows of {width} bytes, which hold their own")
             latent, tile_scales, rope = packed.view(torch.uint8).split(tiled, -1)
-            return cls(latent.view(FP8), reinterpret(rope, torch.bfloat16), reinterpret(tile_scales, torch.float32))
+            cache = cls(latent.view(FP8), reinterpret(rope, torch.bfloat16), reinterpret(tile_scales, torch.float32))
+            return cache._cut_from(
+                packed, latent=(latent, 0), scales=(tile_scales, tiled[0]), rope=(rope, tiled[0] + tiled[1])
+            )
         if width != sum(sizes):
             raise InvalidInput(
                 f"the packed cache must be {sum(sizes)} wide, or {sum(tiled)} in uint8, got {width} in {packed.dtype}"
             )
         latent, rope = (packed.view(FP8) if packed.itemsize == 1 else packed).split(sizes, -1)
-        return cls(latent, rope, scales)
+        rope_offset = latent_size * packed.stride(-1) * packed.itemsize
+        return cls(latent, rope, scales)._cut_from(packed, latent=(latent, 0), rope=(rope, rope_offset))
 
     @property
     def latent_size(self) -> int:
@@ -76,6 +81,10 @@ class MLACache(Cache):
     def tile_scales(self) -> torch.Tensor | None:
         """`scales`, if each token has its own."""
         return self.scales if isinstance(self.scales, torch.Tensor) and self.scales.ndim > 1 else None
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        scales = {} if self.tile_scales is None else {"scales": self.tile_scales}
+        return {"latent": self.latent, "rope": self.rope, **scales}
 
     def paged(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Views of the latent, the rope part and any `tile_scales` that always have three axes."""

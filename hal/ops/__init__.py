@@ -44,6 +44,8 @@ class Operation(NamedTuple):
     """From the same and `workspace_bytes`. It validates them, and allocates the output if none is given."""
     repeater: Callable[..., Callable[..., Any]]
     """From a first call, its kernel's function and its arguments: what runs later calls like it."""
+    updates: Callable[[Any], tuple[str, ...]] = lambda call: ()
+    """From a call: the names of the arguments that it changes in place, beside `out`."""
 
 
 def those_set(**options: str | bool) -> dict[str, str]:
@@ -52,7 +54,11 @@ def those_set(**options: str | bool) -> dict[str, str]:
 
 
 def operation(
-    name: str, options: tuple[str, ...], validate: Callable[..., None], assemble: Callable[..., Call]
+    name: str,
+    options: tuple[str, ...],
+    validate: Callable[..., None],
+    assemble: Callable[..., Call],
+    updates: Callable[[Any], tuple[str, ...]] = lambda call: (),
 ) -> Operation:
     """The usual kind. `assemble` makes the record from valid arguments and `workspace_bytes`, and allocates outputs."""
 
@@ -72,4 +78,4 @@ def operation(
 
         return repeat
 
-    return Operation(options, signature, prepare, repeater)
+    return Operation(options, signature, prepare, repeater, updates)

@@ -3,9 +3,11 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
+from torch._guards import active_fake_mode
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from hal.errors import InvalidInput
 
@@ -15,6 +17,12 @@ FP8 = torch.float8_e4m3fn
 INT32_MAX = 2**31 - 1
 
 Scale: TypeAlias = float | torch.Tensor
+
+
+def is_tracing() -> bool:
+    """Whether torch.compile or torch.export is reading this call, whose sizes may then be symbols."""
+    # torch's flags, but for Dynamo's, are also set while another thread compiles.
+    return is_dynamo_compiling() or (is_exporting() and active_fake_mode() is not None)
 
 
 def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
@@ -45,7 +53,8 @@ def check_shape(name: str, tensor: torch.Tensor, *axes: int | str) -> None:
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:
-    if not tensor.is_contiguous() and _overlaps(tensor.shape, tensor.stride()):
+    """Symbolic strides cannot be sorted. A traced call is validated again when it runs."""
+    if not is_tracing() and not tensor.is_contiguous() and overlaps(tensor.shape, tensor.stride()):
         raise InvalidInput(f"{name} must not overlap itself, got strides {tensor.stride()} for {list(tensor.shape)}")
 
 
@@ -75,7 +84,7 @@ def check_scale(
         raise InvalidInput(f"{name} must be above 0, got {scale}")
 
 
-def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -86,9 +95,9 @@ def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 def integer(name: str, value: object, least: int, most: float = INT32_MAX) -> int:
     """`value` as a plain int. A tensor is refused, as reading it would sync."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise InvalidInput(f"{name} must be an int, got {type(value).__name__}")
-    number = value if isinstance(value, int) else int(value)  # `int` would fix a size that torch.compile keeps symbolic
+    number = cast(int, value) if isinstance(value, (int, torch.SymInt)) else int(value)  # `int` would fix a symbol
     if number < least:
         raise InvalidInput(f"{name} must be at least {least}, got {value}")
     if number > most:
@@ -97,7 +106,7 @@ def integer(name: str, value: object, least: int, most: float = INT32_MAX) -> in
 
 
 def real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -math.inf < float(value) < math.inf:
         raise InvalidInput(f"{name} must be a finite float, got {value!r}")
     return float(value)
 

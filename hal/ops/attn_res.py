@@ -79,7 +79,8 @@ def _validate(
     integer("num_blocks", num_blocks, 0, blocks.shape[1])
     if integer("block_write_idx", block_write_idx, -1, blocks.shape[1] - 1) >= 0:
         check_writable("blocks", blocks)
-    weights, epsilons = {"norm_weight": norm_weight, "qk_weight": qk_weight}, dict[str, object](eps=eps)
+    weights = {"norm_weight": norm_weight, "qk_weight": qk_weight}
+    epsilons: dict[str, object] = {"eps": eps}
     if output_norm_weight is not None:
         weights["output_norm_weight"] = output_norm_weight
     if output_norm_weight is not None or output_norm_eps is not None:
@@ -112,4 +113,9 @@ def _assemble(
     return AttnResCall(*tensors, *scalars, prefix.new_empty(prefix.shape) if out is None else out, workspace_bytes)
 
 
-OPERATION = operation("attn_res", ("delta", "block_write", "output_norm"), _validate, _assemble)
+def _updates(call: AttnResCall) -> tuple[str, ...]:
+    prefix = () if call.delta is None else ("prefix",)
+    return (*prefix, "blocks") if call.block_write_idx >= 0 else prefix
+
+
+OPERATION = operation("attn_res", ("delta", "block_write", "output_norm"), _validate, _assemble, _updates)

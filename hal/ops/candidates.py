@@ -124,12 +124,12 @@ def _validate_pack(
     check_tensor("scores", scores, FLOATS, None)
     check_shape("scores", scores, "R", "C")
     check_tensor("indices", indices, INDICES, scores.device)
-    check_shape("indices", indices, len(scores), "k")
+    check_shape("indices", indices, scores.shape[0], "k")
     check_instance("shard", shard, Shard)
     check_packable("scores", scores.shape[1], shard)
     if starts is not None:
         check_tensor("starts", starts, INDICES, scores.device)
-        if starts.numel() != len(scores):
+        if starts.numel() != scores.shape[0]:
             raise InvalidInput(f"starts must hold one value per row, got {starts.numel()} for {len(scores)} rows")
     check_outputs(out, [((*indices.shape, 2), torch.float32)], scores.device)
 

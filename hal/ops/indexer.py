@@ -121,7 +121,7 @@ def _validate_scores(
     q: torch.Tensor, weights: torch.Tensor, cache: IndexerCache, batch: Batch, out: torch.Tensor | None
 ) -> None:
     _check_inputs(q, weights, cache, batch)
-    check_outputs(out, [((len(q), _width(cache, batch)), torch.float32)], q.device)
+    check_outputs(out, [((q.shape[0], _width(cache, batch)), torch.float32)], q.device)
 
 
 def _assemble_scores(
@@ -157,7 +157,7 @@ def _validate_topk(
     check_order(order)
     if flag("return_candidates", return_candidates):
         candidates.check_packable("batch (its table, or max_kv_len)", batch.most_keys(cache), batch.shard or WHOLE)
-    check_outputs(out, [_selection(len(q), integer("k", k, 1), return_candidates)], q.device)
+    check_outputs(out, [_selection(q.shape[0], integer("k", k, 1), return_candidates)], q.device)
 
 
 def _assemble_topk(

@@ -22,7 +22,7 @@ class Layer:
 
     def __call__(self, latents: torch.Tensor) -> torch.Tensor:
         """From `[n, Dc]` to `[n, H * (Dn + Dv)]`, both in the queries' dtype."""
-        product = _first(self.function(latents))
+        product = product_of(self.function(latents))
         check_shape("the result of kv_b_proj", product, len(latents), self.shape[0])
         return product.to(latents.dtype)
 
@@ -79,24 +79,29 @@ class MLAPrefillCall(NamedTuple):
 
 
 def projection(kv_b_proj: Any, q: torch.Tensor, cache: MLACache) -> Any:
-    """A callable as a `Layer`. One that does not state its sizes, as `torch.nn.Linear` does, is tried on one row."""
+    """A callable as a `Layer`."""
     if isinstance(kv_b_proj, torch.Tensor | Layer) or not callable(kv_b_proj):
         return kv_b_proj
     mla.check_queries("q", q, cache)
     if isinstance(kv_b_proj, torch.nn.Linear) and type(kv_b_proj).forward is torch.nn.Linear.forward:
         check_tensor("kv_b_proj", kv_b_proj.weight, (q.dtype,), q.device)
-    if hasattr(kv_b_proj, "out_features") and hasattr(kv_b_proj, "in_features"):
-        return Layer(kv_b_proj, (kv_b_proj.out_features, kv_b_proj.in_features))
+    return Layer(kv_b_proj, shape_of(kv_b_proj, q, cache.latent_size))
+
+
+def shape_of(layer: Any, q: torch.Tensor, latent_size: int) -> tuple[int, int]:
+    """A layer that does not state its sizes, as `torch.nn.Linear` does, is tried on one row of `q`'s kind."""
+    if hasattr(layer, "out_features") and hasattr(layer, "in_features"):
+        return layer.out_features, layer.in_features
     try:
         with torch.no_grad():
-            _, width = _first(kv_b_proj(q.new_zeros(1, cache.latent_size))).shape
+            _, width = product_of(layer(q.new_zeros(1, latent_size))).shape
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-        wanted = f"take {q.dtype} [n, {cache.latent_size}] to [n, H * (Dn + Dv)]"
+        wanted = f"take {q.dtype} [n, {latent_size}] to [n, H * (Dn + Dv)]"
         raise InvalidInput(f"kv_b_proj must {wanted}, got {summarize(error)}") from error
-    return Layer(kv_b_proj, (width, cache.latent_size))
+    return width, latent_size
 
 
-def _first(result: Any) -> torch.Tensor:
+def product_of(result: Any) -> torch.Tensor:
     """The layers of vLLM and SGLang return a pair of the product and a bias."""
     product: torch.Tensor = result[0] if isinstance(result, tuple) else result
     return product

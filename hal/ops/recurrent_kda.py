@@ -55,20 +55,25 @@ class RecurrentKDACall(NamedTuple):
             num_accepted_tokens=self.num_accepted_tokens is not None and "num_accepted_tokens",
         )
 
-    def check_values(self) -> None:
+    def slots_used(self) -> torch.Tensor:
+        """`state_indices` as int64, with 0 in the place of each that the call neither reads nor writes."""
         (sequences, steps), slots = self.state_indices.shape, self.state_indices.long()
-        lengths = slots.new_ones(sequences)
+        lengths = slots.new_ones(sequences) if self.cu_seqlens is None else self.cu_seqlens.long().diff()
+        columns = torch.arange(steps, device=self.device)
+        first = 0 if self.num_accepted_tokens is None else self.num_accepted_tokens.clamp(1, steps)[:, None] - 1
+        starts_there = columns == first
+        is_live = (lengths > 0) & ((slots > 0) & starts_there).any(1)
+        return slots.masked_fill(~(is_live[:, None] & ((columns < lengths[:, None]) | starts_there)), 0).clamp(min=0)
+
+    def check_values(self) -> None:
+        steps = self.state_indices.shape[1]
         if self.cu_seqlens is not None:
             starts, lengths = self.cu_seqlens, self.cu_seqlens.long().diff()
             reject("cu_seqlens", starts[:1], starts[:1] != 0, "0")
             reject("cu_seqlens", starts, starts > len(self.q), f"at most {len(self.q)}, the number of tokens")
             allowed = f"between 0 and {steps}, the width of state_indices"
             reject("the length", lengths, (lengths < 0) | (lengths > steps), allowed, "sequence")
-        columns = torch.arange(steps, device=self.device)
-        first = 0 if self.num_accepted_tokens is None else self.num_accepted_tokens.clamp(1, steps)[:, None] - 1
-        starts_there = columns == first
-        is_live = (lengths > 0) & ((slots > 0) & starts_there).any(1)
-        used = slots.masked_fill(~(is_live[:, None] & ((columns < lengths[:, None]) | starts_there)), 0).clamp(min=0)
+        used = self.slots_used()
         largest = used.amax(1)
         outside = (largest > 0) & (largest >= len(self.state))
         reject("state_indices", largest, outside, f"below {len(self.state)}, the state's size", "sequence")
@@ -144,7 +149,7 @@ def _check_sequences(
     if cu_seqlens is not None:
         check_tensor("cu_seqlens", cu_seqlens, INDICES, device)
         check_shape("cu_seqlens", cu_seqlens, "N + 1")
-    count = tokens if cu_seqlens is None else integer("the length of cu_seqlens", len(cu_seqlens), 1) - 1
+    count = tokens if cu_seqlens is None else integer("the length of cu_seqlens", cu_seqlens.shape[0], 1) - 1
     check_tensor("state_indices", state_indices, INDICES, device)
     check_shape("state_indices", state_indices, count, *["Q"] * (state_indices.ndim != 1))
     if state_indices.ndim == 2:
@@ -179,6 +184,5 @@ def _assemble(
     return RecurrentKDACall(q, k, v, *gate, state, cu_seqlens, slots, num_accepted_tokens, out, result, workspace_bytes)
 
 
-OPERATION = operation(
-    "recurrent_kda", ("dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"), _validate, _assemble
-)
+OPTIONS = ("dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens")
+OPERATION = operation("recurrent_kda", OPTIONS, _validate, _assemble, updates=lambda call: ("state",))

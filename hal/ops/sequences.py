@@ -8,7 +8,7 @@ import torch
 from hal.batch import Batch
 from hal.caches import Cache, MLACache
 from hal.errors import InvalidInput
-from hal.ops.arguments import INT32_MAX, check_instance, check_outputs, flag, reject
+from hal.ops.arguments import INT32_MAX, check_instance, check_outputs, flag, is_tracing, reject
 from hal.shard import WHOLE
 
 OPTIONS = ("unpaged", "table_rows", "shard")
@@ -34,12 +34,10 @@ def check_batch(q: torch.Tensor, cache: Cache, batch: Batch, *, decode: bool = F
         axes = len(cache.shape) + (-1 if cache.is_paged else 1)
         wanted = f"{axes} axes for a batch {'without' if cache.is_paged else 'with'} a page_table"
         raise InvalidInput(f"cache must have {wanted}, got shape {list(cache.shape)}")
-    tokens = len(q)
-    if batch.q_starts is None and (tokens % len(batch) if len(batch) else tokens):
-        raise InvalidInput(
-            f"q must have as many tokens for each of {len(batch)} sequences, got {tokens}; pass q_starts"
-        )
-    if batch.host_q_lens:
+    tokens, count = q.shape[0], batch.kv_lens.shape[0]  # `len` would fix a size that torch.export keeps symbolic
+    if batch.q_starts is None and (tokens % count if count != 0 else tokens) != 0:
+        raise InvalidInput(f"q must have as many tokens for each of {count} sequences, got {tokens}; pass q_starts")
+    if not is_tracing() and batch.host_q_lens:  # a graph must serve all lengths, and its operator checks them
         if batch.q_starts is None and set(batch.host_q_lens) != {tokens // len(batch)}:
             raise InvalidInput(f"host_q_lens must all be T / B without q_starts, got {list(batch.host_q_lens)}")
         if sum(batch.host_q_lens) > tokens:
@@ -69,6 +67,21 @@ def check_values(
         reject("q_lens", q_lens, q_lens > each, f"at most T // B = {each} in a decode", "sequence")
     if batch.page_table is None or not batch.page_table.numel():
         return
+    table, seen = pages_seen(tokens, cache, batch, window=window, positions=positions)
+    if (wrong := seen & ((table < 0) | (table >= cache.pages))).any():
+        sequence, column = wrong.nonzero()[0].tolist()
+        raise InvalidInput(
+            f"page_table of sequence {sequence} must name one of the cache's {cache.pages} pages, "
+            f"got {int(table[sequence, column])} in column {column}"
+        )
+
+
+def pages_seen(
+    tokens: int, cache: Cache, batch: Batch, *, window: int | None, positions: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each sequence's row of the table, and whether a query sees each page in it. The lengths must be valid."""
+    assert batch.page_table is not None
+    q_lens = batch.query_starts(tokens).diff()
     table = batch.page_table[: len(batch)]
     if batch.table_rows is not None:
         table = batch.page_table[batch.table_rows.long().clamp(0, len(batch.page_table) - 1)]
@@ -84,12 +97,7 @@ def check_values(
         keys = shard.to_local(positions[: len(owners)].long())
         named = (keys >= 0) & (positions[: len(owners)] < lengths[owners])
         seen[owners[named], keys[named] // cache.page_size] = True
-    if (wrong := seen & ((table < 0) | (table >= cache.pages))).any():
-        sequence, column = wrong.nonzero()[0].tolist()
-        raise InvalidInput(
-            f"page_table of sequence {sequence} must name one of the cache's {cache.pages} pages, "
-            f"got {int(table[sequence, column])} in column {column}"
-        )
+    return table, seen
 
 
 def is_empty(tokens: int, cache: Cache, batch: Batch) -> bool:

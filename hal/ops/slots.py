@@ -11,6 +11,10 @@ def unpaged(cache: Cache) -> str | bool:
     return not cache.is_paged and "keys that are not paged"
 
 
+def updates(call: object) -> tuple[str, ...]:
+    return ("cache",)
+
+
 def check_slots(cache: Cache, slots: torch.Tensor) -> None:
     """This syncs."""
     cache.check_values()
@@ -30,6 +34,6 @@ def check_rows(cache: Cache, slots: torch.Tensor, **new: torch.Tensor) -> None:
         check_tensor(name, rows, dtypes, cache.device)
         dtypes, target = (rows.dtype,), getattr(cache, name)
         check_shape(name, rows, "tokens", *target.shape[1 + cache.is_paged :])
-        if len(rows) < len(slots):
+        if rows.shape[0] < slots.shape[0]:
             raise InvalidInput(f"{name} must have a row for each of {len(slots)} slots, got {len(rows)}")
         check_writable(f"cache.{name}", target)

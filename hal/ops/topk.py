@@ -8,7 +8,7 @@ import torch
 
 from hal.errors import InvalidInput
 from hal.ops import Operation, those_set
-from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_outputs, check_tensor, flag, integer, reject
+from hal.ops.arguments import FLOATS, INDICES, INT32_MAX, check_outputs, check_tensor, flag, integer, is_tracing, reject
 
 Order: TypeAlias = Literal["any", "index"]
 
@@ -100,7 +100,8 @@ def prepare(
     (rows, columns), device = scores.shape, scores.device
     k = integer("k", k, 1)
     next_n = integer("next_n", next_n, 1)
-    max_len = columns if max_len is None else min(columns, 1 << _bucket(integer("max_len", max_len, 0, math.inf)))
+    bound = None if max_len is None else integer("max_len", max_len, 0, math.inf)
+    max_len = columns if bound is None or is_tracing() else min(columns, 1 << _bucket(bound))  # rounding fixes a symbol
     flag("stable", stable)
     check_order(order)
 

@@ -7,7 +7,7 @@ import torch
 from hal.caches import KVCache
 from hal.ops import operation, those_set
 from hal.ops.arguments import check_instance
-from hal.ops.slots import check_rows, check_slots, unpaged
+from hal.ops.slots import check_rows, check_slots, unpaged, updates
 
 
 class WriteKVCall(NamedTuple):
@@ -49,4 +49,4 @@ def _validate(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Ten
     check_rows(cache, slots, k=k, v=v)
 
 
-OPERATION = operation("write_kv", ("unpaged", "fp8"), _validate, WriteKVCall)
+OPERATION = operation("write_kv", ("unpaged", "fp8"), _validate, WriteKVCall, updates)

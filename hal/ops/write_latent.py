@@ -8,7 +8,7 @@ from hal.caches import IndexerCache, MLACache
 from hal.errors import InvalidInput
 from hal.ops import operation, those_set
 from hal.ops.arguments import check_instance, check_writable
-from hal.ops.slots import check_rows, check_slots, unpaged
+from hal.ops.slots import check_rows, check_slots, unpaged, updates
 
 ScaleFormat: TypeAlias = Literal["ue8m0", "fp32"]
 
@@ -109,5 +109,5 @@ def _validate_indexer(cache: IndexerCache, keys: torch.Tensor, slots: torch.Tens
     _check_scales(cache.scales, scale_format)
 
 
-MLA = operation("write_mla", ("unpaged", "fp8", "fp8_tiles", "fp32_scales"), _validate_mla, WriteMLACall)
-INDEXER = operation("write_indexer", ("unpaged", "fp8", "fp32_scales"), _validate_indexer, WriteIndexerCall)
+MLA = operation("write_mla", ("unpaged", "fp8", "fp8_tiles", "fp32_scales"), _validate_mla, WriteMLACall, updates)
+INDEXER = operation("write_indexer", ("unpaged", "fp8", "fp32_scales"), _validate_indexer, WriteIndexerCall, updates)

@@ -42,7 +42,7 @@ def _traits(name: str, value: Any) -> Iterator[tuple[str, object]]:
         if isinstance(value, Cache):
             parts = {**parts, "page_size": value.page_size}
         for field, part in parts.items():
-            if field not in NOT_ARGUMENTS:
+            if field not in NOT_ARGUMENTS and not field.startswith("_"):
                 yield from _traits(f"{name}.{field}".lstrip("."), part)
     elif isinstance(value, list | tuple):
         yield f"len({name})", len(value)
