@@ -9,7 +9,7 @@ from hal.caches import IndexerCache, KVCache, MLACache
 from hal.checking import checked
 from hal.choice import Explanation
 from hal.declarations import CONTRACT_VERSION, Kernel, Platform, Preference, hookimpl, kernel
-from hal.errors import BackendUnavailable, CompileAfterWarmup, Error, InvalidInput, Unsupported
+from hal.errors import BackendUnavailable, CompileAfterWarmup, Error, InvalidInput, Mismatch, Unsupported
 from hal.graphs import Graph, Recording
 from hal.model.spec import ModelSpec
 from hal.ops.attention import AttentionCall
@@ -25,6 +25,7 @@ from hal.ops.write_kv import WriteKVCall
 from hal.ops.write_latent import WriteIndexerCall, WriteMLACall
 from hal.plugins import PluginFailure
 from hal.registry import BackendInfo, Registry, default_registry, get_backend, list_backends
+from hal.replay.archive import SavedCall, load_call
 from hal.shard import Shard
 from hal.warmup.fingerprint import source_digest
 from hal.warmup.records import Prepared, WarmupCall, WarmupReport
@@ -55,6 +56,7 @@ __all__ = [
     "MLAPrefillCall",
     "MergeAttentionCall",
     "MergeTopkCall",
+    "Mismatch",
     "ModelSpec",
     "PackTopkCall",
     "Platform",
@@ -64,6 +66,7 @@ __all__ = [
     "Recording",
     "RecurrentKDACall",
     "Registry",
+    "SavedCall",
     "Shard",
     "TopkCall",
     "Unsupported",
@@ -80,5 +83,6 @@ __all__ = [
     "hookimpl",
     "kernel",
     "list_backends",
+    "load_call",
     "source_digest",
 ]

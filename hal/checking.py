@@ -1,19 +1,40 @@
-"""The switch for validating values that lie on the device."""
+"""The switch for validating values that lie on the device, and for comparing results with the reference's."""
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-active = contextvars.ContextVar("hal.checked", default=False)
+from hal.errors import InvalidInput
+from hal.ops.arguments import flag
+
+
+class Checks(NamedTuple):
+    compare: bool = False
+    directory: Path | None = None  # for a call that disagrees. By default the system's temporary one
+
+
+active = contextvars.ContextVar[Checks | None]("hal.checked", default=None)
 
 
 @contextlib.contextmanager
-def checked() -> Iterator[None]:
+def checked(*, compare: bool = False, directory: str | os.PathLike[str] | None = None) -> Iterator[None]:
     """Make this thread's calls validate their lengths, at the price of a sync each. `HAL_CHECK=1` does it for all.
 
     Outside it, kernels clamp what is out of range. Calls that a graph is capturing cannot sync and are not checked.
+
+    Args:
+        compare: Also run each call on the reference, as `HAL_CHECK=compare` does. The first that disagrees is saved to
+            a file for `hal replay`, and raises `hal.Mismatch`.
+        directory: Where that file goes, instead of the system's temporary directory.
     """
-    token = active.set(True)
+    if not isinstance(directory, str | os.PathLike | None):
+        raise InvalidInput(f"directory must be a str or a Path, got {type(directory).__name__}")
+    outer = active.get() or Checks()
+    place = outer.directory if directory is None else Path(directory).absolute()
+    token = active.set(Checks(flag("compare", compare) or outer.compare, place))
     try:
         yield
     finally:

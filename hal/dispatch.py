@@ -1,18 +1,24 @@
 """The way from a validated call to a kernel's function."""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from hal import checking
 from hal.choice import Explanation, choose
 from hal.declarations import Kernel, Platform
 from hal.errors import InvalidInput, Unsupported
 from hal.ops import Call, Operation
+from hal.ops.arguments import is_tracing
+from hal.replay.comparison import Comparison
 from hal.settings import Settings
+from hal.tracing import operators
 from hal.warmup import watch
 
 logger = logging.getLogger("hal")
+is_checking = checking.active.get
 
 # Prefill brings new shapes for as long as a server runs, so the table of routes must have an end.
 MAX_ROUTES = 4096
@@ -22,39 +28,48 @@ class Dispatcher:
     """Chooses among one backend's kernels, and remembers each choice."""
 
     def __init__(
-        self, platform: Platform, kernels: Sequence[Kernel], reference: Sequence[Kernel], settings: Settings
+        self,
+        platform: Platform,
+        kernels: Sequence[Kernel],
+        reference: Sequence[Kernel],
+        settings: Settings,
+        handle: str,
     ) -> None:
+        self._handle = handle  # by which a graph finds the backend
         self._platform = platform
         self._kernels = kernels
-        self._fallbacks = {} if settings.strict else {kernel.op: kernel for kernel in reference}
+        self._reference = {kernel.op: kernel for kernel in reference}
+        self._fallbacks = {} if settings.strict else self._reference
         self._forced = {k.op: k.name for k in kernels if (k.op, k.name) in settings.forced}
-        self._always_check = settings.always_check
+        self._always_check, self._always_compare = settings.always_check, settings.always_compare
         self._workspace_bytes = settings.workspace_bytes
         self._warned: set[str] = set()
         self.routes: dict[Hashable, Callable[..., Any]] = {}
         """By a call's signature and its `kernel` argument: the way to its kernel, past validation and choice."""
 
     def call(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
-        route = self.route(operation, name, arguments)
-        return route(**arguments) if route else self.run(operation, name, **arguments)
-
-    def route(self, operation: Operation, name: str | None, arguments: Mapping[str, Any]) -> Callable[..., Any] | None:
-        """The short way for this call, or None if it must `run`."""
-        try:
-            return None if checking.active.get() else self.routes[operation.signature(**arguments), name]
-        except Exception:  # new, or malformed in a way that validation will put into words
-            return None
+        if not (is_dynamo_compiling() or is_exporting() or is_checking()):
+            try:
+                route = self.routes[operation.signature(**arguments), name]
+            except Exception:  # new, or malformed in a way that validation will put into words
+                pass
+            else:
+                return route(**arguments)
+        return self.run(operation, name, **arguments)
 
     def run(self, operation: Operation, name: str | None, **arguments: Any) -> Any:
-        """The whole way, for a call that has no route yet or whose values are to be checked."""
+        """The whole way, for a call that has no route yet, is being traced or has values to be checked."""
+        if is_tracing():
+            return operators.trace(self._handle, operation, name, arguments)
         call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
         kernel = self._insist(call, name, capturing=False)
         token = watch.serving.set((kernel.name, call))
         try:
             function = self._bind(kernel, call, name)
-            if (self._always_check or checking.active.get()) and not self._platform.is_capturing():
-                call.check_values()
-            function(call)
+            if (self._always_check or is_checking()) and not self._platform.is_capturing():
+                self._run_checked(operation, arguments, call, kernel, function)
+            else:
+                function(call)
         finally:
             watch.serving.reset(token)
         if not self._always_check:
@@ -66,6 +81,23 @@ class Dispatcher:
     def explain(self, operation: Operation, name: str | None, **arguments: Any) -> Explanation:
         call = operation.prepare(**arguments, workspace_bytes=self._workspace_bytes)
         return self._choose(call, name, self._platform.is_capturing())
+
+    def _run_checked(
+        self,
+        operation: Operation,
+        arguments: dict[str, Any],
+        call: Call,
+        kernel: Kernel,
+        function: Callable[[Any], None],
+    ) -> None:
+        call.check_values()
+        checks, reference = is_checking() or checking.Checks(), self._reference.get(call.op, kernel)
+        if not (checks.compare or self._always_compare) or kernel is reference or call.is_empty():
+            function(call)
+            return
+        comparison = Comparison(operation, arguments, call, reference)
+        function(call)
+        comparison.conclude(self._platform, kernel, checks.directory)
 
     def _choose(self, call: Call, name: str | None, capturing: bool) -> Explanation:
         backend, device_type = self._platform.name, self._platform.device_type

@@ -1,4 +1,6 @@
-"""The errors of `hal`. Each is raised before anything is written."""
+"""The errors of `hal`. Each but `Mismatch` is raised before anything is written."""
+
+from pathlib import Path
 
 
 class Error(Exception):
@@ -19,6 +21,19 @@ class BackendUnavailable(Error):
 
 class CompileAfterWarmup(Error):
     """A call inside `Backend.frozen` needs a compilation. The message names the kernel and the argument at fault."""
+
+
+class Mismatch(Error):
+    """Inside `hal.checked(compare=True)`, a kernel has run and disagrees with the reference.
+
+    Attributes:
+        finding: How they differ.
+        path: The file that holds the call, or None if it could not be written.
+    """
+
+    def __init__(self, message: str, finding: str = "", path: Path | None = None) -> None:
+        super().__init__(message)
+        self.finding, self.path = finding, path
 
 
 def summarize(error: BaseException) -> str:

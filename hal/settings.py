@@ -11,14 +11,18 @@ class Settings(NamedTuple):
     workspace_bytes: int
     always_check: bool  # HAL_CHECK
     forced: tuple[tuple[str, str], ...]  # HAL_KERNELS, as pairs of operation and kernel
+    always_compare: bool = False  # HAL_CHECK=compare
 
 
 def read_settings(strict: bool, workspace_bytes: int) -> Settings:
     if type(workspace_bytes) is not int or workspace_bytes < 1:
         raise InvalidInput(f"workspace_bytes must be a positive int, got {workspace_bytes!r}")
-    always_check = os.environ.get("HAL_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+    check = os.environ.get("HAL_CHECK", "").strip().lower()
+    always_check = check not in ("", "0", "false", "no", "off")
     entries = [entry for entry in os.environ.get("HAL_KERNELS", "").split(",") if entry.strip()]
-    return Settings(bool(strict), workspace_bytes, always_check, tuple(map(_forced_kernel, entries)))
+    return Settings(
+        bool(strict), workspace_bytes, always_check, tuple(map(_forced_kernel, entries)), check == "compare"
+    )
 
 
 def _forced_kernel(entry: str) -> tuple[str, str]:

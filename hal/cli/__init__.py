@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import hal
 from hal.cli import output
 
-COMMANDS = ("info", "conformance", "bench", "warmup", "new-backend")
+COMMANDS = ("info", "conformance", "bench", "warmup", "replay", "new-backend")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

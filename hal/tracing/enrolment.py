@@ -1,0 +1,23 @@
+"""The one step of tracing that must see a real object."""
+
+import ctypes
+import itertools
+
+import torch
+
+from hal.ops import mla_prefill
+from hal.tracing import layers
+
+_handles = itertools.count()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def enrol(identity: int, dtype: torch.dtype, device: torch.device, latent_size: int) -> tuple[int, int, int]:
+    """A layer's handle and its shape.
+
+    Dynamo hands only constants to a function that it runs for real, so the layer comes as its `id`. Taking that also
+    ties the graph to this very object, which the frame that is being traced keeps alive.
+    """
+    layer = ctypes.cast(identity, ctypes.py_object).value
+    layers.enrolled[handle := next(_handles)] = layer
+    return handle, *mla_prefill.shape_of(layer, torch.empty(0, dtype=dtype, device=device), latent_size)

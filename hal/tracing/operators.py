@@ -1,0 +1,57 @@
+"""One operator for each operation, all with one schema. Each fills tensors that the graph has allocated."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from hal.errors import InvalidInput
+from hal.ops import Operation
+from hal.ops.catalogue import OPERATIONS
+from hal.tracing import handles, operands, rebasing
+
+SCHEMA = (
+    "(str backend, str? kernel, str form, Tensor[] read, Tensor(a!)[] written, SymInt[] ints, float[] floats, "
+    "SymInt[] places) -> ()"
+)
+
+_library = torch.library.Library("hal", "FRAGMENT")
+
+
+def trace(handle: str, operation: Operation, kernel: str | None, arguments: Mapping[str, Any]) -> Any:
+    """Put a call into the graph. Validation comes first, or torch would convert a bad argument to a good one."""
+    if not (kernel is None or isinstance(kernel, str)):
+        raise InvalidInput(f"kernel must be a name or None, got {type(kernel).__name__}")
+    call = operation.prepare(**arguments, workspace_bytes=0)
+    if "out" in arguments:
+        arguments = {**arguments, "out": call.result}
+    form, (read, written, ints, floats) = operands.pack(arguments, ("out", *operation.updates(call)))
+    getattr(torch.ops.hal, call.op).default(handle, kernel, form, read, written, ints, floats, [])
+    return call.result
+
+
+def _run(op: str, handle: str, kernel: str | None, form: str, *lists: list[Any]) -> None:
+    read, written, ints, floats, places = lists
+    arguments = operands.unpack(form, (read, rebasing.to_views(written, places) if places else written, ints, floats))
+    getattr(handles.find(handle), op)(**arguments, kernel=kernel)
+
+
+def _functionalize(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    *before, written, ints, floats, places = args
+    if not places:
+        written, places = rebasing.to_bases(written)
+    return mode.__torch_dispatch__(operator, types, (*before, written, ints, floats, places), kwargs)
+
+
+def _define(op: str) -> None:
+    """`torch.library.custom_op` would wrap each call in Python for autograd, which no result takes part in."""
+    _library.define(op + SCHEMA, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    _library.impl(op, functools.partial(_run, op), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hal::{op}", lambda *_: None, lib=_library)
+    torch.library.register_torch_dispatch(f"hal::{op}", FunctionalTensorMode, _functionalize, lib=_library)
+
+
+for _op in OPERATIONS:
+    _define(_op)

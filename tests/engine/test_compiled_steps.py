@@ -1,0 +1,147 @@
+"""What an engine brings to `torch.compile`: caches in shared buffers, layers, host lengths, and graphs that it saves."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+import hal
+from hal.tracing import handles
+
+BACKEND = hal.get_backend("reference")
+LATENT = {"latent_size": 128, "rope_size": 8}
+
+
+@pytest.fixture(autouse=True)
+def forget_compilations():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="eager", **settings):
+    return torch.compile(function, fullgraph=True, backend=backend, **settings)
+
+
+def decodes(count):
+    table = torch.arange(count * 3).view(count, 3).clone()
+    return torch.randn(count, 2, 128), table[:, 0] * 16 + 1, hal.Batch.from_lengths(table, [2] * count)
+
+
+@torch._dynamo.config.patch(specialize_float=True)
+def test_inductor_updates_caches_where_they_lie():
+    def step(kv, indexer, layers, x, slots, batch):
+        cache, keys = hal.KVCache(kv[0], kv[1]), hal.IndexerCache.from_packed(indexer[1])
+        BACKEND.write_kv(cache, x[..., :8], x[..., 8:16], slots)
+        BACKEND.write_indexer(keys, x[:, 0], slots)
+        for layer in layers:
+            BACKEND.write_mla(layer, x[:, 0], x[:, 1, :8], slots)
+        return BACKEND.decode(x[..., :8], cache, batch), BACKEND.mla_decode(x, x[..., :8], layers[1], batch, scale=0.1)
+
+    def run(function, pools, *inputs):
+        """The layers take turns in each page of one pool."""
+        layers = [hal.MLACache.from_packed(pools[2][:, layer], **LATENT) for layer in range(2)]
+        return function(*pools[:2], layers, *inputs), pools
+
+    pools = [
+        torch.randn(2, 37, 16, 2, 8),
+        *(torch.zeros(*s, dtype=torch.uint8) for s in [(2, 37, 16, 132), (37, 2, 16, 148)]),
+    ]
+    twins, function, inputs = copy.deepcopy(pools), compiled(step, "inductor", dynamic=True), decodes(5)
+    got, (code,) = run_and_get_code(run, function, pools, *inputs)
+    torch.testing.assert_close(got, run(step, twins, *inputs), rtol=0, atol=0)
+    assert code.count("= empty_strided_cpu(") == 2  # the results
+    with torch.compiler.set_stance("fail_on_recompile"):
+        inputs = decodes(7)
+        torch.testing.assert_close(run(function, pools, *inputs), run(step, twins, *inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_the_copy_of_a_cache_is_written_to_and_not_the_original(copier):
+    cache = hal.KVCache(*torch.zeros(4, 2, 1, 8).unbind(1))
+    other, new = copier(cache), torch.ones(1, 1, 8)
+    compiled(BACKEND.write_kv, "aot_eager")(other, new, 2 * new, torch.tensor([3]))
+    assert (other.k.sum(), other.v.sum(), cache.k.sum()) == (8, 16, 0)
+
+
+def test_a_cache_keeps_its_memory_no_longer_than_it_lives():
+    pool = torch.zeros(4, 16, 148, dtype=torch.uint8)
+    hal.MLACache.from_packed(pool, **LATENT)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(pool.untyped_storage())
+    del pool
+    assert storage.expired()
+
+
+def test_a_kernel_gets_the_host_lengths_of_each_step(twin):
+    seen, keys = [], torch.randn(20, 1, 8)
+    plugin = twin("chunked_prefill", lambda call: seen.append((call.batch.host_kv_lens, call.batch.keys_overlap)))
+    backend = hal.Registry({"twin": plugin}).get_backend("twin")
+    attend = compiled(lambda batch: backend.chunked_prefill(keys[:4], hal.KVCache(keys, keys), batch))
+    attend(batch := hal.Batch.from_lengths(None, [3, 5], [2, 2]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        attend(batch.update_(kv_lens=[4, 6]))
+        with pytest.raises(hal.InvalidInput, match="q must have the batch's 5 tokens"):
+            attend(batch.update_(q_lens=[2, 3]))
+    assert seen == [((3, 5), False), ((4, 6), True)]
+
+
+class Quantized(torch.nn.Module):
+    """It is not linear, states no sizes, and returns a pair."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = torch.nn.Parameter(weight)
+
+    def forward(self, latents):
+        return latents.round() @ self.weight.T, None
+
+
+def test_layers_as_kv_b_proj(Step):
+    arguments = Step().mla_prefill()
+    weight, linear = arguments.pop("kv_b_proj"), torch.nn.Linear(128, 256, bias=False, dtype=torch.bfloat16)
+
+    def attend(layer):
+        return BACKEND.mla_prefill(kv_b_proj=layer, **arguments)
+
+    function = compiled(attend)
+    for called in (Quantized(weight), Quantized(-weight)):
+        assert torch.equal(function(called), attend(called))
+    assert torch.equal(function(linear), attend(linear.weight))
+    assert torch.equal(function(lambda latents: latents @ weight.T), attend(weight))
+    with pytest.raises(RuntimeError, match="must be linear and have no bias"):
+        function(lambda latents: latents @ weight.T + 1)
+
+
+def test_a_step_with_gradients_updates_its_arguments_and_gives_results_without(Step):
+    arguments = Step().attn_res()
+    arguments["norm_weight"].requires_grad_()
+    twin = copy.deepcopy(arguments)
+    out = compiled(BACKEND.attn_res, "aot_eager")(**arguments)
+    torch.testing.assert_close([out, arguments], [BACKEND.attn_res(**twin), twin], rtol=0, atol=0)
+    assert not out.requires_grad
+
+
+class Model(torch.nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+
+    def forward(self, packed, x, slots, table, lengths):
+        cache = hal.MLACache.from_packed(packed, **LATENT)
+        self.backend.write_mla(cache, x[:, 0], x[:, 1, :8], slots)
+        return self.backend.mla_decode(x, x[..., :8], cache, hal.Batch(table, lengths), scale=0.1)
+
+
+def test_an_export_runs_where_its_backend_object_never_was():
+    def inputs(count):
+        x, slots, batch = decodes(count)
+        return torch.zeros(37, 16, 148, dtype=torch.uint8), x, slots, batch.page_table, batch.kv_lens
+
+    model, file = Model(hal.Registry().get_backend("reference", workspace_bytes=12345678)), io.BytesIO()
+    shapes = [None, *[{0: torch.export.Dim("B", min=2, max=100)}] * 4]
+    torch.export.save(torch.export.export(model, inputs(5), dynamic_shapes=shapes), file)
+    del handles._backends["reference/fallback/12345678/0"]
+    ours = inputs(7)
+    theirs = copy.deepcopy(ours)
+    torch.testing.assert_close([torch.export.load(file).module()(*ours), ours], [Model(BACKEND)(*theirs), theirs])
