@@ -266,4 +266,4 @@ def _totals(lengths: Iterable[int]) -> list[int]:
 def _tensor(values: Sequence[int], device: torch.device | str | None, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     """An upload that does not wait for the device."""
     on_host = torch.tensor(values, dtype=dtype, device="cpu")
-    return on_host.to(torch.get_default_device() if device is None else device, non_blocking=True)
+    return on_host.to(torch.empty(0).device if device is None else device, non_blocking=True)

@@ -129,8 +129,6 @@ def without_head_axis(packed: Any) -> torch.Tensor:
     check_tensor("the packed cache", packed, (*STORED, torch.uint8), None)
     if packed.ndim not in (2, 3) and (packed.ndim != 4 or packed.shape[2] != 1):
         raise InvalidInput(f"the packed cache must have shape [pages, page_size, width], got {list(packed.shape)}")
-    if not is_tracing():
-        memory.offer(packed)
     result: torch.Tensor = packed[:, :, 0] if packed.ndim == 4 else packed
     return result
 

@@ -11,8 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-# By storage, first byte and end. An entry keeps its storage alive, so no other can take that address.
-_buffers: weakref.WeakValueDictionary[tuple[int, int, int], torch.Tensor] = weakref.WeakValueDictionary()
+# No part of a cache has this dtype, so torch refuses a graph that writes to a buffer and has such a part as an input
+# too. Were their dtypes the same, it would go on, and under dynamic shapes read the wrong elements.
+BYTE = torch.int8
+
+# By the address of their storage, which they keep alive.
+_buffers: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 class View(NamedTuple):
@@ -39,60 +43,32 @@ class View(NamedTuple):
     def tensor(self) -> torch.Tensor:
         buffer, start = self.buffer, _start(self.buffer) + self.offset
         if buffer.dtype != self.dtype:
-            buffer = _bytes(buffer, 0, self.dtype.itemsize).view(self.dtype)
+            buffer = _bytes(buffer, self.dtype.itemsize).view(self.dtype)
         return buffer.as_strided(self.shape, self.strides, start // self.dtype.itemsize)
 
 
 def locate(parts: Mapping[str, torch.Tensor]) -> dict[str, View]:
-    """Views for those of a cache's parts that cannot enter a graph as they are."""
-    by_storage: dict[int, dict[str, torch.Tensor]] = {}
-    for name, part in parts.items():
-        if part.numel():
-            by_storage.setdefault(part.untyped_storage()._cdata, {})[name] = part
-    views = {}
-    for together in by_storage.values():
-        first = next(iter(together.values()))
-        if len(together) > 1 or not first.is_contiguous():
-            buffer = _buffer(first, *_span(list(together.values())))
-            views |= {name: View.of(part, buffer, _start(part) - _start(buffer)) for name, part in together.items()}
-    return views
+    """Views for those of a cache's parts that share a storage, or leave gaps in which other caches may lie."""
+    storages = [part.untyped_storage() for part in parts.values()]
+    return {
+        name: View.of(part, _buffer(part, storage), _start(part))
+        for (name, part), storage in zip(parts.items(), storages, strict=True)
+        if part.numel() and (storages.count(storage) > 1 or not part.is_contiguous())
+    }
 
 
-def offer(tensor: torch.Tensor) -> None:
-    """Let the engine's own tensor be the buffer of caches that fill it, as it may enter the same graph."""
-    if tensor.dtype == torch.uint8 and tensor.is_contiguous():
-        start = tensor.storage_offset()
-        _buffers.setdefault((tensor.untyped_storage()._cdata, start, start + tensor.nbytes), tensor)
-
-
-def _span(parts: list[torch.Tensor]) -> tuple[int, int]:
-    """The bytes that the parts fill, or the whole storage if they leave gaps, in which other caches may lie."""
-    start, end = min(map(_start, parts)), max(map(_end, parts))
-    return (start, end) if end - start == sum(p.nbytes for p in parts) else (0, parts[0].untyped_storage().nbytes())
-
-
-def _buffer(part: torch.Tensor, start: int, end: int) -> torch.Tensor:
-    """torch compares the offsets of inputs in elements, whatever their dtypes, so a share of a storage is in bytes."""
-    storage = part.untyped_storage()
-    if (buffer := _buffers.get(key := (storage._cdata, start, end))) is None:
-        buffer = part._base
-        if buffer is None or not (buffer.is_contiguous() and buffer.nbytes == end - start == storage.nbytes()):
-            buffer = _bytes(part, start, end).detach()
-        _buffers[key] = buffer
+def _buffer(part: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    if (buffer := _buffers.get(storage._cdata)) is None:
+        buffer = _buffers[storage._cdata] = _bytes(part, storage.nbytes()).detach()
     return buffer
 
 
-def _bytes(tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
-    """Those of its storage."""
-    if tensor.dtype != torch.uint8:
-        tensor = tensor.as_strided((1,), (1,), 0).view(torch.uint8)
-    return tensor.as_strided((end - start,), (1,), start)
+def _bytes(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """The first of its storage."""
+    if tensor.dtype != BYTE:
+        tensor = tensor.as_strided((1,), (1,), 0).view(BYTE)
+    return tensor.as_strided((count,), (1,), 0)
 
 
 def _start(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
-
-
-def _end(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return _start(tensor) + (last + 1) * tensor.itemsize

@@ -1,4 +1,4 @@
-"""What an engine brings to `torch.compile`: caches in shared buffers, layers, host lengths, and graphs that it saves."""
+"""What an engine brings to `torch.compile`: caches in shared buffers, layers, host lengths and saved graphs."""
 
 import copy
 import io
@@ -63,6 +63,17 @@ def test_the_copy_of_a_cache_is_written_to_and_not_the_original(copier):
     other, new = copier(cache), torch.ones(1, 1, 8)
     compiled(BACKEND.write_kv, "aot_eager")(other, new, 2 * new, torch.tensor([3]))
     assert (other.k.sum(), other.v.sum(), cache.k.sum()) == (8, 16, 0)
+
+
+def test_a_graph_that_also_reads_the_memory_of_a_written_cache_is_refused_unless_it_makes_the_cache():
+    def step(cache):
+        BACKEND.write_kv(cache, new, new, slots)
+        return cache.v.sum()
+
+    pool, new, slots = torch.zeros(3, 2, 4, 1, 8), torch.ones(1, 1, 8), torch.tensor([3])
+    with pytest.raises(RuntimeError, match="views with different dtypes"):
+        compiled(step, "aot_eager")(hal.KVCache(*pool[2]))
+    assert compiled(lambda kv: step(hal.KVCache(*kv)), "aot_eager")(pool[2]) == 8
 
 
 def test_a_cache_keeps_its_memory_no_longer_than_it_lives():
