@@ -1,5 +1,7 @@
 """The simulated card shows the faults that it is there to show."""
 
+import math
+
 import pytest
 import torch
 import torch_npu
@@ -51,3 +53,20 @@ def test_a_capture_refuses_a_sync():
     x = torch.ones(3).npu()
     with pytest.raises(RuntimeError, match="a graph cannot hold"), torch.npu.graph(torch.npu.NPUGraph()):
         x.sum().item()
+
+
+ODD = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40, 1.0, -1.0, 3e38, 0.1])
+PICKS = torch.randint(len(ODD), (3, 400), generator=torch.Generator().manual_seed(0))
+SHORTCUTS = {
+    "sort": (lambda x: x.sort(stable=True), ODD[PICKS]),
+    "sort down": (lambda x: x.sort(stable=True, descending=True), ODD[PICKS]),
+    "FP8": (lambda x: [x.view(torch.float8_e4m3fn).float().nan_to_num(999)], torch.arange(1024).byte()),
+    "rows": (lambda x: [x[1:, ::2][x[:2, :3, 0] % 2, x[:2, :3, 1] % 3]], torch.arange(288).view(3, 6, 16) * 7 % 101),
+}
+
+
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_a_shortcut_gives_the_bits_of_torchs_kernel(name):
+    operation, x = SHORTCUTS[name]
+    for ours, torchs in zip(operation(x.npu()), operation(x), strict=True):
+        assert torch.equal(ours.cpu().view(torch.uint8), torchs.view(torch.uint8))

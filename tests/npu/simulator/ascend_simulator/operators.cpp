@@ -11,6 +11,8 @@ its namesake in the namespace `stand_in`. This is C++ because the suite makes mi
 #include <algorithm>
 #include <cstring>
 
+#include "shortcuts.h"
+
 extern "C" const char *drain(void);
 
 namespace {
@@ -62,7 +64,8 @@ class Kernel : public c10::OperatorKernel {
  public:
   Kernel(OperatorHandle op, std::string_view space, std::string_view name)
       : op_(op), vendor_(op.getComputedKernelForDispatchKey(c10::DispatchKey::PrivateUse1)), name_(name),
-        is_fused_(space == "npu"), is_product_(std::ranges::count(PRODUCTS, name)), writes_(op.schema().is_mutable()) {}
+        shortcut_(shortcuts::find(op.operator_name())), is_fused_(space == "npu"),
+        is_product_(std::ranges::count(PRODUCTS, name)), writes_(op.schema().is_mutable()) {}
 
   void operator()(const OperatorHandle &, c10::DispatchKeySet keys, Stack *stack) const;
 
@@ -82,6 +85,7 @@ class Kernel : public c10::OperatorKernel {
       stand_in->callBoxed(stack);
       return stack.back().toListRef().vec();
     }
+    if (shortcut_ && shortcut_(stack)) return stack;
     for (IValue &argument : stack)
       if (is_product_ && argument.isTensor()) argument = argument.toTensor().to(c10::kFloat);
     op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
@@ -117,6 +121,7 @@ class Kernel : public c10::OperatorKernel {
   OperatorHandle op_;
   c10::SafeKernelFunction vendor_;
   std::string name_;
+  shortcuts::Shortcut shortcut_;
   bool is_fused_, is_product_, writes_;
 };
 
