@@ -28,7 +28,8 @@ class Shard:
         if (rank := integer("rank", self.rank, 0)) >= world_size:
             raise InvalidInput(f"rank must be below the world_size of {world_size}, got {rank}")
         interleave = integer("interleave", self.interleave, 1, INT32_MAX // world_size)
-        vars(self).update(rank=rank, world_size=world_size, interleave=interleave)  # as plain ints
+        for name, number in {"rank": rank, "world_size": world_size, "interleave": interleave}.items():
+            object.__setattr__(self, name, number)  # as plain ints
 
     def local_lengths(self, lengths: Ints) -> Ints:
         """How many of a sequence's first `lengths` tokens lie here. A length below 0 counts as 0."""

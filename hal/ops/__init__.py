@@ -33,6 +33,10 @@ class Call(Protocol):
     def fill_empty(self) -> None: ...
 
 
+def updates_nothing(call: object) -> tuple[str, ...]:
+    return ()
+
+
 class Operation(NamedTuple):
     """Calls with one signature are all valid or all not, and take the same kernel, so only the first is looked at."""
 
@@ -44,7 +48,7 @@ class Operation(NamedTuple):
     """From the same and `workspace_bytes`. It validates them, and allocates the output if none is given."""
     repeater: Callable[..., Callable[..., Any]]
     """From a first call, its kernel's function and its arguments: what runs later calls like it."""
-    updates: Callable[[Any], tuple[str, ...]] = lambda call: ()
+    updates: Callable[[Any], tuple[str, ...]] = updates_nothing
     """From a call: the names of the arguments that it changes in place, beside `out`."""
 
 
@@ -58,7 +62,7 @@ def operation(
     options: tuple[str, ...],
     validate: Callable[..., None],
     assemble: Callable[..., Call],
-    updates: Callable[[Any], tuple[str, ...]] = lambda call: (),
+    updates: Callable[[Any], tuple[str, ...]] = updates_nothing,
 ) -> Operation:
     """The usual kind. `assemble` makes the record from valid arguments and `workspace_bytes`, and allocates outputs."""
 

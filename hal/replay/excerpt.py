@@ -22,7 +22,7 @@ class Excerpt(NamedTuple):
 
 def cut(call: Any, arguments: Mapping[str, Any], updated: Collection[str]) -> Excerpt:
     """From a call whose values have been checked. `updated` names the arguments that it changes."""
-    kept, changes = None, {}
+    kept, changes = None, dict[str, Any]()
     if isinstance(call, RecurrentKDACall):
         kept, changes = _cut_state(call, arguments["state_indices"].shape)
     elif "slots" in arguments:

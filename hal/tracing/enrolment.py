@@ -1,4 +1,4 @@
-"""The one step of tracing that must see a real object."""
+"""The steps of tracing a layer that Dynamo must run for real."""
 
 import ctypes
 import itertools
@@ -9,6 +9,12 @@ from hal.ops import mla_prefill
 from hal.tracing import layers
 
 _handles = itertools.count()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Where Dynamo 2.11 traces torch's own, it is always true."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

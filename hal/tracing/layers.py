@@ -14,6 +14,7 @@ from hal.ops import mla, mla_prefill
 from hal.ops.arguments import check_shape
 from hal.ops.mla_prefill import Layer
 
+# Dynamo does not tell these apart by their identity, so a graph might call another than the one that it was given.
 FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 LINEAR_WITHIN = 0.02  # rounding to bf16 gives a tenth of this
 
@@ -36,11 +37,11 @@ def projection(kv_b_proj: Any, q: torch.Tensor, cache: MLACache) -> Any:
     if _is_only_a_weight(kv_b_proj):
         return kv_b_proj.weight
     mla.check_queries("q", q, cache)
-    if isinstance(kv_b_proj, FUNCTIONS) or torch.compiler.is_exporting():
-        return _probe(kv_b_proj, q, cache.latent_size)
 
     from hal.tracing import enrolment  # it imports Dynamo, which only now is sure to be loaded
 
+    if isinstance(kv_b_proj, FUNCTIONS) or enrolment.is_exporting():
+        return _probe(kv_b_proj, q, cache.latent_size)
     size = operator.index(cache.latent_size)
     handle, outputs, inputs = enrolment.enrol(id(kv_b_proj), q.dtype, q.device, size)
     return Enrolled(kv_b_proj, (outputs, inputs), handle)

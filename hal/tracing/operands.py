@@ -8,7 +8,7 @@ import ast
 import functools
 import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
@@ -52,7 +52,8 @@ def _form(value: Any, is_written: bool, operands: Operands) -> str:
         (operands.written if is_written else operands.read).append(value.detach() if value.requires_grad else value)
         return "written" if is_written else "read"
     if isinstance(value, (int, numbers.Integral, torch.SymInt)):
-        operands.ints.append(LARGEST if value > LARGEST else value)
+        number = cast(int, value)
+        operands.ints.append(LARGEST if number > LARGEST else number)
         return "ints"
     if isinstance(value, numbers.Real):
         operands.floats.append(float(value))

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from hal.errors import InvalidInput
-from hal.ops import Operation
+from hal.ops import Operation, updates_nothing
 from hal.ops.catalogue import OPERATIONS
 from hal.tracing import handles, operands, rebasing
 
@@ -38,10 +38,12 @@ def _run(op: str, handle: str, kernel: str | None, form: str, *lists: list[Any])
     getattr(handles.find(handle), op)(**arguments, kernel=kernel)
 
 
-def _functionalize(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _functionalize(op: str, mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     *before, written, ints, floats, places = args
     if not places:
         written, places = rebasing.to_bases(written)
+    if OPERATIONS[op].updates is not updates_nothing:
+        rebasing.refuse_copies(op, written)
     return mode.__torch_dispatch__(operator, types, (*before, written, ints, floats, places), kwargs)
 
 
@@ -50,7 +52,8 @@ def _define(op: str) -> None:
     _library.define(op + SCHEMA, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
     _library.impl(op, functools.partial(_run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"hal::{op}", lambda *_: None, lib=_library)
-    torch.library.register_torch_dispatch(f"hal::{op}", FunctionalTensorMode, _functionalize, lib=_library)
+    rule = functools.partial(_functionalize, op)
+    torch.library.register_torch_dispatch(f"hal::{op}", FunctionalTensorMode, rule, lib=_library)
 
 
 for _op in OPERATIONS:

@@ -76,6 +76,12 @@ def test_a_graph_that_also_reads_the_memory_of_a_written_cache_is_refused_unless
     assert compiled(lambda kv: step(hal.KVCache(*kv)), "aot_eager")(pool[2]) == 8
 
 
+def test_halves_of_one_buffer_are_refused_as_inputs_that_torch_would_copy():
+    new, halves = torch.ones(1, 1, 8), torch.zeros(2, 4, 1, 8).unbind()
+    with pytest.raises(RuntimeError, match="pass the buffer and make the views inside"):
+        compiled(lambda k, v: BACKEND.write_kv(hal.KVCache(k, v), new, new, torch.tensor([3])), "aot_eager")(*halves)
+
+
 def test_a_cache_keeps_its_memory_no_longer_than_it_lives():
     pool = torch.zeros(4, 16, 148, dtype=torch.uint8)
     hal.MLACache.from_packed(pool, **LATENT)
