@@ -62,7 +62,7 @@ WHOLE = Shard(0, 1)
 def _check(name: str, values: object) -> None:
     if isinstance(values, torch.Tensor):
         check_tensor(name, values, INDICES, None)
-    elif isinstance(values, bool) or not isinstance(values, numbers.Integral):
+    elif isinstance(values, bool) or not isinstance(values, (int, numbers.Integral, torch.SymInt)):
         raise InvalidInput(f"{name} must be an int or a tensor of ints, got {type(values).__name__}")
 
 

@@ -93,7 +93,7 @@ def pages_seen(
         first = torch.arange(table.shape[1], device=batch.device) * cache.page_size
         seen |= (first < ends) & (first + cache.page_size > starts) & (starts < ends)
     else:
-        owners = torch.repeat_interleave(q_lens)[:, None].expand(-1, positions.shape[1])
+        owners = torch.repeat_interleave(q_lens.cpu()).to(batch.device)[:, None].expand(-1, positions.shape[1])
         keys = shard.to_local(positions[: len(owners)].long())
         named = (keys >= 0) & (positions[: len(owners)] < lengths[owners])
         seen[owners[named], keys[named] // cache.page_size] = True
