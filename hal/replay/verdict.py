@@ -168,6 +168,7 @@ def _residual(call: Any, got: Results, expected: Results) -> None:
 
 
 def _recurrence(call: Any, got: Results, expected: Results) -> None:
+    _equal("the state's null slot", got["state"][0], expected["state"][0])
     pairs = {name: _specified(got[name], expected[name], math.nan) for name in got}
     suspects = {name: _worst(_excess(*pair, _roundoff(got[name].dtype))) for name, pair in pairs.items()}
     if any(suspects.values()):
