@@ -15,6 +15,7 @@ ROTATION_BYTES = 256 << 20  # several times any cache
 MAX_COPIES = 32
 WARM_REPLAYS, TIMED_REPLAYS = 2, 11
 EAGER_SECONDS = 0.1
+REST_SECONDS = 0.05
 
 
 def copies(nbytes: int) -> int:
@@ -65,6 +66,7 @@ def _replayed(calls: Calls, device: torch.device) -> list[float]:
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             for call in calls:
                 call()
+        time.sleep(REST_SECONDS)  # without it, a time depends on what ran just before
         samples = []
         for _ in range(WARM_REPLAYS + TIMED_REPLAYS):
             start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

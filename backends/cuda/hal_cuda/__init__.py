@@ -5,6 +5,13 @@ import hal_reference
 from hal_cuda import platform
 from hal_cuda.attention.merge import merge_attention
 from hal_cuda.attention.paged import chunked_prefill, decode
+from hal_cuda.hopper.operations import (
+    hopper_chunked_prefill,
+    hopper_decode,
+    hopper_mla_decode,
+    hopper_mla_prefill,
+    hopper_sparse_mla,
+)
 from hal_cuda.indexer.scores import indexer_scores
 from hal_cuda.indexer.topk import indexer_topk
 from hal_cuda.kimi.attn_res import attn_res
@@ -32,6 +39,11 @@ __all__ = [
     "deep_select",
     "flashinfer",
     "hal_backend",
+    "hopper_chunked_prefill",
+    "hopper_decode",
+    "hopper_mla_decode",
+    "hopper_mla_prefill",
+    "hopper_sparse_mla",
     "indexer_scores",
     "indexer_topk",
     "merge_attention",

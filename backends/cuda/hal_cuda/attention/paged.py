@@ -26,7 +26,7 @@ def _is_biased(call: hal.AttentionCall) -> bool:
     return call.softcap is not None or call.alibi_slopes is not None or is_unusual(call.scale)
 
 
-def _describe(call: hal.AttentionCall) -> Problem:
+def describe(call: hal.AttentionCall) -> Problem:
     cache, (tokens, heads, _) = call.cache, call.q.shape
     k, v = cache.paged()
     behind = UNBOUNDED if call.window is None else call.window - 1
@@ -49,33 +49,41 @@ def _describe(call: hal.AttentionCall) -> Problem:
     )
 
 
-def _specialize(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
-    problem, cache, gpu = _describe(call), call.cache, platform.gpu(call.device)
-    form = Form(
+def form_of(call: hal.AttentionCall) -> Form:
+    cache = call.cache
+    return Form(
         key_size=cache.k.shape[-1],
         value_size=cache.v.shape[-1],
         aligned=allows_vectors([call.q, call.out], [*cache.paged()]),
         biased=_is_biased(call),
         fp8=cache.is_fp8,
-        native_fp8=cache.is_fp8 and gpu.arch >= 89,
+        native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
     )
-    each, group = problem.batch.each, problem.group.value
-    few = max(1, RAGGED_ROWS // group)
-    some_many, some_few = (True, True) if call.batch.q_starts is not None else (each > few, each <= few)
+
+
+def divide_batch(call: hal.AttentionCall, ragged_rows: int) -> tuple[int, bool, bool]:
+    """How many queries are few; whether some sequence may have more, and whether some may not."""
+    each, group = len(call.q) // len(call.batch), call.q.shape[1] // call.cache.kv_heads
     # With `batch_invariant`, a sequence's way and tiles must follow from its own length alone.
     if call.op == "decode" and each * group <= DECODE_ROWS and not call.batch_invariant:
-        unverified = call.batch.q_starts is not None and call.batch.host_q_lens is None
-        few, some_many, some_few = max(each, 1), unverified, True
+        return max(each, 1), call.batch.q_starts is not None and call.batch.host_q_lens is None, True
+    few = max(1, ragged_rows // group)
+    return (few, True, True) if call.batch.q_starts is not None else (few, each > few, each <= few)
+
+
+def _specialize(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
+    problem, form, gpu = describe(call), form_of(call), platform.gpu(call.device)
+    few, some_many, some_few = divide_batch(call, RAGGED_ROWS)
     steps = []
     if some_many:
         steps.append(ways.by_queries(problem, form, tiling.for_many_queries(form, call.q.dtype, gpu), few))
     if some_few:
-        tiles = tiling.for_few_queries(form, call.q.dtype, gpu, few * group)
+        tiles = tiling.for_few_queries(form, call.q.dtype, gpu, few * problem.group.value)
         steps.append(ways.by_keys(problem, form, tiles, few, call.workspace_bytes, not call.batch_invariant))
-    return ways.in_turn(steps, _describe)
+    return ways.in_turn(steps, describe)
 
 
-def _declines(call: hal.AttentionCall) -> Iterator[str]:
+def declines(call: hal.AttentionCall) -> Iterator[str]:
     if (size := max(call.cache.k.shape[-1], call.cache.v.shape[-1])) > MAX_HEAD_SIZE:
         yield f"needs head sizes of at most {MAX_HEAD_SIZE}, got {size}"
 
@@ -86,7 +94,7 @@ _declare = functools.partial(
     name="triton",
     options=(*OPTIONS, *OPTIONS_OF_SCORES),
     requires=platform.needs_triton,
-    declines=_declines,
+    declines=declines,
     specializes=True,
     graph_safe=True,
     batch_invariant=True,

@@ -1,4 +1,4 @@
-"""An attention call as the Triton kernels see it. Nearly all of it is a run-time value, and so compiles nothing.
+"""An attention call as the kernels see it. Nearly all of it is a run-time value, and so compiles nothing.
 
 A key may have a tail that lies elsewhere, as MLA's rope part does.
 """
@@ -127,8 +127,8 @@ class Form:
 
     @property
     def part_width(self) -> int:
-        """The floats in a row of partial sums."""
-        return self.value_width + 4
+        """The floats in a row of partial sums, which fill whole sectors."""
+        return self.value_width + 8
 
     def _run(self, size: int) -> int:
         return min(self.run, max(16, 1 << (size - 1).bit_length()))

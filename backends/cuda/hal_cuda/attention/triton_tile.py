@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from hal_cuda.attention import sequences
 from hal_cuda.attention.triton_keys import (
     cells_of,
     load,
@@ -25,7 +26,7 @@ from hal_cuda.attention.triton_sequences import position_of
 from hal_cuda.jit.language import INTERPRETED, divide, dot, narrow, read_float, settle, steps
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-UNBOUNDED = tl.constexpr(2**31 - 1)
+UNBOUNDED = tl.constexpr(sequences.UNBOUNDED)
 NEVER = tl.constexpr(-float("inf"))
 
 

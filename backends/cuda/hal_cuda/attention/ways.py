@@ -68,7 +68,7 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
     most = tiles.resident * gpu.multiprocessors // lanes
     if may_cut:
         most = min(most, workspace_bytes // (4 * floats + 16))
-    shares = _shares(max(1, most), sequences)
+    shares = even_shares(max(1, most), sequences)
     if not may_cut or shares == 1:
         rows = floats = 0
     slots = min(shares, sequences)
@@ -95,7 +95,7 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
     return step
 
 
-def _shares(most: int, sequences: int) -> int:
+def even_shares(most: int, sequences: int) -> int:
     """Sequences of equal length are cut least if their number and that of the shares divide one another.
 
     That is worth leaving a tenth of the programs out, as the rest still saturate the memory.

@@ -32,6 +32,11 @@ def below(a: Int32, b: Int32) -> Boolean:
     return Uint32(a) < Uint32(b)
 
 
+def quotient(a: Int32, b: Int32 | int) -> Int32:
+    """Without sign, which is quicker."""
+    return Int32(Uint32(a) // Uint32(b))
+
+
 def ceil_div(a: Int32, b: int) -> Int32:
     """Without sign, which makes it a shift if `b` is a power of two."""
     return Int32(Uint32(a + (b - 1)) // b)

@@ -26,7 +26,7 @@ def _one_sequence_each(positions: torch.Tensor) -> Sequences:
     return Sequences(tokens, tokens, Int32(1), none, none, none, tokens, matrix(positions), k, divisor(1), ())
 
 
-def _describe(call: hal.MLACall) -> Problem:
+def describe(call: hal.MLACall) -> Problem:
     cache, positions, (tokens, heads, _) = call.cache, call.positions, call.out.shape
     latent, rope, tile_scales = cache.paged()
     batch = describe_sequences(call.batch, cache, tokens)
@@ -52,11 +52,11 @@ def _describe(call: hal.MLACall) -> Problem:
     )
 
 
-def _specialize(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
-    problem, cache, gpu = _describe(call), call.cache, platform.gpu(call.device)
+def form_of(call: hal.MLACall) -> Form:
+    cache = call.cache
     latent, rope, _ = cache.paged()
     aligned = allows_vectors([call.q_latent, call.out], [latent])
-    form = Form(
+    return Form(
         keys="cached" if call.positions is None else "picked",
         key_size=cache.latent_size,
         tail_size=cache.rope_size,
@@ -64,17 +64,28 @@ def _specialize(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
         aligned=aligned and (not cache.rope_size or allows_vectors([call.q_rope], [rope])),
         biased=is_unusual(call.scale),
         fp8=cache.is_fp8,
-        native_fp8=cache.is_fp8 and gpu.arch >= 89,
+        native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
         unscaled_tail=cache.tile_scales is None and rope.dtype != latent.dtype,
     )
+
+
+def for_longer_runs(call: hal.MLACall, problem: Problem, each: int) -> list[ways.Step]:
+    """If nobody has checked that no sequence has more than T // B queries, those must not go unwritten."""
+    if call.positions is not None or call.batch.q_starts is None or call.batch.host_q_lens is not None:
+        return []
+    form = form_of(call)
+    return [
+        ways.by_queries(problem, form, tiling.for_latents(form, call.out.dtype, platform.gpu(call.device), 1), each)
+    ]
+
+
+def _specialize(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
+    problem, form, gpu = describe(call), form_of(call), platform.gpu(call.device)
     each, heads = max(problem.batch.each, 1), problem.group.value
     # With `batch_invariant`, the tiles must not follow the longest run of queries in the batch.
     tiles = tiling.for_latents(form, call.out.dtype, gpu, heads if call.batch_invariant else each * heads)
-    steps = [ways.by_keys(problem, form, tiles, each, call.workspace_bytes, not call.batch_invariant)]
-    if call.positions is None and call.batch.q_starts is not None and call.batch.host_q_lens is None:
-        # Nobody has checked that no sequence has more than T // B queries, and those must not go unwritten.
-        steps.append(ways.by_queries(problem, form, tiling.for_latents(form, call.out.dtype, gpu, 1), each))
-    return ways.in_turn(steps, _describe)
+    step = ways.by_keys(problem, form, tiles, each, call.workspace_bytes, not call.batch_invariant)
+    return ways.in_turn([step, *for_longer_runs(call, problem, each)], describe)
 
 
 def declines_sizes(call: hal.MLACall | hal.MLAPrefillCall) -> Iterator[str]:

@@ -58,6 +58,9 @@ class Weight(NamedTuple):
 
 
 Expansion = Callable[[hal.MLAPrefillCall, Scratch], torch.Tensor]
+Round = Callable[
+    [Problem, torch.Tensor, int, int], None
+]  # also takes the partial sums, the first block and their number
 
 
 def _cache(call: hal.MLAPrefillCall) -> Cache:
@@ -163,7 +166,7 @@ def _describe(call: hal.MLAPrefillCall, batch: Sequences, scratch: Scratch, expa
     )
 
 
-def _form(call: hal.MLAPrefillCall) -> Form:
+def form_of(call: hal.MLAPrefillCall) -> Form:
     key_size, tail_size, value_size = call.q.shape[2] - call.cache.rope_size, call.cache.rope_size, call.out.shape[2]
     return Form(
         keys="expanded",
@@ -182,9 +185,9 @@ def _blocks_needed(call: hal.MLAPrefillCall, most: int) -> int:
     return min(most, max(1, sum(math.ceil((shard.local_lengths(n) if shard else n) / BLOCK) for n in lengths)))
 
 
-def _declines(call: hal.MLAPrefillCall) -> Iterator[str]:
+def declines(call: hal.MLAPrefillCall) -> Iterator[str]:
     yield from declines_sizes(call)
-    form = _form(call)
+    form = form_of(call)
     if (size := max(form.key_size, form.value_size)) > MAX_HEAD_SIZE:
         yield f"needs head sizes of at most {MAX_HEAD_SIZE} beside the rope part, got {size}"
     if _block_bytes(call) > call.workspace_bytes:
@@ -193,38 +196,50 @@ def _declines(call: hal.MLAPrefillCall) -> Iterator[str]:
         yield "cannot promise batch_invariant=True for a layer as kv_b_proj: pass its weight"
 
 
-@hal.kernel(
-    "mla_prefill",
-    backend="cuda",
-    name="triton",
-    options=(*OPTIONS, "layer", "noncausal"),
-    requires=platform.needs_triton,
-    declines=_declines,
-    specializes=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
-def mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
-    from hal_cuda.mla.triton_prefill import attend_round
-
+def in_rounds(call: hal.MLAPrefillCall, make_round: Callable[[Problem], Round]) -> Callable[[hal.MLAPrefillCall], None]:
+    """`make_round` gives the attention to a round's keys, for all problems like one."""
     total = len(call.batch) * max(1, math.ceil(call.batch.most_keys(call.cache) / BLOCK))
     rounds = math.ceil(total / min(call.workspace_bytes // _block_bytes(call), MOST_BLOCKS))
     blocks, is_layer = math.ceil(total / rounds), not isinstance(call.kv_b_proj, torch.Tensor)
     gather, expand = _gathering(call), _by_layer if is_layer else _by_weight(call)
-
-    form = _form(call)
-    tiles = tiling.for_many_queries(form, call.q.dtype, platform.gpu(call.device))
-    problem = _describe(call, _cache(call).batch, _scratch(call, 0), call.q.new_empty(1, call.kv_b_proj.shape[0]))
-    grid, band = ways.query_grid(problem, tiles)
-    arguments = problem, band, call.q.new_empty(0, dtype=torch.float32), Int32(), Int32()
-    key = Specialization.of(attend_round, arguments, tiles.constants(form), tiles.warps, tiles.stages)
-    attend, floats = launcher(key, call.device), (rounds > 1) * math.prod(call.out.shape[:2]) * form.part_width
+    attend = make_round(
+        _describe(call, _cache(call).batch, _scratch(call, 0), call.q.new_empty(1, call.kv_b_proj.shape[0]))
+    )
+    floats = (rounds > 1) * math.prod(call.out.shape[:2]) * form_of(call).part_width
 
     def run(call: hal.MLAPrefillCall) -> None:
         cache, scratch = _cache(call), _scratch(call, blocks)
         parts = call.q.new_empty(max(floats, 1), dtype=torch.float32)
         for first in range(0, _blocks_needed(call, total), blocks):
             gather((blocks, BLOCK // GATHERED_ROWS, 1), cache, scratch, first, int(is_layer))
-            attend(grid, _describe(call, cache.batch, scratch, expand(call, scratch)), band, parts, first, blocks)
+            attend(_describe(call, cache.batch, scratch, expand(call, scratch)), parts, first, blocks)
 
     return run
+
+
+def _round(problem: Problem, form: Form) -> Round:
+    from hal_cuda.mla.triton_prefill import attend_round
+
+    q = problem.q.pointer
+    tiles = tiling.for_many_queries(form, q.dtype, platform.gpu(q.device))
+    grid, band = ways.query_grid(problem, tiles)
+    arguments = problem, band, q.new_empty(0, dtype=torch.float32), Int32(), Int32()
+    attend = launcher(
+        Specialization.of(attend_round, arguments, tiles.constants(form), tiles.warps, tiles.stages), q.device
+    )
+    return lambda problem, *rest: attend(grid, problem, band, *rest)
+
+
+@hal.kernel(
+    "mla_prefill",
+    backend="cuda",
+    name="triton",
+    options=(*OPTIONS, "layer", "noncausal"),
+    requires=platform.needs_triton,
+    declines=declines,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
+)
+def mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
+    return in_rounds(call, lambda problem: _round(problem, form_of(call)))

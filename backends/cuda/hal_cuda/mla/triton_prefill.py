@@ -14,8 +14,9 @@ from hal_cuda.attention.triton_results import fill_padding, finish, load_part, s
 from hal_cuda.attention.triton_sequences import SEARCH, keys_before, locate, pages_of, places_of
 from hal_cuda.attention.triton_tile import attend, read_scale
 from hal_cuda.jit.language import dot, narrow, spread, steps
+from hal_cuda.mla import prefill
 
-BLOCK = tl.constexpr(128)  # keys
+BLOCK = tl.constexpr(prefill.BLOCK)
 
 
 @triton.jit
@@ -31,6 +32,13 @@ def _first_block(batch: tl.tuple, b: tl.tensor) -> tl.tensor:
         others = start + tl.arange(0, SEARCH)
         first += tl.sum(tl.where(others < b, _blocks(batch, others), 0))
     return first
+
+
+@triton.jit
+def round_keys(batch: tl.tuple, b: tl.tensor, first_block: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The row that a sequence's first key would have in a round, and the range of its keys that has rows there."""
+    origin = (_first_block(batch, b) - first_block).to(tl.int64) * BLOCK
+    return origin, tl.maximum(-origin, 0), blocks * BLOCK - origin
 
 
 @triton.jit
@@ -134,8 +142,8 @@ def attend_round(
         fill_padding(p, F)
     has_work, b, _, head, tile, bounds = own_tile(p, 0, band, M)
     _, stop, plain_low, plain_high = bounds
-    origin = (_first_block(p.batch, b) - first_block).to(tl.int64) * BLOCK  # the row of the sequence's first key
-    low, high = tl.maximum(-origin, 0), tl.minimum(blocks * BLOCK - origin, stop)
+    origin, low, high = round_keys(p.batch, b, first_block, blocks)
+    high = tl.minimum(high, stop)
     if has_work & ((low < high) | ((stop == 0) & (first_block == 0))):
         rows, real = tile[0].to(tl.int64) * p.kv_heads + head, tile[3]
         sums = load_part(parts, rows, real & (low > 0), 0, F.value_runs, F)

@@ -1,0 +1,60 @@
+"""The teams of ordinary attention. Each has 64 rows of the tile, and all of their channels.
+
+A team starts a block's scores together with the values of the block before, and then takes the softmax. Two teams fall
+into step by themselves, so that one's softmax runs beside the other's products: making them take turns was slower.
+"""
+
+import cutlass
+from cutlass import Int32, Int64, const_expr, cute
+
+from hal_cuda.attention.problem import Problem
+from hal_cuda.hopper.cute import jobs, masks, pipeline, products, results, softmax
+from hal_cuda.hopper.design import CHUNK, TEAM_ROWS, Design
+
+
+@cute.jit
+def _run(p: Problem, scratch: Int64, first_row: Int32, number: Int32, turn: Int32, D: Design) -> Int32:
+    job, queries = jobs.posted(number, D), products.take_queries(first_row, D)
+    if const_expr(D.holds_queries):
+        pipeline.release(D.memory.queries, number)
+    sums, weights = softmax.no_sums(products.new_product(D.value_chunks * CHUNK)), products.new_left_side(D.keys)
+    results.resume(p, scratch, job, first_row, sums, D)
+
+    first_scores = products.score(queries, pipeline.await_operand(D.memory.keys, turn), D)
+    plain = masks.plain_keys(p, job, first_row)
+    products.await_products()
+    pipeline.release(D.memory.keys, turn)
+    softmax.cap(p, first_scores)
+    masks.mask(p, number, first_row, job.block, plain, first_scores, D)
+    shrinks = softmax.weigh_anew(p, first_scores, sums, weights, D)
+    if const_expr(D.form.keys == "expanded"):
+        softmax.scale(sums.totals, shrinks)
+
+    for block in cutlass.range(job.block + 1, job.stop, unroll=1):
+        gathered, gathered_before = (masks.may_be_gathered(job, block - back, plain, D) for back in (0, 1))
+        scores = products.score(queries, pipeline.await_operand(D.memory.keys, turn + 1, gathered), D)
+        products.add_values(sums.totals, weights, pipeline.await_operand(D.memory.values, turn, gathered_before), D)
+        products.await_products(but=1)
+        pipeline.release(D.memory.keys, turn + 1)
+        softmax.cap(p, scores)
+        masks.mask(p, number, first_row, block, plain, scores, D)
+        products.await_products()
+        pipeline.release(D.memory.values, turn)
+        softmax.weigh(p, scores, sums, weights, D)
+        turn += 1
+
+    if const_expr(not D.holds_queries):
+        pipeline.release(D.memory.queries, number)
+    products.add_values(sums.totals, weights, pipeline.await_operand(D.memory.values, turn), D)
+    softmax.gather_weights(sums)
+    products.await_products()
+    pipeline.release(D.memory.values, turn)
+    results.deliver(p, scratch, jobs.posted(number, D), results.Corner(first_row, 0), sums, D)
+    return turn + 1
+
+
+@cute.jit
+def attend(p: Problem, scratch: Int64, team: Int32, D: Design) -> None:
+    number, turn = Int32(0), Int32(0)
+    while jobs.await_job(number, D):
+        number, turn = number + 1, _run(p, scratch, team * TEAM_ROWS, number, turn, D)

@@ -1,0 +1,114 @@
+"""How the warpgroups wait for one another. A `turn` counts the buffers that have gone through a ring.
+
+One lane arrives for its warp. Whoever fills a buffer is a whole warpgroup.
+"""
+
+from cutlass import Boolean, Int32, Int64, Uint32, cute
+
+from hal_cuda.dsl.block import thread
+from hal_cuda.hopper.cute.memory import run_if, shared, uniform
+from hal_cuda.hopper.design import TEAM, Design, Ring
+
+LOADER_BARRIER, TEAM_BARRIER = 1, 2
+
+
+def warp_in_team() -> Int32:
+    return (uniform(thread()) >> 5) & 3
+
+
+def stage(ring: Ring, turn: Int32) -> Int32:
+    return Int32(Uint32(turn) % ring.stages)
+
+
+def buffer(ring: Ring, turn: Int32) -> Int32:
+    return shared(ring.offset + stage(ring, turn) * ring.size)
+
+
+def full_barrier(ring: Ring, turn: Int32) -> Int32:
+    return shared(ring.barriers + stage(ring, turn) * 16)
+
+
+def as_barrier(address: Int32) -> cute.Pointer:
+    return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=8)
+
+
+def _lap(ring: Ring, turn: Int32) -> Int32:
+    return Int32(Uint32(turn) // ring.stages) & 1
+
+
+def _wait(barrier: Int32, parity: Int32) -> None:
+    cute.arch.mbarrier_wait(as_barrier(barrier), parity)
+
+
+def _by_one_lane(code: str, barrier: Int32) -> None:
+    cute.arch.inline_ptx(f"{{ .reg .pred one; elect.sync _|one, -1; @one {code} }}", read_only_args=[barrier])
+
+
+def _arrive(barrier: Int32) -> None:
+    cute.arch.sync_warp()
+    _by_one_lane("mbarrier.arrive.shared.b64 _, [{$r0}];", barrier)
+
+
+def await_empty(ring: Ring, turn: Int32) -> Int32:
+    _wait(full_barrier(ring, turn) + 8, _lap(ring, turn) ^ 1)
+    return buffer(ring, turn)
+
+
+def expect_copies(ring: Ring, turn: Int32) -> None:
+    """The buffer is not full before this thread's `cp.async` have landed."""
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[full_barrier(ring, turn)])
+
+
+def expect_bytes(ring: Ring, turn: Int32, count: int) -> None:
+    """Nor before that many more bytes have, for each warp that says so, by TMA."""
+    _by_one_lane(f"mbarrier.expect_tx.shared.b64 [{{$r0}}], {count};", full_barrier(ring, turn))
+
+
+def commit(ring: Ring, turn: Int32) -> None:
+    _arrive(full_barrier(ring, turn))
+
+
+def await_full(ring: Ring, turn: Int32) -> Int32:
+    _wait(full_barrier(ring, turn), _lap(ring, turn))
+    return buffer(ring, turn)
+
+
+def await_operand(ring: Ring, turn: Int32, gathered: Boolean | None = None) -> Int32:
+    """For the tensor cores, which need a fence to see what `cp.async` wrote. It is slow, so spare it after TMA."""
+    address = await_full(ring, turn)
+    run_if(gathered, "fence.proxy.async.shared::cta;")
+    return address
+
+
+def release(ring: Ring, turn: Int32) -> None:
+    _arrive(full_barrier(ring, turn) + 8)
+
+
+def sync_loader() -> None:
+    cute.arch.barrier(barrier_id=LOADER_BARRIER, number_of_threads=TEAM)
+
+
+def sync_team() -> None:
+    """Where there is one."""
+    cute.arch.barrier(barrier_id=TEAM_BARRIER, number_of_threads=TEAM)
+
+
+def any_in_team(flag: Boolean) -> Boolean:
+    """Also syncs it."""
+    found = cute.arch.inline_ptx(
+        "{ .reg .pred own, found; setp.ne.b32 own, {$r0}, 0;"
+        f"bar.red.or.pred found, {TEAM_BARRIER}, {TEAM}, own; selp.b32 {{$w0}}, 1, 0, found; }}",
+        write_only_types=[Int32],
+        read_only_args=[Int32(flag)],
+    )
+    return cute.arch.vote_any_sync(found != 0)
+
+
+def open_rings(D: Design) -> None:
+    """By one thread, before a barrier."""
+    for ring in (D.memory.queries, D.memory.keys, D.memory.values, D.memory.weights):
+        for index in range(ring.stages):
+            full = shared(ring.barriers + 16 * index)
+            cute.arch.mbarrier_init(as_barrier(full), 4)
+            cute.arch.mbarrier_init(as_barrier(full + 8), ring.readers)
+    cute.arch.mbarrier_init_fence()

@@ -1,0 +1,81 @@
+"""From a problem to the compiled kernel and its arguments."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from hal_cuda.attention.problem import Problem
+from hal_cuda.dsl import cache
+from hal_cuda.hopper.design import Design
+from hal_cuda.hopper.reading import Reading, reading
+from hal_cuda.jit.launch import Int32, types_of
+
+
+class Shares(NamedTuple):
+    """The schedule for sequences with at most `few` queries, and its scratch memory."""
+
+    sums: torch.Tensor
+    cuts: torch.Tensor  # two of `cute.join.Cut` for each share
+    rows: Int32  # of a lane's part
+    few: Int32
+
+
+class Listing(NamedTuple):
+    """The schedule for the others. Only the rounds of expanded keys leave sums."""
+
+    sums: torch.Tensor
+    jobs: torch.Tensor
+
+
+class Arguments(NamedTuple):
+    """The kernel sees each tensor as its address."""
+
+    problem: Problem
+    schedule: Shares | Listing
+    reading: Reading
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    design: Design
+    types: Any = dataclasses.field(repr=False)  # of the `Arguments`, which follow from the design
+
+
+Launch = Callable[[tuple[int, ...], Problem, Shares | Listing], None]
+
+
+def leaves(tree: tuple[Any, ...]) -> Iterator[Any]:
+    for part in tree:
+        if isinstance(part, tuple):
+            yield from leaves(part)
+        else:
+            yield part
+
+
+def _as_one_page(problem: Problem) -> Problem:
+    """An unpaged cache comes as a page for each key, where TMA wants them all in one."""
+    names = [name for name in ("k", "k_tail", "v", "tile_scales") if getattr(problem, name)]
+    parts = {name: getattr(problem, name) for name in names}
+    return problem._replace(**{name: part._replace(token=part.page) for name, part in parts.items()})
+
+
+def launcher(problem: Problem, schedule: Shares | Listing, design: Design, is_paged: bool, once: bool) -> Launch:
+    """For all problems like this one. Its grid is lanes, shares, and the blocks that join one lane of a share."""
+    compiled = cache.load(_compile, Key(design, types_of(Arguments(problem, schedule, Reading(Int32(), 0)))))
+    arrange = (lambda problem: problem) if is_paged else _as_one_page
+    how = reading(arrange(problem), design, once)
+
+    def launch(grid: tuple[int, ...], problem: Problem, schedule: Shares | Listing) -> None:
+        values = leaves((arrange(problem), schedule, how))
+        scalars = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values)
+        compiled(scalars, *grid, schedule[1])
+
+    return launch
+
+
+def _compile(key: Key) -> Callable[..., None]:
+    from hal_cuda.hopper.cute.kernel import compile_key
+
+    return compile_key(key)

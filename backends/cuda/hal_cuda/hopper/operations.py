@@ -1,0 +1,119 @@
+"""The five operations, and what they leave to the Triton kernels."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+import hal
+from hal_cuda import platform
+from hal_cuda.attention import paged
+from hal_cuda.attention.problem import Form, Problem, is_unusual
+from hal_cuda.attention.ways import in_turn
+from hal_cuda.hopper import ways
+from hal_cuda.hopper.design import CHUNK, TEAM_ROWS
+from hal_cuda.mla import absorbed, prefill
+
+OPTIONS = ("unpaged", "table_rows", "shard", "lse")
+PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks")
+
+
+def _requires(device: torch.device) -> Iterator[str]:
+    yield from platform.needs_packages("cuda", "triton")
+    yield from platform.needs_dsl()
+    yield from (reasons := list(platform.needs_gpu(device, 90)))
+    if not reasons and (arch := platform.gpu(device).arch) != 90:
+        yield f"needs sm90, got sm{arch}"
+
+
+def _declines_form(form: Form, dtype: torch.dtype, scale: float | torch.Tensor) -> Iterator[str]:
+    if dtype.itemsize != 2:
+        yield f"needs bf16 or fp16 queries, got {dtype}"
+    if not form.aligned or any(size % 8 for size in (form.key_size, form.tail_size, form.value_size)):
+        yield "needs rows of channels that are contiguous, and start and end at multiples of 16 bytes"
+    if not isinstance(scale, torch.Tensor) and is_unusual(scale):
+        yield f"needs a scale above 0, got {scale}"
+
+
+def _declines_paged(call: hal.AttentionCall) -> Iterator[str]:
+    yield from paged.declines(call)
+    yield from _declines_form(paged.form_of(call), call.q.dtype, call.scale)
+    if not call.cache.is_fp8 and call.cache.dtype != call.q.dtype:
+        yield f"needs a cache of the queries' dtype, {call.q.dtype}, got {call.cache.dtype}"
+
+
+def _declines_latents(call: hal.MLACall) -> Iterator[str]:
+    cache, dtype = call.cache, call.out.dtype
+    yield from _declines_form(absorbed.form_of(call), dtype, call.scale)
+    if not 2 * CHUNK <= cache.latent_size <= absorbed.MAX_LATENT_SIZE or cache.rope_size > CHUNK:
+        allowed = f"a latent of {2 * CHUNK} to {absorbed.MAX_LATENT_SIZE} and a rope part of at most {CHUNK}"
+        yield f"needs {allowed}, got {cache.latent_size} and {cache.rope_size}"
+    if others := {cache.rope.dtype, dtype if cache.is_fp8 else cache.dtype} - {dtype}:
+        yield f"needs the cache's 16-bit parts in the queries' dtype, {dtype}, got {others.pop()}"
+    if cache.tile_scales is not None and (cache.tile_scales.stride(-1) != 1 or max(cache.tile_scales.stride()) >> 32):
+        yield "needs each token's scales side by side"
+
+
+def _declines_prefill(call: hal.MLAPrefillCall) -> Iterator[str]:
+    yield from prefill.declines(call)
+    yield from _declines_form(prefill.form_of(call), call.q.dtype, call.scale)
+
+
+def _few_rows(problem: Problem) -> int:
+    """One tile, or all of a chunk so short that its tiles would leave half of the chip idle."""
+    rows = problem.batch.each * problem.group.value
+    tiles = problem.batch.size * problem.kv_heads * math.ceil(rows / TEAM_ROWS)
+    return max(rows, TEAM_ROWS) if 2 * tiles <= platform.gpu(problem.q.pointer.device).multiprocessors else TEAM_ROWS
+
+
+def _paged(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
+    problem, form, is_paged = paged.describe(call), paged.form_of(call), call.cache.is_paged
+    few, some_many, some_few = paged.divide_batch(call, _few_rows(problem))
+    steps = [ways.by_queries(problem, form, few, is_paged)] if some_many else []
+    if some_few:
+        steps.append(ways.by_keys(problem, form, few, is_paged, call.workspace_bytes))
+    return in_turn(steps, paged.describe)
+
+
+def _absorbed(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
+    problem = absorbed.describe(call)
+    each = max(problem.batch.each, 1)
+    step = ways.by_keys(problem, absorbed.form_of(call), each, call.cache.is_paged, call.workspace_bytes)
+    return in_turn([step, *absorbed.for_longer_runs(call, problem, each)], absorbed.describe)
+
+
+_declare = functools.partial(
+    hal.kernel,
+    backend="cuda",
+    name="hopper",
+    preference=hal.Preference.TUNED,
+    requires=_requires,
+    specializes=True,
+    graph_safe=True,
+)
+
+
+@_declare("chunked_prefill", options=PAGED_OPTIONS, declines=_declines_paged)
+def hopper_chunked_prefill(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
+    return _paged(call)
+
+
+@_declare("decode", options=PAGED_OPTIONS, declines=_declines_paged)
+def hopper_decode(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
+    return _paged(call)
+
+
+@_declare("mla_decode", options=(*OPTIONS, "fp8_tiles", "noncausal"), declines=_declines_latents)
+def hopper_mla_decode(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
+    return _absorbed(call)
+
+
+@_declare("sparse_mla", options=(*OPTIONS, "fp8_tiles", "sinks"), declines=_declines_latents)
+def hopper_sparse_mla(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
+    return _absorbed(call)
+
+
+@_declare("mla_prefill", options=(*OPTIONS, "fp8", "fp8_tiles", "layer", "noncausal"), declines=_declines_prefill)
+def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
+    return prefill.in_rounds(call, lambda problem: ways.by_queries(problem, prefill.form_of(call), 0, is_paged=True))
