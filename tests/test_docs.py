@@ -10,6 +10,7 @@ import runpy
 import shlex
 import sys
 import tomllib
+import warnings
 from pathlib import Path
 
 import pytest
@@ -87,11 +88,11 @@ def parse(monkeypatch):
 
     def parse(*words):
         run, words = (runpy.run_module, words[1:]) if words[0] == "-m" else (runpy.run_path, words)
+        warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning)  # other tests import it
         with monkeypatch.context() as patch, pytest.raises(Parsed) as parsed:
             for name in ("parse_args", "parse_intermixed_args"):
                 patch.setattr(argparse.ArgumentParser, name, stopping(getattr(argparse.ArgumentParser, name)))
             patch.setattr(sys, "argv", list(words))
-            patch.delitem(sys.modules, words[0], raising=False)
             run(words[0], run_name="__main__")
         return parsed.value.args[0]
 
@@ -101,7 +102,7 @@ def parse(monkeypatch):
 
 @pytest.mark.parametrize("words", list(commands()))
 def test_the_command_is_understood(words, parse):
-    """Most need a GPU or minutes, so they stop after their own parser. `.ci/run` runs those of the README in full."""
+    """Most need a GPU or minutes, so they stop after their own parser."""
     program, *arguments = words
     if "/" in program:
         assert os.access(ROOT / program, os.X_OK)
