@@ -15,12 +15,15 @@ import torch
 
 import hal
 from benchmarks.peers import BasePeers
-from benchmarks.report import Row, Table, ratio
+from benchmarks.report import Floor, Row, Table, at_most, column, ratio
 from hal.bench import Workload, timing
 from hal.bench.runner import measure
 from hal.cli.output import versions
 
 FORMAT_VERSION = 1
+CPU_DIVISOR = 32
+OUR_KERNELS = ("hopper", "triton")  # of attention
+NOISE = 1.03  # between two timings of one call
 
 Peers = TypeVar("Peers", bound=BasePeers)
 
@@ -40,6 +43,10 @@ class BaseRun(Generic[Peers]):
     def device(self) -> torch.device:
         return self.backend.device
 
+    def fit(self, *sizes: int) -> list[int]:
+        """The sizes, cut down if this is only a trial on a CPU."""
+        return [max(size // CPU_DIVISOR, 1) if self.device.type == "cpu" else size for size in sizes]
+
     def time(self, workload: Workload, what: str = "Gaussian", **options: Any) -> float | None:
         """The microseconds of hal's call, or None if the kernel declines it or fails."""
         measured = measure(self.backend, workload, **options)
@@ -54,10 +61,27 @@ class BaseRun(Generic[Peers]):
         return {
             "hal µs": us,
             **{f"{name} µs": time for name, time in peers.items()},
-            "speed-up": ratio(min(timed), us) if len(timed) == len(peers) else None,
+            "speed-up": ratio(min(timed), us) if timed and len(timed) == len(peers) else None,
             "limit µs": self.limit.us(workload.nbytes, workload.flops),
             "kernel": workload.explain(self.backend).kernel,
         }
+
+    def by_kernel(self, workload: Workload, time_peers: Callable[[Any], Mapping[str, float | None]]) -> Row:
+        """`against`, and those of our kernels that were not chosen. It has no limit, which takes lengths to be even."""
+        row, choice = self.against(workload, time_peers), workload.explain(self.backend)
+        others = {
+            name: self.time(workload, kernel=name)
+            for name in OUR_KERNELS
+            if name != choice.kernel and name in choice.reasons
+        }
+        (us,) = column([row], "hal µs")
+        fastest = min(filter(None, [us, *others.values()]), default=None)
+        del row["limit µs"]
+        return row | {f"{name} µs": time for name, time in others.items()} | {"to our fastest": ratio(us, fastest)}
+
+
+def choice_floor(rows: Sequence[Row]) -> Floor:
+    return at_most("The choice's time over our fastest kernel's", column(rows, "to our fastest"), NOISE)
 
 
 class Driver:

@@ -7,8 +7,7 @@ import types
 import pytest
 import torch
 
-from benchmarks import real_scores, report
-from benchmarks.attention import run as attention_run
+from benchmarks import driver, real_scores, report
 from benchmarks.attention.__main__ import main as attention_main
 from benchmarks.topk import host, window
 from benchmarks.topk.__main__ import main
@@ -67,7 +66,7 @@ def test_a_wrong_answer_fails_the_run_and_gets_no_time(benchmark_acme, acme):
 
 @pytest.fixture
 def benchmark_attention(monkeypatch, tmp_path):
-    monkeypatch.setattr(attention_run, "CPU_DIVISOR", 128)
+    monkeypatch.setattr(driver, "CPU_DIVISOR", 128)
     monkeypatch.setattr("benchmarks.attention.peers.FLASHINFER_WORKSPACE_BYTES", 1)
     monkeypatch.setitem(attention.Decode.grids, "cpu", [attention.Shape(2, 20, page=page) for page in (1, 16)])
     monkeypatch.setitem(attention.ChunkedPrefill.grids, "cpu", [attention.Shape(2, 20, 4)])
@@ -83,9 +82,16 @@ def benchmark_attention(monkeypatch, tmp_path):
 def test_every_section_of_attention_runs_without_its_peers(benchmark_attention):
     status, results = benchmark_attention()
     assert (status, results["failures"]) == (0, [])
-    decode, prefill, mixed, uneven, window, fp8, memory = results["tables"]
+    decode, prefill, beyond, mixed, uneven, window, fp8, memory = results["tables"]
     assert {floor["verdict"] for table in (decode, prefill, memory) for floor in table["floors"]} == {"not measured"}
-    figures = [(decode, "hal µs"), (prefill, "hal µs"), (mixed, "ratio"), (uneven, "ratio"), (window, "with µs")]
+    figures = [
+        (decode, "hal µs"),
+        (prefill, "hal µs"),
+        (beyond, "hal µs"),
+        (mixed, "ratio"),
+        (uneven, "ratio"),
+        (window, "with µs"),
+    ]
     assert all(row[heading] > 0 for table, heading in [*figures, (fp8, "speed-up")] for row in table["rows"])
     assert [note.partition(":")[0] for note in results["notes"]] == ["FA3 was not timed", "FlashInfer was not timed"]
     assert attention_main(["--backend", "reference", "--prepare"]) == 1

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from benchmarks import driver, plot
 from benchmarks.mla.__main__ import main
 from hal.bench import mla, timing
 
@@ -13,6 +14,7 @@ from hal.bench import mla, timing
 def benchmark_mla(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "EAGER_SECONDS", 0.001)
     monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 16)
+    monkeypatch.setattr(driver, "CPU_DIVISOR", 64)
     for kind in (mla.MLAPrefill, mla.MLADecode, mla.SparseMLA):
         monkeypatch.setitem(kind.grids, "cpu", [mla.Shape(16, 2, 128, 2), mla.Shape(128, 1, 64)])
 
@@ -26,19 +28,23 @@ def benchmark_mla(monkeypatch, tmp_path):
 def test_every_section_runs_and_absent_peers_leave_the_floors_open(benchmark_mla):
     status, results = benchmark_mla()
     assert (status, results["failures"]) == (0, [])
-    *versus, fp8 = results["tables"]
-    assert [floor["verdict"] for table in versus for floor in table["floors"]] == ["not measured"] * 5
-    assert all(row["hal µs"] > 0 for table in versus for row in table["rows"])
-    assert [row["operation"] for row in fp8["rows"] if row["speed-up"] > 0] == ["mla_decode", "sparse_mla"]
+    *versus, _, fp8 = results["tables"]
+    assert [floor["verdict"] for table in versus for floor in table["floors"]] == ["not measured"] * 6
+    assert all(row["hal µs"] > 0 for table in results["tables"] for row in table["rows"])
+    assert {row["operation"] for row in fp8["rows"]} == {"mla_decode", "sparse_mla"}
 
 
-def test_the_speed_up_is_against_the_faster_peer(benchmark_mla, monkeypatch):
+def test_the_speed_up_is_against_the_faster_peer(benchmark_mla, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
     monkeypatch.setattr(torch.ops._vllm_fa3_C, "fwd", lambda *_: None, raising=False)
     for name in ("dense_decode_fwd", "sparse_prefill_fwd"):
         monkeypatch.setattr(torch.ops._flashmla_C, name, lambda *_: [None] * 4, raising=False)
     status, results = benchmark_mla("decode", "sparse", "prefill", "--vllm", "folder")
     assert (status, results["notes"]) == (0, [])
-    (row,) = results["tables"][0]["rows"]
+    row, _ = results["tables"][0]["rows"]
     assert row["speed-up"] == min(row["FA3 µs"], row["FlashMLA µs"]) / row["hal µs"]
     assert all(floor["value"] > 0 for table in results["tables"] for floor in table["floors"])
+
+    plot.main([str(tmp_path / "out.json"), "--to", str(tmp_path / "speed.svg")])
+    picture = (tmp_path / "speed.svg").read_text()
+    assert all(words in picture for words in ("sparse_mla (heads, batch, queries, keys)", "128, 1, 1, 64", "FlashMLA"))

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 
 import hal
 from benchmarks import attention
-from benchmarks.attention import decode, fp8, memory, mixed, prefill, uneven, window
+from benchmarks.attention import beyond, decode, fp8, memory, mixed, prefill, uneven, window
 from benchmarks.attention.peers import VLLM_LIBRARY, Peers, compile_flashinfer
 from benchmarks.attention.run import Run
 from benchmarks.driver import Driver, exit_with
@@ -11,6 +11,7 @@ from benchmarks.driver import Driver, exit_with
 SECTIONS = {
     "decode": decode,
     "prefill": prefill,
+    "beyond": beyond,
     "mixed": mixed,
     "uneven": uneven,
     "window": window,

@@ -10,5 +10,5 @@ from hal.bench.attention import Decode
 def tables(run: Run) -> Iterator[Table]:
     rows = [run.versus(Decode(shape, run.device)) for shape in Decode.grid(run.device)]
     speedups = column(rows, "speed-up")
-    floors = [mean_at_least("Speed-up", speedups, 0.97), at_least("Speed-up", speedups, 0.9)]
-    yield Table("Decode against the fastest peer", rows, floors)
+    floors = [mean_at_least("Speed-up", speedups, 1.0), at_least("Speed-up", speedups, 0.9)]
+    yield Table("`decode` against the fastest peer", rows, floors)

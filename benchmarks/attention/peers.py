@@ -26,10 +26,10 @@ class Peers(BasePeers):
         super().__init__()
         self._device, self._vllm_folder = device, vllm_folder
 
-    def time(self, workload: Attention) -> dict[str, float | None]:
+    def time(self, workload: Attention, flashinfer: bool = True) -> dict[str, float | None]:
         """By name, for each peer of the workload's operation. None for one that could not be timed."""
         peers = {"FA3": self._has_fa3 and _fa3}
-        if isinstance(workload, Decode):
+        if isinstance(workload, Decode) and flashinfer:
             peers["FlashInfer"] = self._has_flashinfer and _flashinfer
         return {
             name: self._attempt(name, workload, functools.partial(_calls, plan, workload)) if plan else None
@@ -84,10 +84,9 @@ def flash_attention_3(
 
 
 def _fa3(workload: Attention) -> Peer:
-    longest, scale = (workload.shape.queries, workload.shape.keys), workload.shape.head_size**-0.5
-    return functools.partial(
-        flash_attention_3, batch=workload.batch, longest=longest, scale=scale, table=workload.table
-    )
+    batch, scale = workload.batch, workload.shape.head_size**-0.5
+    longest = max(batch.host_q_lens or [1]), max(batch.host_kv_lens or [1])
+    return functools.partial(flash_attention_3, batch=batch, longest=longest, scale=scale, table=workload.table)
 
 
 def _flashinfer(workload: Attention) -> Peer:

@@ -10,5 +10,5 @@ from hal.bench.attention import ChunkedPrefill
 def tables(run: Run) -> Iterator[Table]:
     rows = [run.versus(ChunkedPrefill(shape, run.device)) for shape in ChunkedPrefill.grid(run.device)]
     speedups = column(rows, "speed-up")
-    floors = [mean_at_least("Speed-up", speedups, 0.55), at_least("Speed-up", speedups, 0.55)]
-    yield Table("Chunked prefill against FlashAttention-3", rows, floors)
+    floors = [mean_at_least("Speed-up", speedups, 1.0), at_least("Speed-up", speedups, 0.85)]
+    yield Table("`chunked_prefill` against FlashAttention-3", rows, floors)

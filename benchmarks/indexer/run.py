@@ -10,7 +10,7 @@ DECODE, CHUNK = Shape(64, 32768), Shape(1, 32768, 2048)
 
 
 class Run(BaseRun[BasePeers]):
-    def fit(self, shape: Shape) -> Shape:
+    def fit_shape(self, shape: Shape) -> Shape:
         """The shape, cut down if this is only a trial on a CPU."""
         if self.device.type != "cpu":
             return shape

@@ -21,7 +21,7 @@ def tables(run: Run) -> Iterator[Table]:
     rows = [_row(run, shape) for shape in (DECODE, CHUNK)]
     yield Table("The indexer's scores", rows, [at_least("Share of the limit", column(rows, "of limit"), 0.5)])
     yield Table("Draft tokens, GLM-5's heads, bf16 and other lengths", [_row(run, shape) for shape in OTHERS])
-    short = run.fit(SHORT)
+    short = run.fit_shape(SHORT)
     rows = [
         sizes(short) | {"table's reach": reach, "hal µs": run.time(IndexerScores(short, run.device, reach=reach))}
         for reach in (short.keys, WIDER * short.keys)
@@ -30,7 +30,7 @@ def tables(run: Run) -> Iterator[Table]:
 
 
 def _row(run: Run, shape: Shape) -> Row:
-    workload = IndexerScores(run.fit(shape), run.device)
+    workload = IndexerScores(run.fit_shape(shape), run.device)
     us = run.time(workload)
     limit = run.limit.us(workload.nbytes, workload.flops, workload.fp8) - run.limit.launch_us
     figures: Row = {"hal µs": us, "limit µs": limit, "of limit": ratio(limit, us)}

@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 
 def tables(run: Run) -> Iterator[Table]:
-    rows = [_row(run, run.fit(shape)) for shape in SHAPES]
+    rows = [_row(run, run.fit_shape(shape)) for shape in SHAPES]
     floor = at_most("MiB, against the workspace", column(rows, "MiB"), run.backend.workspace_bytes // MIB + 1)
     yield Table("The indexer's top-k", rows, [floor])
 

@@ -8,4 +8,4 @@ from hal.bench.mla import MLADecode
 
 
 def tables(run: Run) -> Iterator[Table]:
-    return run.by_heads(MLADecode)
+    yield run.versus(MLADecode, 1.1)

@@ -8,4 +8,4 @@ from hal.bench.mla import MLAPrefill
 
 
 def tables(run: Run) -> Iterator[Table]:
-    yield run.versus("`mla_prefill` against FlashAttention-3", MLAPrefill, MLAPrefill.grid(run.device), 0.45)
+    yield run.versus(MLAPrefill, 1.0)

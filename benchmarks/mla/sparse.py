@@ -8,4 +8,4 @@ from hal.bench.mla import SparseMLA
 
 
 def tables(run: Run) -> Iterator[Table]:
-    return run.by_heads(SparseMLA)
+    yield run.versus(SparseMLA, 1.2)

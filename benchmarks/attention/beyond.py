@@ -1,0 +1,41 @@
+"""What the grids lack: long-tailed lengths, a mixed batch and other heads, on each of our kernels."""
+
+import functools
+from collections.abc import Iterator
+
+from benchmarks.attention.run import Run
+from benchmarks.driver import choice_floor
+from benchmarks.lengths import long_tailed
+from benchmarks.report import Table
+from hal.bench.attention import Attention, ChunkedPrefill, Decode, Shape
+
+
+def tables(run: Run) -> Iterator[Table]:
+    time_fa3 = functools.partial(run.peers.time, flashinfer=False)  # which would compile for each head size
+    rows = [
+        {"operation": workload.op, "batch": what, **run.by_kernel(workload, time_fa3)}
+        for what, workload in _workloads(run)
+    ]
+    yield Table("Beyond the grid", rows, [choice_floor(rows)])
+
+
+def _ragged(run: Run, kind: type[Attention], kv_lens: list[int], q_lens: list[int]) -> Attention:
+    shape = Shape(len(kv_lens), sum(kv_lens) // len(kv_lens) + 2 * Shape._field_defaults["page"])
+    workload = kind(shape, run.device, q_lens=q_lens, reach=max(*kv_lens, shape.keys))
+    workload.deal(kv_lens)
+    return workload
+
+
+def _workloads(run: Run) -> Iterator[tuple[str, Attention]]:
+    few, many, short, prompt, long = run.fit(16, 64, 128, 2048, 8192)
+    prompts, contexts = long_tailed(few, prompt // 4), long_tailed(many, prompt)
+    yield f"{few} prompts, long-tailed around {prompt // 4}", _ragged(run, ChunkedPrefill, prompts, prompts)
+    yield f"{many} of long-tailed lengths around {prompt}", _ragged(run, Decode, contexts, [1] * many)
+    mixed = _ragged(run, ChunkedPrefill, [*contexts, long], [1] * many + [prompt])
+    yield f"those, and a chunk of {prompt} over {long}", mixed
+    yield f"a chunk of {short} over {4 * long}", ChunkedPrefill(Shape(1, 4 * long, short), run.device)
+    for head_size, heads, kv_heads in [(64, 64, 8), (256, 16, 8)]:
+        sizes, what = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}, f"{heads} heads of {head_size}"
+        yield f"a chunk of {prompt} over {long}, {what}", ChunkedPrefill(Shape(1, long, prompt, **sizes), run.device)
+        yield f"{few} of {long}, {what}", Decode(Shape(few, long, **sizes), run.device)
+    yield f"a chunk of {prompt} over {long}, pages of 1", ChunkedPrefill(Shape(1, long, prompt, page=1), run.device)

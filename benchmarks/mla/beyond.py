@@ -1,0 +1,31 @@
+"""What the grids lack: long-tailed lengths, and the 656-byte FP8 cache, on each of our kernels."""
+
+from collections.abc import Iterator
+
+from benchmarks.driver import choice_floor
+from benchmarks.lengths import long_tailed
+from benchmarks.mla.run import Run
+from benchmarks.report import Row, Table
+from hal.bench.mla import Latent, MLADecode, Shape, SparseMLA
+
+
+def tables(run: Run) -> Iterator[Table]:
+    shapes = [(kind, shape) for kind in (MLADecode, SparseMLA) for shape in kind.grid(run.device)]
+    uneven = [_uneven(run, heads) for heads in sorted({shape.heads for _, shape in shapes})]
+    yield Table("Decodes of long-tailed lengths", uneven, [choice_floor(uneven)])
+    fp8 = [_fp8(run, kind, shape) for kind, shape in shapes]
+    yield Table("An FP8 cache", fp8, [choice_floor(fp8)])
+
+
+def _uneven(run: Run, heads: int) -> Row:
+    batch, median = run.fit(64, 2048)
+    lengths = long_tailed(batch, median)
+    workload = MLADecode(Shape(heads, batch, max(lengths)), run.device)
+    workload.batch.update_(kv_lens=lengths)
+    return {"heads": heads, "batch": batch, "median keys": median, **run.by_kernel(workload, run.peers.time)}
+
+
+def _fp8(run: Run, kind: type[Latent], shape: Shape) -> Row:
+    workload = kind(shape._replace(dtype="float8_e4m3fn"), run.device)
+    sizes = {name: getattr(shape, name) for name in ("heads", "batch", "queries", "keys")}
+    return {"operation": kind.op, **sizes, **run.by_kernel(workload, lambda _: {})}
