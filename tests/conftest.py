@@ -100,7 +100,8 @@ def interpreting_python(tmp_path_factory):
 
     def run(*arguments):
         log = tmp_path_factory.mktemp("interpreting") / "log"
-        assert interpreting.run(arguments, dict(os.environ), log) == 0, log.read_text()
+        status = interpreting.run(arguments, dict(os.environ), log)
+        assert status == 0, log.read_text()
         return log.read_text()
 
     return run
