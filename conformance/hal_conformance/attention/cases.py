@@ -38,6 +38,7 @@ OPTIONS = {
     "scale-0": LEAN.but(scale=0.0),
     "scale-tensor": LEAN.but(scale=torch.tensor(0.31)),
     "softcap": EXACT.but(softcap=4.0),
+    "softcap-bf16": LEAN.but(softcap=4.0, window=100, sinks=FP32),
     "softcap-wide": EXACT.but(softcap=50.0),
     "softcap-0": LEAN.but(softcap=0.0),
     "alibi": BASE.but(dtype=FP32, alibi=FP32),
@@ -175,7 +176,19 @@ SHARDS = {
 
 RUNS = list(range(2, 21))
 MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=(4, 1), padding=3)
+# Enough rows and keys for several of the largest tiles, and for whole blocks between the masked ones.
+CHUNK = Recipe([600, 40, 170], [280, 1, 30], heads=(2, 2))
 PREFILLS = {
+    "chunk/rising": CHUNK.but(pattern=rising, heads=(4, 2)),
+    "chunk/rising-fp16": CHUNK.but(pattern=rising, dtype=FP16, size=80, causal=False),
+    "chunk/softcap": CHUNK.but(softcap=4.0, sinks=FP32),
+    "chunk/size-128": CHUNK.but(size=128, heads=(10, 10), kv_lens=[400, 40, 170], q_lens=[150, 1, 2]),
+    "chunk/size-192-128": CHUNK.but(size=192, value_size=128, paging=Unpaged(gaps=True)),
+    "chunk/size-256": CHUNK.but(size=256, window=290, paging=Paged(48, garbage=True)),
+    "chunk/token-table": CHUNK.but(paging=Paged(1, table_rows=True), pattern=tally),
+    "chunk/shard": CHUNK.but(kv_lens=[900, 40, 170], shard=Shard(1, 2, 64), pattern=tally),
+    "chunk/head-major": CHUNK.but(views=dict.fromkeys(["cache.k", "cache.v"], swapped(1, 2))),
+    "chunk/stride-0": CHUNK.but(views={"cache.v": broadcast(2)}),
     "mixed/chunks-and-decodes": MIXED,
     "mixed/no-hints": MIXED.but(hints="none", pattern=tally),
     "mixed/all": MIXED.but(**EVERYTHING, hints="maxima"),

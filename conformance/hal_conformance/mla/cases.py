@@ -121,6 +121,7 @@ LENGTHS = {
 }
 VALUES = {
     "rising": BASE.but(kv_lens=[600, 300, 70], pattern=rising, dtype=FP32, k=300),
+    "rising-bf16": BASE.but(kv_lens=[600, 300, 70], pattern=rising, k=300),
     "far-below-zero": BASE.but(pattern=patterns.far_below_zero),
     "far-above-zero": BASE.but(pattern=patterns.far_above_zero),
 }
@@ -159,6 +160,8 @@ DECODES = {
     "split/empty-between-long": GAPPED,
     "split/tally": GAPPED.but(pattern=tally, lse=False),
     "split/rising": GAPPED.but(pattern=rising, dtype=FP32),
+    "split/rising-40-heads": GAPPED.but(kv_lens=[20_000, 70], q_lens=1, pattern=rising, heads=40),
+    "split/rising-long": GAPPED.but(kv_lens=[20_000, 70], pattern=rising),
     "split/656-bytes": GAPPED.but(**REAL, fp8="ue8m0", heads=16, paging=Paged(64)),
     "split/128-heads": Recipe([1100, 70], heads=128, **REAL),
     "split/batch-invariant": GAPPED.but(batch_invariant=True),
@@ -196,6 +199,7 @@ SPARSES = {
     "mixed/chunks-and-decodes": ASSORTED.but(kv_lens=[300, 90, 0, 700, 17], q_lens=[130, 1, 0, 1, 17], padding=3),
     "mixed/1100-sequences": ASSORTED.but(kv_lens=[20, 9, 5, 0] * 275, q_lens=[1, 0, 0, 0] * 274 + [3, 1, 2, 1], k=9),
     "split/small": ASSORTED.but(kv_lens=[700], q_lens=2, k=330, sinks=FP32),
+    "split/rising-40-heads": SPARSE.but(kv_lens=[900], q_lens=70, k=600, pattern=rising, heads=40),
     "split/2048": TOP_2048,
     "split/2048-656-bytes": TOP_2048.but(fp8="ue8m0", sinks=FP32, picks=ASSORTED.picks),
     "split/2048-of-128-heads": TOP_2048.but(kv_lens=[2500], q_lens=1, heads=128),
@@ -243,6 +247,7 @@ CHUNKS = {
     "maxima": CUT.but(hints="maxima", lse=False),
     "noncausal": CUT.but(causal=False),
     "rising": CUT.but(pattern=rising, dtype=FP32),
+    "rising-bf16": CUT.but(pattern=rising),
     "unpaged": CUT.but(paging=Unpaged(gaps=True)),
     "pair": CUT.but(layer=Quantized, paging=Paged(3, garbage=True)),
     "one-scale": CUT.but(fp8="tensor", fp8_rope=True),

@@ -19,7 +19,7 @@ OPTIONS = ("unpaged", "table_rows", "shard", "lse")
 PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks")
 
 
-def _requires(device: torch.device) -> Iterator[str]:
+def needs_hopper(device: torch.device) -> Iterator[str]:
     yield from platform.needs_packages("cuda", "triton")
     yield from platform.needs_dsl()
     yield from (reasons := list(platform.needs_gpu(device, 90)))
@@ -88,7 +88,7 @@ _declare = functools.partial(
     backend="cuda",
     name="hopper",
     preference=hal.Preference.TUNED,
-    requires=_requires,
+    requires=needs_hopper,
     specializes=True,
     graph_safe=True,
 )

@@ -58,7 +58,7 @@ def by_queries(problem: Problem, form: Form, few: int, is_paged: bool) -> Callab
         return torch.empty((1 + room) * JOB_BYTES // 4, dtype=torch.int32, device=device)
 
     arguments = problem, Int32(), allocate(), Int32(), (Int32(), Int32())
-    constants = {"M": design.rows, "N": design.keys, "F": form, "OVERLAP": True}
+    constants = {"M": design.rows, "N": design.keys, "F": form, "OVERLAP": platform.gpu(device).arch >= 90}
     write_list = launcher(Specialization.of(list_jobs, arguments, constants), device)
     attend = launch.launcher(problem, Listing(no_sums, allocate()), design, is_paged, once=False)
     programs = min(math.ceil((1 + room) / batch.size / LISTED_BY_ONE), 64)

@@ -1,0 +1,157 @@
+"""The Hopper kernels without a GPU: when they are chosen, that they fit and compile, and their list of jobs."""
+
+import itertools
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import hal
+from hal.ops.catalogue import OPERATIONS
+from hal_cuda import platform
+from hal_cuda.attention.problem import Form
+from hal_cuda.dsl.cache import CuteUnit
+from hal_cuda.hopper import operations
+from hal_cuda.hopper.design import SMALL_BYTES, Design
+from hal_cuda.warmup import needs_of
+
+pytest.importorskip("triton")
+pytest.importorskip("cutlass")
+
+USUAL = {"scale": 0.1, "batch_invariant": False, "return_lse": False, "out": None, "workspace_bytes": 1 << 29}
+
+
+def make_call(op, *, tokens=2, heads=16, size=128, page=64, dtype=torch.bfloat16, fp8=False, shard=None, **options):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    batch = hal.Batch(empty(2, 8, dtype=torch.int32), empty(2, dtype=torch.int32), shard=shard)
+    if op in ("decode", "chunked_prefill"):
+        own = {"q": empty(tokens, heads, size), "cache": hal.KVCache(*(empty(4, page, 8, size) for _ in "kv"))}
+        own |= dict.fromkeys(["window", "softcap", "alibi_slopes", "sinks"])
+    else:
+        own = {
+            "cache": hal.MLACache.from_packed(empty(4, page, 656, dtype=torch.uint8) if fp8 else empty(4, page, 576))
+        }
+    if op == "mla_prefill":
+        own |= {"q": empty(tokens, heads, 192), "kv_b_proj": empty(heads * 256, 512)}
+    elif "mla" in op:
+        own |= {"q_latent": empty(tokens, heads, 512), "q_rope": empty(tokens, heads, 64)}
+    own |= {"positions": empty(tokens, 100, dtype=torch.int32)} if op == "sparse_mla" else {"causal": True}
+    return OPERATIONS[op].prepare(batch=batch, **own | USUAL | options)
+
+
+def kernel_of(op):
+    return getattr(operations, f"hopper_{op}").hal_kernel
+
+
+def units_of(op, **call):
+    with platform.targeting(platform.GPUS["sm90"]):
+        return [unit for unit, _ in needs_of(kernel_of(op), make_call(op, **call))]
+
+
+@pytest.mark.parametrize(
+    ("arch", "call", "reason"),
+    [
+        ("sm90", {"softcap": 30.0, "window": 128, "page": 1, "size": 96, "dtype": torch.float16}, None),
+        ("sm89", {}, "needs sm90 or later, got sm89"),
+        ("sm100", {}, "needs sm90, got sm100"),
+        ("sm90", {"dtype": torch.float32}, "needs bf16 or fp16 queries, got torch.float32"),
+        ("sm90", {"size": 100}, "multiples of 16 bytes"),
+        ("sm90", {"size": 264}, "needs head sizes of at most 256, got 264"),
+        ("sm90", {"scale": -1.0}, "needs a scale above 0, got -1.0"),
+        ("sm90", {"batch_invariant": True}, "batch_invariant"),
+    ],
+)
+def test_declines_with_the_reason(arch, call, reason):
+    with platform.targeting(platform.GPUS[arch]):
+        record = make_call("decode", **call)
+        reasons = [*operations.needs_hopper(record.device), *kernel_of("decode").refusals(record)]
+    assert any(reason in text for text in reasons) if reason else not reasons
+
+
+def test_every_size_that_is_taken_fits_shared_memory():
+    heads = itertools.product(range(64, 257, 64), (0, 64, 128), range(64, 257, 64), (64, 128), [False])
+    latents = [(size, 64, size, rows, True) for size in range(128, 513, 64) for rows in (16, 32, 64)]
+    for key_size, tail_size, value_size, rows, latent in [*heads, *latents]:
+        keys = "expanded" if tail_size and not latent else "cached"
+        form = Form(
+            keys=keys, key_size=key_size, tail_size=tail_size, value_size=value_size, aligned=True, biased=False
+        )
+        design = Design(form=form, dtype=torch.bfloat16, rows=rows, latent=latent, sharded=False)
+        memory = design.memory
+        assert memory.keys.stages >= 2
+        assert memory.end - SMALL_BYTES < memory.notes + 24 <= memory.end
+        assert all(ring.offset % 1024 == 0 for ring in memory[:4] if ring.stages), "a swizzle repeats every 1024 bytes"
+        assert design.keys == 64 if latent else keys == "cached" or 128 % design.keys == 0
+
+
+@pytest.mark.parametrize("op", ["decode", "mla_decode", "sparse_mla", "mla_prefill"])
+def test_sizes_and_most_options_compile_nothing_new(op):
+    assert units_of(op, tokens=4, heads=8, page=1, return_lse=True, scale=0.3) == units_of(op)
+
+
+# One of each kind of team, which between them have every way to load a key.
+COMPILED = {
+    "prefill": ("chunked_prefill", {"tokens": 4096, "softcap": 30.0, "shard": hal.Shard(1, 2)}),
+    "decode": ("decode", {"size": 256, "dtype": torch.float16}),
+    "expanded": ("mla_prefill", {}),
+    "latents": ("mla_decode", {"heads": 128}),
+    "transposed": ("sparse_mla", {"fp8": True}),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiles_to_products_that_overlap(name, tmp_path, monkeypatch):
+    """ptxas makes each instruction of a product wait for the one before if it loses track of their registers."""
+    from triton import knobs
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
+    op, call = COMPILED[name]
+    *lists, unit = units_of(op, **call)
+    assert isinstance(unit, CuteUnit)
+    assert all(other.key.compile(GPUTarget("cuda", 90, 32)) for other in lists if other.name == "list_jobs")
+
+    unit.compiler(unit.key).export_to_c(object_file_path=str(tmp_path / "kernel.o"), function_name="kernel")
+    data = (tmp_path / "kernel.o").read_bytes()
+    (tmp_path / "kernel.cubin").write_bytes(data[data.index(b"\x7fELF", 4) :])
+    command = [knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"]
+    code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert len(re.findall("HGMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
+    assert ("UTMALDG" in code) == unit.key.design.has_boxes
+
+
+def test_the_list_has_every_tile_once_and_the_longest_first(interpreting_python):
+    assert interpreting_python(Path(__file__)).split()[-1] == "listed"
+
+
+def check_list():
+    from hal_cuda.attention import paged
+    from hal_cuda.hopper import launch, ways
+
+    kv_lens, q_lens, kv_heads, few = [300, 9000, 50, 700, 40], [300, 1, 0, 130, 100], 10, 32
+    cache = hal.KVCache(*torch.zeros(2, 1, 16, kv_heads, 8, dtype=torch.bfloat16))
+    batch = hal.Batch.from_lengths(torch.zeros(5, 600, dtype=torch.int32), kv_lens, q_lens)
+    own = {"window": 200, "softcap": None, "alibi_slopes": None, "sinks": None, "causal": True}
+    q = torch.zeros(sum(q_lens), 2 * kv_heads, 8, dtype=torch.bfloat16)
+    call = OPERATIONS["chunked_prefill"].prepare(q=q, cache=cache, batch=batch, **own | USUAL)
+    lists = []
+    launch.launcher = lambda *_, **__: lambda grid, problem, listing: lists.append(listing.jobs.view(-1, 12).tolist())
+    ways.by_queries(paged.describe(call), paged.form_of(call), few, True)(paged.describe(call))
+
+    (drawn, total, *_), *jobs = lists[0]
+    expected = []
+    for b, band in itertools.product([3, 0, 4], [range(8), range(8, 10)]):
+        for row, head in itertools.product(reversed(range(0, 2 * q_lens[b], 128)), band):
+            first, last = (kv_lens[b] - q_lens[b] + min(r // 2, q_lens[b] - 1) for r in (row, row + 127))
+            blocks = [max(first - 199, 0) // 128, last // 128 + 1, kv_lens[b]] if last >= 0 else [0, 1, 0]
+            expected.append([*blocks, q_lens[b], sum(q_lens[:b]), row, head, b])
+    assert (drawn, [job[:8] for job in jobs[:total]]) == (0, expected)
+    return "listed"
+
+
+if __name__ == "__main__":
+    print(check_list())
