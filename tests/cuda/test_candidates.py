@@ -131,6 +131,25 @@ def test_every_plan_of_a_merge_keeps_what_the_kernel_relies_on(length, k, arch):
     assert ((length - 1) >> plan.round_bits) * 2 * sizes.THREADS < 2**30, "a sample's size would overflow"
 
 
+@pytest.mark.parametrize(
+    ("ranks", "rows", "order", "parts"),
+    [
+        (8, 1, "any", 4),
+        (8, 32, "any", 3),
+        (8, 66, "any", 2),
+        (16, 1, "any", 4),
+        (8, 67, "any", 1),
+        (16, 64, "any", 1),
+        (8, 1, "index", 1),
+        (1, 1, "any", 1),
+    ],
+)
+def test_blocks_merge_jointly_if_they_hold_a_row_and_all_run_at_once(ranks, rows, order, parts):
+    call = merge_call(meta(ranks, rows, 2048, 2), order=order)
+    assert launch.merge_variant(call, GPUS[90])[1].parts == parts
+    assert launch.merge_variant(call, GPUS[80])[1].parts == 1
+
+
 def test_triton_merges_without_the_dsl(monkeypatch):
     monkeypatch.setattr(platform, "interpreting", lambda: True)
     monkeypatch.setitem(sys.modules, "cutlass", None)
@@ -168,6 +187,16 @@ def every_path(kernel):
     check_repeated_positions(backend, kernel)
 
 
+@needs_gpu
+@needs_dsl
+@pytest.mark.parametrize(("ranks", "rows"), [(8, 66), (8, 33), (16, 22), (2, 11)])
+def test_a_joint_merge_cuts_anywhere(ranks, rows):
+    """Among the best, at the lowest scores, at the last real candidate and beyond; the rows cycle through the fills."""
+    backend, fills = hal.get_backend("cuda"), [1.0, 0.6, 3000, 2304, 2060, 2049, 2048, 2047, 300, 1, 0]
+    for k in (1, 300, 2048, 3800):
+        check_merge(backend, Merge(ranks, rows, 2048, k, [patterns.gaussian], fills), "cute")
+
+
 KERNELS = [pytest.param("cute", marks=needs_dsl), "triton"]
 
 
@@ -198,7 +227,8 @@ def test_a_missed_estimate_changes_nothing(deviations, monkeypatch):
 
     monkeypatch.setattr(sift, "DEVIATIONS", deviations)
     monkeypatch.setattr(launch, "load", launch._compile)  # past the cache
-    check_merge(hal.Registry().get_backend("cuda"), Merge(8, 8, 2048, 2048, real=[1.0, 0.9, 0.13, 0.12]), "cute")
+    recipe = Merge(8, 70, 2048, 2048, real=[1.0, 0.9, 0.13, 0.12])  # fewer rows would merge jointly, with no estimate
+    check_merge(hal.Registry().get_backend("cuda"), recipe, "cute")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from hal_cuda import platform
 from hal_cuda.jit import launch
 from hal_cuda.jit.launch import Int32
 
-BLOCK, WARPS = 256, 4
+BLOCK, WARPS = 512, 16  # large, so that few fit on a multiprocessor that the kernel before has left idle
 
 
 class Layout(NamedTuple):

@@ -59,6 +59,11 @@ class Candidates(NamedTuple):
         slots = [slot + (offset + i) for offset in offsets for i in range(self.per_vector)]
         return [word for at in slots for word in _fetch_one(self.at(at), self.field_stride, ptx.below(at, self.length))]
 
+    def prefetch(self, slot: Int32) -> None:
+        """So that an address is worked out and translated before the wait for the previous kernel."""
+        if not self.variant.strided:
+            ptx.prefetch(self.at(slot))
+
     def unpack(self, words: Sequence[Int32], slot: Int32, offsets: Sequence[int]) -> list[Item]:
         return list(map(cleaned, raw_items(words)))
 

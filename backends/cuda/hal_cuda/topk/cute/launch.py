@@ -42,7 +42,8 @@ def specialize(call: hal.TopkCall, clustered: bool) -> Callable[[hal.TopkCall], 
 def merge_variant(call: hal.MergeTopkCall, gpu: platform.Gpu) -> tuple[Variant, Plan]:
     candidates = call.candidates
     ranks, rows, count, _ = candidates.shape
-    parts = sizes.merge_parts(rows, ranks * count, gpu.multiprocessors) if 90 <= gpu.arch < 110 else 1
+    ordered = call.order == "index"
+    parts = sizes.merge_parts(rows, ranks * count, ordered, gpu.multiprocessors) if 90 <= gpu.arch < 110 else 1
     chosen = sizes.merge_plan(parts, ranks * count, call.k, gpu.shared_bytes)
     packed = candidates.stride()[2:] == (2, 1) and count % sizes.ROW_TILE == 0 and is_aligned(candidates.flatten(2))
     return variant_for(gpu, sizes.CANDIDATE, not packed or call.out.stride(1) != 1, rows, chosen), chosen

@@ -4,6 +4,8 @@ What differs is that a row's padding may stand anywhere, so the number of its re
 survives. If the threshold lets all real items in, the survivors are that number; else k of them show that there are
 enough. Selecting from the row itself starts with a count. The result is filled with -1 before all else.
 
+A cluster whose registers hold the row tries `joint` first, unless the result is to be ordered.
+
 Positions should not repeat, but do in a buffer that was never filled. Such a row gets some of its positions, and -1.
 """
 
@@ -19,13 +21,14 @@ from hal_cuda.topk.cute import cluster, shared
 from hal_cuda.topk.cute.candidates import Candidates, cleaned, is_real, raw_items
 from hal_cuda.topk.cute.cut import glance
 from hal_cuda.topk.cute.items import LOWEST, Item
+from hal_cuda.topk.cute.joint import select_jointly
 from hal_cuda.topk.cute.kernel import admit_next_kernel, await_previous_kernel, compile_launch, launch_options
 from hal_cuda.topk.cute.result import Result, write_all
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.select import select
 from hal_cuda.topk.cute.shared import REAL, Shared
 from hal_cuda.topk.cute.sift import count_survivors, estimate, keep
-from hal_cuda.topk.cute.sizes import Plan, Variant
+from hal_cuda.topk.cute.sizes import BLOCK_ITEMS, JOINT_PARTS, MAX_EDGES, THREADS, Plan, Variant
 from hal_cuda.topk.cute.sources import (
     Row,
     Sample,
@@ -59,6 +62,9 @@ def _launch(
     stream: object,
 ) -> None:
     options = launch_options(variant, out.shape[0], plan)
+    if const_expr(variant.clustered):
+        # Clusters may be on nearly all multiprocessors. This leaves registers for the kernels that overlap them.
+        options["max_number_threads"] = [THREADS * 5 // 4, 1, 1]
     hal_merge_topk(variant, candidates, magic, bits, out, ordered, plan).launch(**options, stream=stream)
 
 
@@ -76,10 +82,16 @@ def hal_merge_topk(
     smem = shared.allocate()
     window, result = Candidates.of(candidates, index, magic, bits, variant), Result.of(out, index, ordered, variant)
 
-    done = part != 0
-    if window.length > plan.short:
-        done |= _select_from_survivors(window, result, part, plan, smem)
-    if not done:
+    done = Boolean(False)
+    if const_expr(variant.clustered):
+        cluster.open_barriers(smem, cluster.OFFERED)
+        cluster.await_barriers()
+        in_registers = (plan.parts <= JOINT_PARTS) & (window.length <= plan.parts * BLOCK_ITEMS)
+        if ~ordered & in_registers & (result.k <= plan.capacity - MAX_EDGES):
+            done = select_jointly(Row(window, part, plan.parts), result, smem)
+    if ~done & (window.length > plan.short):
+        done = _select_from_survivors(window, result, part, plan, smem)
+    if ~done & (part == 0):
         _select_from_row(Row(window), result, smem)
 
 
@@ -88,17 +100,13 @@ def _select_from_survivors(window: Candidates, result: Result, part: Int32, plan
     """Returns whether the estimate held; if not, the result holds only -1."""
     variant, sample = window.variant, Sample.of(window, plan)
     row = Row(window, part, plan.parts) if const_expr(variant.clustered) else Row(window)
-    if const_expr(not variant.strided):  # so that the first address is worked out and translated before the wait
-        ptx.prefetch(window.at(sample.position(Int32(0))))
+    window.prefetch(sample.position(Int32(0)))
     await_previous_kernel(variant)
-    sample_words, buffers = fetch_first(sample), fill_buffers(row, 1 if const_expr(variant.frugal) else 2)
-    if const_expr(variant.clustered):
-        cluster.open_barriers(smem)
+    depth = 1 if const_expr(variant.frugal or variant.clustered) else 2  # these have fewer registers
+    sample_words, buffers = fetch_first(sample), fill_buffers(row, depth)
     if part == 0:
         write_all(Int32(0), result)
     threshold, high = estimate(sample, sample_words, result.k, smem)
-    if const_expr(variant.clustered):
-        cluster.await_barriers()
 
     takes_all_ties = ~is_real(threshold)
     if takes_all_ties & (threshold.score > LOWEST):

@@ -37,7 +37,7 @@ def select(
         for items in tiles(source):
             _divide(items, fine, cut, result, stage, smem, frugal)
     cute.arch.sync_threads()
-    _rank_edges(cut, result, smem)
+    rank_edges(cut, result, smem)
     if result.ordered:
         cute.arch.sync_threads()
         write_in_order(source, Item.from_words(*ptx.load(smem.cut, 2)), result, smem)
@@ -68,7 +68,7 @@ def _divide(
 
 
 @cute.jit
-def _rank_edges(cut: Cut, result: Result, smem: Shared) -> None:
+def rank_edges(cut: Cut, result: Result, smem: Shared) -> None:
     """Four lanes count the edges that beat one edge. An ordered result only needs to know which is the k-th."""
     for first in cutlass.range(warp() * 8, cut.inside, THREADS // 4, unroll=1):
         mine = first + (lane() >> 2)

@@ -14,9 +14,9 @@ BINS_PER_THREAD = BINS // THREADS
 
 class Shared(NamedTuple):
     counters: cute.Pointer
-    barriers: cute.Pointer  # two mbarriers, for a cluster's counts and for its survivors
+    barriers: cute.Pointer  # three mbarriers, for a cluster's counts, survivors and offers
     cut: cute.Pointer  # what one thread found, for all to read
-    box: cute.Pointer  # the least and greatest code and position in a crowded bin, or the end of a row's positions
+    box: cute.Pointer  # a crowded bin's extreme codes and positions, the end of a row's positions, or a `joint.Share`
     counts: cute.Pointer  # the survivors of each block of the cluster
     totals: cute.Pointer  # one per warp, for scans
     extremes: cute.Pointer  # two per warp

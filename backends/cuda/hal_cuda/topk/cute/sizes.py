@@ -10,16 +10,18 @@ THREADS = 512
 WARPS = THREADS // 32
 BINS = 2 * THREADS
 MAX_PARTS = 16  # blocks in a cluster
+JOINT_PARTS = 4  # the most that merge jointly: the others' counts of a bin then add up in 15 bits
 MAX_EDGES = 256  # items in the bin of the k-th, which are ranked pair by pair
 ROW_TILE, SURVIVORS_TILE = 32 * 16, 32 * 8  # the items that a warp takes at once
+BLOCK_ITEMS = WARPS * ROW_TILE  # those that a block's registers hold
 STAGE_WORDS = WARPS * SURVIVORS_TILE
 # A tile of survivors per warp. Their two words each also stage a row's tiles, when there are no survivors.
-MIN_CAPACITY = max(WARPS * SURVIVORS_TILE, WARPS * ROW_TILE // 2)
+MIN_CAPACITY = max(WARPS * SURVIVORS_TILE, BLOCK_ITEMS // 2)
 
 # The fixed regions of `Shared`, in words. Each is a multiple of 16 bytes.
 REGIONS = {
     "counters": 4,
-    "barriers": 4,
+    "barriers": 8,
     "cut": 4,
     "box": 4,
     "counts": MAX_PARTS,
@@ -105,16 +107,19 @@ def plan(dtype: torch.dtype, parts: int, max_len: int, k: int, shared_bytes: int
     return Plan(parts, MIN_CAPACITY, NEVER, 31)
 
 
-def merge_parts(rows: int, length: int, multiprocessors: int) -> int:
-    """One block fetches two tiles per warp at once, so only a longer row gains from a cluster."""
+def merge_parts(rows: int, length: int, ordered: bool, multiprocessors: int) -> int:
+    """Blocks merge jointly where they can. Else only a row of over two tiles per warp gains from a cluster."""
     parts = min(parts_for(rows, length, multiprocessors), 8)
-    return parts if parts > 2 and length > 2 * WARPS * ROW_TILE else 1
+    joint = min(parts, JOINT_PARTS)
+    if not ordered and rows * joint <= multiprocessors and BLOCK_ITEMS // 2 <= length <= joint * BLOCK_ITEMS:
+        return joint
+    return parts if parts > 2 and length > 2 * BLOCK_ITEMS else 1
 
 
 def merge_plan(parts: int, length: int, k: int, shared_bytes: int) -> Plan:
     """As `plan`. Candidates take longer to read again, so only those that registers hold are not sampled."""
     chosen = plan(CANDIDATE, parts, length, k, shared_bytes)
-    return chosen._replace(short=max(WARPS * ROW_TILE, 2 * k)) if chosen.short < NEVER else chosen
+    return chosen._replace(short=max(BLOCK_ITEMS, 2 * k)) if chosen.short < NEVER else chosen
 
 
 def _with_margin(count: float) -> float:
