@@ -34,8 +34,9 @@ def _workloads(run: Run) -> Iterator[tuple[str, Attention]]:
     mixed = _ragged(run, ChunkedPrefill, [*contexts, long], [1] * many + [prompt])
     yield f"those, and a chunk of {prompt} over {long}", mixed
     yield f"a chunk of {short} over {4 * long}", ChunkedPrefill(Shape(1, 4 * long, short), run.device)
-    for head_size, heads, kv_heads in [(64, 64, 8), (256, 16, 8)]:
-        sizes, what = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}, f"{heads} heads of {head_size}"
-        yield f"a chunk of {prompt} over {long}, {what}", ChunkedPrefill(Shape(1, long, prompt, **sizes), run.device)
-        yield f"{few} of {long}, {what}", Decode(Shape(few, long, **sizes), run.device)
+    for head_size, heads in [(64, 64), (256, 16)]:
+        shape, what = Shape(few, long, heads=heads, head_size=head_size), f"{heads} heads of {head_size}"
+        chunk = shape._replace(batch=1, queries=prompt)
+        yield f"a chunk of {prompt} over {long}, {what}", ChunkedPrefill(chunk, run.device)
+        yield f"{few} of {long}, {what}", Decode(shape, run.device)
     yield f"a chunk of {prompt} over {long}, pages of 1", ChunkedPrefill(Shape(1, long, prompt, page=1), run.device)

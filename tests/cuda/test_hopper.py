@@ -62,6 +62,7 @@ def units_of(op, **call):
         ("sm90", {"size": 100}, "multiples of 16 bytes"),
         ("sm90", {"size": 264}, "needs head sizes of at most 256, got 264"),
         ("sm90", {"scale": -1.0}, "needs a scale above 0, got -1.0"),
+        ("sm90", {"softcap": 3e38}, "needs a softcap of at most"),
         ("sm90", {"batch_invariant": True}, "batch_invariant"),
     ],
 )
@@ -84,7 +85,7 @@ def test_every_size_that_is_taken_fits_shared_memory():
         memory = design.memory
         assert memory.keys.stages >= 2
         assert memory.end - SMALL_BYTES < memory.notes + 24 <= memory.end
-        assert all(ring.offset % 1024 == 0 for ring in memory[:4] if ring.stages), "a swizzle repeats every 1024 bytes"
+        assert all(ring.offset % 1024 == 0 for ring in memory[:3] if ring.stages), "a swizzle repeats every 1024 bytes"
         assert design.keys == 64 if latent else keys == "cached" or 128 % design.keys == 0
 
 
@@ -121,6 +122,7 @@ def test_compiles_to_products_that_overlap(name, tmp_path, monkeypatch):
     command = [knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"]
     code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert len(re.findall("HGMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
+    assert code.count("R2UR") < 70, "the products' addresses should stay in uniform registers"
     assert ("UTMALDG" in code) == unit.key.design.has_boxes
 
 

@@ -29,23 +29,22 @@ def chunks(channels: int) -> int:
 
 
 class Ring(NamedTuple):
-    """Buffers that one side fills and the other reads, in turn. Each has two barriers: full, and empty."""
+    """Buffers that the loader fills and the teams read, in turn. Each has two barriers: full, and empty."""
 
     offset: int
     size: int
     stages: int
     barriers: int
-    readers: int  # warps
 
 
 class Memory(NamedTuple):
     queries: Ring
     keys: Ring
     values: Ring
-    weights: Ring  # of a block of latents, on their way to the other team or to a transposed product
+    weights: int  # of a block of latents and four floats a row, for the other team or a transposed product
     jobs: int  # the running one and those after it
     flags: int  # by stage and warp of the loader, which sparse keys are there
-    notes: int  # among the loader's warps
+    notes: int  # six words, by which the loader's warps agree on a schedule
     end: int
 
 
@@ -113,17 +112,16 @@ class Design:
         return 64 if self.form.keys == "expanded" else 80  # a round of those ends at a multiple of 128
 
     def _lay_out(self, keys: int, stages: int) -> Memory:
-        warps = 4 * self.teams
         shapes = [
-            (self.rows * LINE * self.key_chunks, 1 + self.transposed, warps),
-            (keys * LINE * self.key_chunks, stages, warps),
-            (keys * LINE * self.value_chunks, 0 if self.latent else stages, warps),
-            (self.rows * (LINE + 16), int(self.latent), 4),
+            (self.rows * LINE * self.key_chunks, 2 if self.transposed else 1),
+            (keys * LINE * self.key_chunks, stages),
+            (keys * LINE * self.value_chunks, 0 if self.latent else stages),
         ]
-        small = sum(size * count for size, count, _ in shapes)
+        weights = sum(size * count for size, count in shapes)
+        small = weights + (self.rows * (LINE + 16) if self.latent else 0)
         rings, offset, barriers = [], 0, small
-        for size, count, readers in shapes:
-            rings.append(Ring(offset, size, count, barriers, readers))
+        for size, count in shapes:
+            rings.append(Ring(offset, size, count, barriers))
             offset, barriers = offset + size * count, barriers + 16 * count
         flags = barriers + JOB_SLOTS * JOB_BYTES
-        return Memory._make([*rings, barriers, flags, flags + 16 * stages, small + SMALL_BYTES])
+        return Memory._make([*rings, weights, barriers, flags, flags + 16 * stages, small + SMALL_BYTES])

@@ -61,16 +61,16 @@ def _as_one_page(problem: Problem) -> Problem:
     return problem._replace(**{name: part._replace(token=part.page) for name, part in parts.items()})
 
 
-def launcher(problem: Problem, schedule: Shares | Listing, design: Design, is_paged: bool, once: bool) -> Launch:
+def launcher(problem: Problem, schedule: Shares | Listing, design: Design, unpaged: bool, once: bool) -> Launch:
     """For all problems like this one. Its grid is lanes, shares, and the blocks that join one lane of a share."""
     compiled = cache.load(_compile, Key(design, types_of(Arguments(problem, schedule, Reading(Int32(), 0)))))
-    arrange = (lambda problem: problem) if is_paged else _as_one_page
+    arrange = _as_one_page if unpaged else lambda problem: problem
     how = reading(arrange(problem), design, once)
 
     def launch(grid: tuple[int, ...], problem: Problem, schedule: Shares | Listing) -> None:
         values = leaves((arrange(problem), schedule, how))
         scalars = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values)
-        compiled(scalars, *grid, schedule[1])
+        compiled(scalars, *grid, schedule.cuts if isinstance(schedule, Shares) else schedule.jobs)
 
     return launch
 

@@ -17,6 +17,7 @@ from hal_cuda.mla import absorbed, prefill
 
 OPTIONS = ("unpaged", "table_rows", "shard", "lse")
 PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks")
+MAX_SOFTCAP = 1e30  # so that it and its inverse stay normal in fp32
 
 
 def needs_hopper(device: torch.device) -> Iterator[str]:
@@ -39,8 +40,8 @@ def _declines_form(form: Form, dtype: torch.dtype, scale: float | torch.Tensor) 
 def _declines_paged(call: hal.AttentionCall) -> Iterator[str]:
     yield from paged.declines(call)
     yield from _declines_form(paged.form_of(call), call.q.dtype, call.scale)
-    if not call.cache.is_fp8 and call.cache.dtype != call.q.dtype:
-        yield f"needs a cache of the queries' dtype, {call.q.dtype}, got {call.cache.dtype}"
+    if (call.softcap or 0) > MAX_SOFTCAP:
+        yield f"needs a softcap of at most {MAX_SOFTCAP}, got {call.softcap}"
 
 
 def _declines_latents(call: hal.MLACall) -> Iterator[str]:
@@ -49,8 +50,8 @@ def _declines_latents(call: hal.MLACall) -> Iterator[str]:
     if not 2 * CHUNK <= cache.latent_size <= absorbed.MAX_LATENT_SIZE or cache.rope_size > CHUNK:
         allowed = f"a latent of {2 * CHUNK} to {absorbed.MAX_LATENT_SIZE} and a rope part of at most {CHUNK}"
         yield f"needs {allowed}, got {cache.latent_size} and {cache.rope_size}"
-    if others := {cache.rope.dtype, dtype if cache.is_fp8 else cache.dtype} - {dtype}:
-        yield f"needs the cache's 16-bit parts in the queries' dtype, {dtype}, got {others.pop()}"
+    if cache.tile_scales is not None and cache.rope.dtype != dtype:
+        yield f"needs a rope part of the queries' dtype, {dtype}, got {cache.rope.dtype}"
     if cache.tile_scales is not None and (cache.tile_scales.stride(-1) != 1 or max(cache.tile_scales.stride()) >> 32):
         yield "needs each token's scales side by side"
 
@@ -68,18 +69,18 @@ def _few_rows(problem: Problem) -> int:
 
 
 def _paged(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
-    problem, form, is_paged = paged.describe(call), paged.form_of(call), call.cache.is_paged
+    problem, form, unpaged = paged.describe(call), paged.form_of(call), not call.cache.is_paged
     few, some_many, some_few = paged.divide_batch(call, _few_rows(problem))
-    steps = [ways.by_queries(problem, form, few, is_paged)] if some_many else []
+    steps = [ways.by_queries(problem, form, few, unpaged)] if some_many else []
     if some_few:
-        steps.append(ways.by_keys(problem, form, few, is_paged, call.workspace_bytes))
+        steps.append(ways.by_keys(problem, form, few, unpaged, call.workspace_bytes))
     return in_turn(steps, paged.describe)
 
 
 def _absorbed(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
     problem = absorbed.describe(call)
     each = max(problem.batch.each, 1)
-    step = ways.by_keys(problem, absorbed.form_of(call), each, call.cache.is_paged, call.workspace_bytes)
+    step = ways.by_keys(problem, absorbed.form_of(call), each, not call.cache.is_paged, call.workspace_bytes)
     return in_turn([step, *absorbed.for_longer_runs(call, problem, each)], absorbed.describe)
 
 
@@ -116,4 +117,4 @@ def hopper_sparse_mla(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
 
 @_declare("mla_prefill", options=(*OPTIONS, "fp8", "fp8_tiles", "layer", "noncausal"), declines=_declines_prefill)
 def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
-    return prefill.in_rounds(call, lambda problem: ways.by_queries(problem, prefill.form_of(call), 0, is_paged=True))
+    return prefill.in_rounds(call, lambda problem: ways.by_queries(problem, prefill.form_of(call), 0, unpaged=False))

@@ -15,7 +15,7 @@ class Reading(NamedTuple):
 
 
 def reading(problem: Problem, design: Design, once: bool) -> Reading:
-    """`once` if no other block wants the same keys, so that L2 need not keep them."""
+    """`once` if no later job wants the same keys, so that L2 need not keep them."""
     batch, parts = problem.batch, [part for part in (problem.k, problem.k_tail, problem.v) if part]
     is_paged = design.form.keys != "expanded" and batch.table.address != 0
     in_groups = not is_paged or (batch.page_size.value % GROUP == 0 and all(part.page for part in parts))

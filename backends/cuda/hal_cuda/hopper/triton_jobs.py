@@ -41,7 +41,7 @@ def list_jobs(
     b = tl.program_id(0)
     first, count, length, home = locate(p.batch, b)
     tiles, before, total = _tiles(p, few, count, M), tl.zeros_like(b), tl.zeros_like(b)
-    for start in steps(0, p.batch.size, SEARCH):
+    for start in steps(0, tl.where((tiles > 0) | (b == 0), p.batch.size, 0), SEARCH):
         others = start + tl.arange(0, SEARCH)
         _, counts, lengths, _ = locate(p.batch, others)
         jobs = _tiles(p, few, counts, M) * p.kv_heads
@@ -73,7 +73,7 @@ def list_jobs(
         stop = tl.where(is_due, tl.where(high > low, (high - 1) // N + 1, 1), 0)
         # A tile that sees no key still has a block. Without a length, none of it is read.
         seen, part = tl.where(high > low, length, 0), head * p.batch.tokens + first + row
-        fields = block, stop, seen, zero + count, zero + first, row, head, zero + home, part, resumes, saves
+        fields = block, stop, seen, zero + count, zero + first, row, head, zero + home, part, resumes, saves, zero
         cells = listing + (before + index + 1).to(tl.int64) * WORDS
         for field in tl.static_range(len(fields)):
             tl.store(cells + field, fields[field], mask=(index < tiles * p.kv_heads) & (before + index < room))

@@ -22,7 +22,7 @@ def _design(problem: Problem, form: Form, rows: int) -> Design:
     return Design(form=form, dtype=problem.q.pointer.dtype, rows=rows, latent=not problem.v, sharded=sharded)
 
 
-def by_keys(problem: Problem, form: Form, few: int, is_paged: bool, workspace_bytes: int) -> ways.Step:
+def by_keys(problem: Problem, form: Form, few: int, unpaged: bool, workspace_bytes: int) -> ways.Step:
     """For the sequences with at most `few` queries, and for the padding."""
     wanted, device = few * problem.group.value, problem.q.pointer.device
     design = _design(problem, form, TEAM_ROWS if problem.v or wanted > 32 else 16 if wanted <= 16 else 32)
@@ -36,16 +36,16 @@ def by_keys(problem: Problem, form: Form, few: int, is_paged: bool, workspace_by
         sums = torch.empty(shares * floats if shares > 1 else 0, dtype=torch.float32, device=device)
         return Shares(sums, torch.empty(8 * shares, dtype=torch.int32, device=device), Int32(rows), Int32(few))
 
-    attend = launch.launcher(problem, allocate(), design, is_paged, once=not _picks_overlap(problem))
+    attend = launch.launcher(problem, allocate(), design, unpaged, once=not _picks_overlap(problem))
     return lambda problem: attend(grid, problem, allocate())
 
 
 def _picks_overlap(problem: Problem) -> bool:
     """Whether a sequence's queries pick more keys than it can have, so that later ones may find theirs in L2."""
-    return bool(problem.owners) and problem.owners.batch.each * problem.batch.reach > problem.owners.batch.reach
+    return problem.owners.batch.each * problem.batch.reach > problem.owners.batch.reach if problem.owners else False
 
 
-def by_queries(problem: Problem, form: Form, few: int, is_paged: bool) -> Callable[..., None]:
+def by_queries(problem: Problem, form: Form, few: int, unpaged: bool) -> Callable[..., None]:
     """For the sequences with more than `few` queries. For expanded keys, the result is a `prefill.Round`."""
     from hal_cuda.hopper.triton_jobs import list_jobs
 
@@ -60,7 +60,7 @@ def by_queries(problem: Problem, form: Form, few: int, is_paged: bool) -> Callab
     arguments = problem, Int32(), allocate(), Int32(), (Int32(), Int32())
     constants = {"M": design.rows, "N": design.keys, "F": form, "OVERLAP": platform.gpu(device).arch >= 90}
     write_list = launcher(Specialization.of(list_jobs, arguments, constants), device)
-    attend = launch.launcher(problem, Listing(no_sums, allocate()), design, is_paged, once=False)
+    attend = launch.launcher(problem, Listing(no_sums, allocate()), design, unpaged, once=False)
     programs = min(math.ceil((1 + room) / batch.size / LISTED_BY_ONE), 64)
     blocks = max(1, min(room, platform.gpu(device).multiprocessors))
 

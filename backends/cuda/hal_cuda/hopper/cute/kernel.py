@@ -70,7 +70,7 @@ def _load(arguments: Arguments, boxes: tuple[Any, ...], D: Design) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     feed = loader.Feed(arguments.problem, arguments.reading, boxes)
     if const_expr(D.listed):
-        progress = schedules.from_list(feed, arguments.schedule.jobs, D)
+        progress = schedules.from_list(feed, arguments.schedule, D)
     else:
         progress = schedules.from_share(feed, arguments.schedule, D)
     loader.dismiss(progress, D)

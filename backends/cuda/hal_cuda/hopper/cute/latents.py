@@ -12,45 +12,44 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 from hal_cuda.attention.problem import Problem
 from hal_cuda.dsl.block import thread
 from hal_cuda.hopper.cute import jobs, masks, memory, pipeline, products, results, softmax
+from hal_cuda.hopper.cute.pipeline import LETTER_BARRIER, ROOM_BARRIER
 from hal_cuda.hopper.cute.softmax import Sums
 from hal_cuda.hopper.design import CHUNK, LINE, TEAM, Design
 
 
-def _cells(buffer: Int32, count: int) -> list[tuple[Int32, int]]:
-    """The addresses and sizes of the vectors that hold a thread's words."""
-    sizes = {start: min(4, count - start) for start in range(0, count, 4)}
-    return [(buffer + 4 * (start * TEAM + (thread() & TEAM - 1) * size), size) for start, size in sizes.items()]
+def _cells(count: int, D: Design) -> list[tuple[Int32, int]]:
+    """The addresses and sizes of the vectors that hold a thread's words of a letter."""
+    sizes, own = {start: min(4, count - start) for start in range(0, count, 4)}, thread() & TEAM - 1
+    return [(memory.shared(D.memory.weights + 4 * (start * TEAM + own * size)), size) for start, size in sizes.items()]
 
 
-def _send(words: Sequence[cute.Numeric], letter: Int32, D: Design) -> None:
-    """There must be room."""
-    for i, (cell, size) in enumerate(_cells(pipeline.buffer(D.memory.weights, letter), len(words))):
+def _send(words: Sequence[cute.Numeric], D: Design) -> None:
+    """Once there is room."""
+    for i, (cell, size) in enumerate(_cells(len(words), D)):
         memory.store(cell, words[4 * i : 4 * i + size])
-    pipeline.commit(D.memory.weights, letter)
+    pipeline.signal_other_team(LETTER_BARRIER)
 
 
-def _receive(count: int, letter: Int32, D: Design) -> list[Int32]:
-    cells = _cells(pipeline.await_full(D.memory.weights, letter), count)
-    words = [word for cell, size in cells for word in memory.load(cell, size)]
-    pipeline.release(D.memory.weights, letter)
-    return words
+def _receive(count: int, D: Design) -> list[Int32]:
+    pipeline.signal_other_team(ROOM_BARRIER)
+    pipeline.await_other_team(LETTER_BARRIER)
+    return [word for cell, size in _cells(count, D) for word in memory.load(cell, size)]
 
 
-def _send_weights(weights: cute.Tensor, shrinks: Sequence[Float32], letter: Int32, D: Design) -> None:
-    _send([*(weights[i] for i in range(cute.size(weights))), *shrinks], letter, D)
+def _send_weights(weights: cute.Tensor, shrinks: Sequence[Float32], D: Design) -> None:
+    _send([*(weights[i] for i in range(cute.size(weights))), *shrinks], D)
 
 
-def _receive_weights(letter: Int32, D: Design) -> tuple[cute.Tensor, list[Float32]]:
+def _receive_weights(D: Design) -> tuple[cute.Tensor, list[Float32]]:
     weights = products.new_left_side(D.keys)
-    words = _receive(cute.size(weights) + 2, letter, D)
+    words = _receive(cute.size(weights) + 2, D)
     for i, word in enumerate(words[:-2]):
         weights[i] = word
     return weights, [word.bitcast(Float32) for word in words[-2:]]
 
 
-def _receive_ends(sums: Sums, letter: Int32, D: Design) -> None:
-    ends = [word.bitcast(Float32) for word in _receive(4, letter, D)]
-    sums.top[0], sums.top[1], sums.weight[0], sums.weight[1] = ends
+def _receive_ends(sums: Sums, D: Design) -> None:
+    sums.top[0], sums.top[1], sums.weight[0], sums.weight[1] = (word.bitcast(Float32) for word in _receive(4, D))
 
 
 def _add_block(sums: Sums, weights: cute.Tensor, values: Int32, turn: Int32, D: Design) -> None:
@@ -72,7 +71,7 @@ def _lead(p: Problem, scratch: Int64, number: Int32, turn: Int32, D: Design) -> 
     for block in cutlass.range(job.block, job.stop, unroll=1):
         keys = pipeline.await_operand(D.memory.keys, turn, masks.may_be_gathered(job, block, plain, D))
         scores, weights = products.score(queries, keys, D), products.new_left_side(D.keys)
-        pipeline.await_empty(D.memory.weights, turn + number)
+        pipeline.await_other_team(ROOM_BARRIER)
         seen = masks.picked_columns(turn, D) if const_expr(D.form.keys == "picked") else None
         products.await_products()
         if block == job.stop - 1:
@@ -81,12 +80,12 @@ def _lead(p: Problem, scratch: Int64, number: Int32, turn: Int32, D: Design) -> 
             masks.mask_picked(seen, scores, D)
         else:
             masks.mask(p, number, 0, block, plain, scores, D)
-        _send_weights(weights, softmax.weigh(p, scores, sums, weights, D), turn + number, D)
+        _send_weights(weights, softmax.weigh(p, scores, sums, weights, D), D)
         _add_block(sums, weights, keys, turn, D)
         turn += 1
     softmax.gather_weights(sums)
-    pipeline.await_empty(D.memory.weights, turn + number)
-    _send([sums.top[0], sums.top[1], sums.weight[0], sums.weight[1]], turn + number, D)
+    pipeline.await_other_team(ROOM_BARRIER)
+    _send([sums.top[0], sums.top[1], sums.weight[0], sums.weight[1]], D)
     results.deliver(p, scratch, jobs.posted(number, D), results.Corner(0, 0), sums, D)
     return turn
 
@@ -98,12 +97,12 @@ def _follow(p: Problem, scratch: Int64, number: Int32, turn: Int32, D: Design) -
     sums = softmax.no_sums(products.new_product((D.value_chunks - first) * CHUNK))
     for _ in cutlass.range(job.block, job.stop, unroll=1):
         keys = pipeline.await_operand(D.memory.keys, turn)
-        weights, shrinks = _receive_weights(turn + number, D)
+        weights, shrinks = _receive_weights(D)
         if cute.arch.vote_any_sync((shrinks[0] != 1.0) | (shrinks[1] != 1.0)):
             softmax.scale(sums.totals, shrinks)
         _add_block(sums, weights, keys + first * D.keys * LINE, turn, D)
         turn += 1
-    _receive_ends(sums, turn + number, D)
+    _receive_ends(sums, D)
     results.deliver(p, scratch, jobs.posted(number, D), results.Corner(0, _leading_chunks(D) * CHUNK), sums, D)
     return turn
 

@@ -73,18 +73,17 @@ def _copy_group(feed: Feed, job: Job, cursor: Cursor, group: Int32, turn: Int32,
 def _gather(feed: Feed, job: Job, cursor: Cursor, turn: Int32, is_value: bool, D: Design) -> None:
     p, ring = feed.problem, _ring(is_value, D)
     target = pipeline.buffer(ring, turn)
-    for part in parts(p, D)[D.form.fp8 :]:
-        if part.is_value == is_value:
+    for part in parts(p, D):
+        if part.is_value == is_value and not (D.form.fp8 and part.pages is p.k):
             address = lookups.address_in(part.pages, job.head, cursor)
             copies.copy_rows(target + part.chunk * D.keys * LINE, address, D.keys, part.size, feed.reading.policy)
-    pipeline.expect_copies(ring, turn)
     if p.tile_scales:
         scales = lookups.address_in(p.tile_scales, job.head, cursor, 4)
         copies.widen_rows(target, lookups.address_in(p.k, job.head, cursor, 1), scales, D)
-        cute.arch.fence_view_async_shared()
     if p.owners:
         flags = memory.shared(D.memory.flags + 16 * pipeline.stage(ring, turn) + 4 * pipeline.warp_in_team())
         memory.store(flags, [cute.arch.vote_ballot_sync(cursor.page >= 0)], lane() == 0)
+    pipeline.commit_rows(ring, turn)
 
 
 def _is_whole(feed: Feed, source: Source, block: Int32, D: Design) -> Boolean:
@@ -99,9 +98,9 @@ def _fill(feed: Feed, job: Job, cursor: Cursor, is_whole: Boolean, turn: Int32, 
     elif is_whole:
         for group in cutlass.range(pipeline.warp_in_team(), D.keys // GROUP, 4, unroll=1):
             _copy_group(feed, job, cursor, group, turn, is_value, D)
+        pipeline.commit_boxes(_ring(is_value, D), turn)
     else:
         _gather(feed, job, cursor, turn, is_value, D)
-    pipeline.commit(_ring(is_value, D), turn)
 
 
 def _hand_over(feed: Feed, job: Job, number: Int32, D: Design) -> None:
@@ -113,8 +112,7 @@ def _hand_over(feed: Feed, job: Job, number: Int32, D: Design) -> None:
         if queries:
             copies.copy_rows(target, where(row.is_real, jobs.address_of(queries, row), 0), D.rows, size, Int64(NORMAL))
             target += chunks(size) * D.rows * LINE
-    pipeline.expect_copies(ring, number)
-    pipeline.commit(ring, number)
+    pipeline.commit_rows(ring, number)
 
 
 def _prefetch(p: Problem, job: Job, cursor: Cursor, D: Design) -> None:
@@ -152,5 +150,5 @@ def load(feed: Feed, job: Job, progress: Progress, D: Design) -> Progress:
 def dismiss(progress: Progress, D: Design) -> None:
     pipeline.await_empty(D.memory.queries, progress.jobs)
     jobs.post(jobs.no_job(), progress.jobs, D)
-    pipeline.commit(D.memory.queries, progress.jobs)
+    pipeline.commit_boxes(D.memory.queries, progress.jobs)
     cute.arch.inline_ptx("cp.async.wait_all;")  # a thread must outlast its copies

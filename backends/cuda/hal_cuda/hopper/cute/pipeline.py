@@ -1,6 +1,8 @@
-"""How the warpgroups wait for one another. A `turn` counts the buffers that have gone through a ring.
+"""How the warpgroups wait for one another.
 
-One lane arrives for its warp. Whoever fills a buffer is a whole warpgroup.
+The loader fills the rings, and every team reads them. A `turn` counts the buffers that have gone through one. A buffer
+is full once each of the loader's threads has had its copies land, each of its warps has committed, and all boxes are
+in. It is empty once each warp of the teams has released it.
 """
 
 from cutlass import Boolean, Int32, Int64, Uint32, cute
@@ -9,7 +11,7 @@ from hal_cuda.dsl.block import thread
 from hal_cuda.hopper.cute.memory import run_if, shared, uniform
 from hal_cuda.hopper.design import TEAM, Design, Ring
 
-LOADER_BARRIER, TEAM_BARRIER = 1, 2
+LOADER_BARRIER, TEAM_BARRIER, ROOM_BARRIER, LETTER_BARRIER = 1, 2, 3, 4
 
 
 def warp_in_team() -> Int32:
@@ -44,9 +46,9 @@ def _by_one_lane(code: str, barrier: Int32) -> None:
     cute.arch.inline_ptx(f"{{ .reg .pred one; elect.sync _|one, -1; @one {code} }}", read_only_args=[barrier])
 
 
-def _arrive(barrier: Int32) -> None:
+def _arrive(barrier: Int32, count: int = 1) -> None:
     cute.arch.sync_warp()
-    _by_one_lane("mbarrier.arrive.shared.b64 _, [{$r0}];", barrier)
+    _by_one_lane(f"mbarrier.arrive.shared.b64 _, [{{$r0}}], {count};", barrier)
 
 
 def await_empty(ring: Ring, turn: Int32) -> Int32:
@@ -54,17 +56,18 @@ def await_empty(ring: Ring, turn: Int32) -> Int32:
     return buffer(ring, turn)
 
 
-def expect_copies(ring: Ring, turn: Int32) -> None:
-    """The buffer is not full before this thread's `cp.async` have landed."""
-    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[full_barrier(ring, turn)])
-
-
 def expect_bytes(ring: Ring, turn: Int32, count: int) -> None:
-    """Nor before that many more bytes have, for each warp that says so, by TMA."""
+    """Of a warp's boxes."""
     _by_one_lane(f"mbarrier.expect_tx.shared.b64 [{{$r0}}], {count};", full_barrier(ring, turn))
 
 
-def commit(ring: Ring, turn: Int32) -> None:
+def commit_boxes(ring: Ring, turn: Int32) -> None:
+    """A warp also arrives for its threads, which have copied nothing."""
+    _arrive(full_barrier(ring, turn), 1 + 32)
+
+
+def commit_rows(ring: Ring, turn: Int32) -> None:
+    cute.arch.cp_async_mbarrier_arrive_noinc(as_barrier(full_barrier(ring, turn)))
     _arrive(full_barrier(ring, turn))
 
 
@@ -104,11 +107,19 @@ def any_in_team(flag: Boolean) -> Boolean:
     return cute.arch.vote_any_sync(found != 0)
 
 
+def signal_other_team(barrier: int) -> None:
+    cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=2 * TEAM)
+
+
+def await_other_team(barrier: int) -> None:
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=2 * TEAM)
+
+
 def open_rings(D: Design) -> None:
     """By one thread, before a barrier."""
-    for ring in (D.memory.queries, D.memory.keys, D.memory.values, D.memory.weights):
+    for ring in (D.memory.queries, D.memory.keys, D.memory.values):
         for index in range(ring.stages):
             full = shared(ring.barriers + 16 * index)
-            cute.arch.mbarrier_init(as_barrier(full), 4)
-            cute.arch.mbarrier_init(as_barrier(full + 8), ring.readers)
+            cute.arch.mbarrier_init(as_barrier(full), TEAM + 4)
+            cute.arch.mbarrier_init(as_barrier(full + 8), 4 * D.teams)
     cute.arch.mbarrier_init_fence()

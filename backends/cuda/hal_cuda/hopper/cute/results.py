@@ -129,6 +129,11 @@ def _finish(p: Problem, job: Job, corner: Corner, sums: Sums, D: Design) -> None
             memory.store(cells + 2 * channel, words, is_inside(row.is_real, channel, 32, own, D))
 
 
+def rejoin_warp() -> None:
+    """After a job's stores. Or ptxas doubts that the warp is whole in the next, and uses no uniform registers there."""
+    cute.arch.sync_warp()
+
+
 @cute.jit
 def deliver(p: Problem, scratch: Int64, job: Job, corner: Corner, sums: Sums, D: Design) -> None:
     if const_expr(D.listed and D.form.keys != "expanded"):
@@ -137,3 +142,4 @@ def deliver(p: Problem, scratch: Int64, job: Job, corner: Corner, sums: Sums, D:
         _save(p, scratch, job, corner, sums, D)
     else:
         _finish(p, job, corner, sums, D)
+    rejoin_warp()

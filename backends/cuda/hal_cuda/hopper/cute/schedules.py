@@ -15,7 +15,7 @@ from hal_cuda.hopper.cute.jobs import Job
 from hal_cuda.hopper.cute.loader import Feed, Progress
 from hal_cuda.hopper.cute.sequences import locate, visible
 from hal_cuda.hopper.design import JOB_BYTES, TEAM, Design
-from hal_cuda.hopper.launch import Shares
+from hal_cuda.hopper.launch import Listing, Shares
 
 
 def _draw(counter: Int64) -> Int32:
@@ -27,13 +27,13 @@ def _draw(counter: Int64) -> Int32:
 
 
 @cute.jit
-def from_list(feed: Feed, listing: Int64, D: Design) -> Progress:
+def from_list(feed: Feed, listing: Listing, D: Design) -> Progress:
     """The list opens with the number of jobs that were drawn, and of all. A draw is under way while a job loads."""
     progress, index, draws = Progress(Int32(0), Int32(0)), Int32(cute.arch.block_idx()[0]), Int32(0)
-    total = memory.uniform(memory.load(listing + 4)[0])
+    total = memory.uniform(memory.load(listing.jobs + 4)[0])
     while index < total:
-        drawn = _draw(listing)
-        job = jobs.load_job(listing + memory.times(index + 1, Int32(JOB_BYTES)))
+        drawn = _draw(listing.jobs)
+        job = jobs.load_job(listing.jobs + memory.times(index + 1, Int32(JOB_BYTES)))
         if job.block < job.stop:
             progress = loader.load(feed, job, progress, D)
         note = memory.shared(D.memory.notes + 4 * (draws & 1))

@@ -77,8 +77,8 @@ def _exponentiate(
     """Fills `weights`, and returns the sum of each row's."""
     sums: list[list[Float32]] = [[], []]
     for i in range(cute.size(weights)):
-        pair = [exp2(scores[2 * i + e] * _factor(p) - offsets[i % 2]) for e in (0, 1)]
-        weights[i] = products.pack(*pair, D)
+        pair = [exp2(cute.math.fma(scores[2 * i + e], _factor(p), -offsets[i % 2])) for e in (0, 1)]
+        weights[i] = products.pack(pair[0], pair[1], D)
         sums[i % 2] = [a + b for a, b in zip(sums[i % 2], pair, strict=True)] if i > 1 else pair
     return sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]
 

@@ -17,7 +17,9 @@ from hal_cuda.hopper.cute import jobs, masks, memory, pipeline, products, result
 from hal_cuda.hopper.cute.jobs import Job
 from hal_cuda.hopper.cute.sequences import visible
 from hal_cuda.hopper.cute.softmax import HEADROOM, LOG2_E, NEVER, Sums, exp2, finite
-from hal_cuda.hopper.design import CHUNK, Design
+from hal_cuda.hopper.design import CHUNK, LINE, Design
+
+SPAN = CHUNK - 8  # of the first channels that the team's threads have in a chunk
 
 
 def _rows(D: Design) -> list[Int32]:
@@ -32,7 +34,7 @@ def _elements(product: cute.Tensor, c: int, D: Design) -> list[int]:
 
 def _across_team(values: Sequence[Float32], join: Callable[..., Float32], D: Design) -> list[Float32]:
     """For each of a thread's rows. A barrier must pass before the next call."""
-    cells = pipeline.buffer(D.memory.weights, Int32(0)) + D.memory.weights.size - 16 * D.rows
+    cells = memory.shared(D.memory.weights + D.rows * LINE)
     for row, value in zip(_rows(D), values, strict=True):
         for distance in (4, 8, 16):
             value = join(value, cute.arch.shuffle_sync_bfly(value, distance))
@@ -86,7 +88,7 @@ def _store_weights(p: Problem, scores: cute.Tensor, sums: Sums, D: Design) -> In
         for i in _elements(scores, c, D):
             scores[i] = exp2(scores[i] * (p.scale.number * LOG2_E) - finite(sums.top[c]))
             sums.weight[c] += scores[i]
-    tile, piece = pipeline.buffer(D.memory.weights, Int32(0)), 2 * pipeline.warp_in_team() + ((lane() >> 3) & 1)
+    tile, piece = memory.shared(D.memory.weights), 2 * pipeline.warp_in_team() + ((lane() >> 3) & 1)
     for first in range(0, D.rows, 16):
         words = [products.pack(scores[i], scores[i + 1], D) for i in range(first // 2, first // 2 + 8, 2)]
         memory.store_transposed(tile + memory.swizzled(first + 8 * (lane() >> 4) + (lane() & 7), piece), words)
@@ -105,7 +107,9 @@ def _save(p: Problem, scratch: Int64, job: Job, sums: Sums, D: Design) -> None:
     for c, index in enumerate(_rows(D)):
         cells, is_real = results.part_row(scratch, job.part + index, D), jobs.row_of(p, job, index).is_real
         for channel, total in _by_channel(sums, c, D):
-            memory.store(cells + Int64(4 * own) + 4 * channel, [total], results.is_inside(is_real, channel, 56, own, D))
+            memory.store(
+                cells + Int64(4 * own) + 4 * channel, [total], results.is_inside(is_real, channel, SPAN, own, D)
+            )
         memory.store(cells + 4 * D.form.value_width, [sums.top[c], sums.weight[c]], is_real & (own == 0))
 
 
@@ -116,7 +120,7 @@ def _finish(p: Problem, job: Job, sums: Sums, D: Design) -> None:
         factor = results.conclude(p, row, sums.top[c], sums.weight[c], own == 0)
         cells = jobs.address_of(p.out, row) + Int64(2 * own)
         for channel, total in _by_channel(sums, c, D):
-            wanted = results.is_inside(row.is_real, channel, 56, own, D)
+            wanted = results.is_inside(row.is_real, channel, SPAN, own, D)
             memory.store_half(cells + 2 * channel, products.pack(total * factor, total, D), wanted)
 
 
@@ -151,7 +155,7 @@ def _run(p: Problem, scratch: Int64, number: Int32, turn: Int32, D: Design) -> I
         _save(p, scratch, job, sums, D)
     else:
         _finish(p, job, sums, D)
-    cute.arch.sync_warp()  # or ptxas would doubt that the warp is whole, and keep to ordinary registers
+    results.rejoin_warp()
     return turn
 
 
