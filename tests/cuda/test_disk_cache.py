@@ -23,6 +23,7 @@ from hal_cuda.jit.launch import Specialization
 from hal_cuda.warmup import warmup
 
 triton = pytest.importorskip("triton")
+nvidia = pytest.importorskip("triton.backends.nvidia.driver")
 pytestmark = [
     pytest.mark.skipif(bool(list(platform.needs_dsl())), reason="the CuTe DSL is not installed"),
     pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
@@ -30,6 +31,7 @@ pytestmark = [
 
 FORK = multiprocessing.get_context("fork")  # spares each process the seconds that importing torch takes
 NOBODY = 65534
+LAUNCHER = "__triton_launcher" if hasattr(nvidia, "make_launcher") else "cuda_utils"
 SOURCE = """
 import triton
 import triton.language as tl
@@ -118,8 +120,13 @@ def full(filled):
 def test_a_moved_cache_has_the_kernels_and_what_triton_builds_in_c(units, full):
     assert fill(units, full) == [False, False]
     names = {path.name.split(".")[1] for path in full.rglob("*.so")}
-    assert names == {"cuda_utils", "__triton_launcher", "kernel"}
+    assert names == {"cuda_utils", LAUNCHER, "kernel"}
     assert all(b"libcuda.so.1" in path.read_bytes() for path in full.rglob("*.cpython*.so"))
+
+
+def test_it_serves_a_machine_with_libcuda_elsewhere(units, full, monkeypatch):
+    monkeypatch.setattr(nvidia, "library_dirs", lambda: ["/elsewhere"])
+    assert fill(units, full) == [False, False]
 
 
 def test_a_stored_kernel_of_the_dsl_loads_without_the_dsl(units, full, monkeypatch):
@@ -166,7 +173,7 @@ def test_the_key_covers_the_source_and_the_compilers(units, sources, full, monke
 
 @pytest.mark.parametrize(
     ("pattern", "compiled"),
-    [("*.cubin", [1, 0]), ("*.json", [1, 0]), ("*.group", [1, 0]), ("*launcher*.so", [1, 0]), ("*.kernel.so", [0, 1])],
+    [("*.cubin", [1, 0]), ("*.json", [1, 0]), ("*.group", [1, 0]), (f"*{LAUNCHER}*", [1, 0]), ("*.kernel.so", [0, 1])],
 )
 def test_a_damaged_file_is_built_again(units, full, pattern, compiled):
     (path,) = full.rglob(pattern)

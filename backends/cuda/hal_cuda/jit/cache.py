@@ -1,12 +1,14 @@
 """A Triton kernel as a unit of compilation, kept in our store.
 
-Triton makes three things for a kernel: its binary, a launcher in C for its signature, and a helper in C for the driver.
-Its own cache trusts damaged files and cannot be moved, so it is given ours, which it addresses by its own keys. Those
-cover the source of the kernel and of all that it calls, Triton itself, and ptxas.
+Triton 3.6 makes three things for a kernel: its binary, a launcher in C for its signature, and a helper in C for the
+driver. In 3.8 the helper launches every kernel. Triton's own cache trusts damaged files and cannot be moved, so it is
+given ours, which it addresses by its own keys. Those cover the source of the kernel and of all that it calls, Triton
+itself, and ptxas.
 """
 
 import contextlib
 import functools
+import hashlib
 import json
 import tempfile
 import threading
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from hal_cuda.jit.launch import Specialization
 
 KEPT = (".cubin", ".hsaco", ".json", ".so")  # the stages before these are only for reading
+HELPER = "cuda_utils."  # how the name of its file starts
 
 
 class TritonUnit(NamedTuple):
@@ -87,14 +90,14 @@ class _Entry:
 
     def get_file(self, filename: str) -> str | None:
         if not self._may_compile:
-            raise _Wanted(self._key, filename)
-        path = self._disk.find(self._key, filename)
+            raise _Wanted(self._key_of(filename), filename)
+        path = self._disk.find(self._key_of(filename), filename)
         return str(path) if path else None
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
         if filename.endswith(KEPT):
-            return str(self._disk.add(self._key, filename, content))
+            return str(self._disk.add(self._key_of(filename), filename, content))
         (path := Path(self._scratch(), filename)).write_bytes(content)
         return str(path)
 
@@ -109,6 +112,18 @@ class _Entry:
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
         self._disk.add(self._key, f"{filename}.group", json.dumps([n for n in group if n.endswith(KEPT)]).encode())
+
+    def _key_of(self, filename: str) -> str:
+        return _helper_key() if filename.startswith(HELPER) else self._key
+
+
+@functools.cache
+def _helper_key() -> str:
+    """Triton 3.6's own. That of 3.8 adds the folders of Triton and of libcuda, which differ on the next machine."""
+    from triton.backends.nvidia import driver
+    from triton.runtime.build import platform_key
+
+    return hashlib.sha256(Path(driver.dirname, "driver.c").read_bytes() + platform_key().encode()).hexdigest()
 
 
 @contextlib.contextmanager
@@ -138,6 +153,8 @@ def _extensions(kernel: Any) -> list[Callable[[], object]]:
     from triton.backends.nvidia import driver
 
     stub.ensure_libcuda()
+    if not hasattr(driver, "make_launcher"):
+        return [driver.CudaUtils]
     return [driver.CudaUtils, functools.partial(driver.CudaLauncher, kernel.src, kernel.metadata)]
 
 
