@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from hal_conformance.selection import Selection
 
 START_SECONDS = 300
 GRACE_SECONDS = 10  # for a worker to end by itself
+POLL_SECONDS = 0.5
 LINES_KEPT = 20  # at each end of what one job prints
 # What tells nothing in a dump of the stacks: the worker's idle thread, and the frames outside the case.
 MACHINERY = re.compile(
@@ -66,6 +67,7 @@ class Process:
         result, health = result._replace(output=self._output()), Health.SPOILT
         with contextlib.suppress(_Lost):
             health = self._receive(seconds)
+        self._output()  # what a repeated case has printed belongs to no job
         return result, health
 
     def kill(self) -> None:
@@ -84,7 +86,7 @@ class Process:
         self._scratch.cleanup()
 
     def _end(self) -> int | None:
-        multiprocessing.connection.wait([self._process.sentinel], GRACE_SECONDS)
+        self._wait_for(self._process.sentinel, GRACE_SECONDS)
         self.kill()
         with _children:
             self._process.join(GRACE_SECONDS)
@@ -93,7 +95,7 @@ class Process:
     def _receive(self, seconds: float) -> Any:
         deadline = time.monotonic() + seconds
         with contextlib.suppress(EOFError, OSError):
-            if self._pipe.poll(seconds + GRACE_SECONDS):
+            if self._wait_for(self._pipe, seconds + GRACE_SECONDS):
                 return self._pipe.recv()
         if time.monotonic() + 0.01 >= deadline:  # the worker's own watchdog may have started a moment earlier
             self.kill()
@@ -101,6 +103,18 @@ class Process:
         code = self._end()
         signals = {-number: number.name for number in signal.Signals}
         raise _Lost(f"crash: the process ended with code {code}{f' ({signals[code]})' if code in signals else ''}")
+
+    def _wait_for(self, channel: "Connection[Any, Any] | int", seconds: float) -> bool:
+        """Whether it gets ready while the worker lives. A process that the worker forked would hold it open."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self._is_alive():
+            if wait([channel], POLL_SECONDS):
+                return True
+        return bool(wait([channel], 0))
+
+    def _is_alive(self) -> bool:
+        with _children:
+            return self._process.is_alive()
 
     def _output(self) -> str:
         """What it has printed since the last call."""

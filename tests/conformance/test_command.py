@@ -9,7 +9,7 @@ import torch
 from hal.cli import main
 
 PLUGIN = """
-import pathlib, signal, time
+import os, pathlib, signal, time
 import hal, hal_reference, torch
 
 def declare(name, **more):
@@ -46,6 +46,8 @@ def fatal(call):
         raise RuntimeError("context lost")
     if number == 3:
         print("last words \\x1b[2J")
+        if not os.fork():  # as a pool of compilers would, it outlives the worker and holds its pipe open
+            time.sleep(600)
         signal.raise_signal(signal.SIGSEGV)
     if number == 4:
         time.sleep(600)
