@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime
 import functools
+import os
 import re
 import shlex
 import time
@@ -131,6 +132,8 @@ class Findings:
     def _rerun(self, entry: Entry) -> str:
         options = {"--backend": entry.backend, "--op": entry.op, "--kernel": entry.kernel, "--case": entry.case}
         words = list(self._command)
+        if entry.device == "interpreted" and "TRITON_INTERPRET" in os.environ:  # often set for one command alone
+            words.insert(0, "TRITON_INTERPRET=1")
         for option, value in options.items():
             words += [f"{option}={value}"] if value.startswith("-") else [option, value]
         return shlex.join([*words, "--exact"])

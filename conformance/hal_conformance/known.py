@@ -46,6 +46,8 @@ def read(path: Path) -> list[Known]:
 
 def stale_among(entries: Sequence[Known], plan: Plan, statuses: Mapping[str, Status]) -> Iterator[Stale]:
     """A run that tried only some of an entry's jobs, or none of its backends, says nothing about it."""
+    cannot_run = [entry for entry in plan.entries if entry.foregone and entry.foregone.status is Status.DECLINED]
+    statuses = {**statuses, **dict.fromkeys(map(str, cannot_run), Status.NOT_RUN)}
     for known in entries:
         if not any(fnmatch.fnmatchcase(host.name, known.pattern.partition("/")[0]) for host in plan.hosts):
             continue

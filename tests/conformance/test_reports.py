@@ -64,6 +64,12 @@ def test_a_failure_has_the_clause_the_worst_element_and_a_command_for_that_case_
     assert "acme on cpu: 0 passed, 1 failed, 0 declined, 0 fell back, 0 not run" in printed
 
 
+def test_the_command_for_an_interpreted_case_starts_the_interpreter_too(conformance, acme, monkeypatch):
+    acme.platform(execution="interpreted")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "rerun: TRITON_INTERPRET=1 hal conformance --backend acme" in conformance(*RUN)[1]
+
+
 def test_a_brief_run_has_no_table_and_ends_with_the_totals(conformance):
     _, printed = conformance(*RUN, "--brief")
     assert "declined  fell back" not in printed
@@ -87,6 +93,13 @@ def test_known_failures(conformance, tmp_path, lines, status, said):
     outcome = conformance(*RUN, "--known-failures", "known")
     assert outcome[0] == status
     assert said in outcome[1]
+
+
+def test_a_known_failure_of_a_kernel_that_cannot_run_here_is_not_stale(conformance, acme, tmp_path):
+    declare = hal.kernel("merge_attention", backend="acme", name="big", requires=lambda device: ["needs a bigger chip"])
+    acme.plugin.big = declare(lambda call: None)
+    (tmp_path / "known").write_text(f"{WRONG}\nacme/merge_attention/big/parts/2")
+    assert conformance(*RUN, "--known-failures", "known")[0] == 0
 
 
 @pytest.mark.parametrize(
