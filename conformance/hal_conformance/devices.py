@@ -127,7 +127,7 @@ class Accelerator(Device):
         return int(self._module.memory_stats(self.where)["requested_bytes.all.peak"] - before)
 
     def release(self) -> None:
-        if self._module.memory_reserved(self.where) > 2 << 30:
+        if self._module.memory_stats(self.where).get("reserved_bytes.all.current", 0) > 2 << 30:
             with contextlib.suppress(RuntimeError):  # a kernel may have left the device unusable
                 self._module.empty_cache()
 
