@@ -53,5 +53,5 @@ def _import_error() -> str | None:
     try:
         npu()
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+        return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
     return None
