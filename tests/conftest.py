@@ -1,5 +1,6 @@
-"""Plugins for the tests, made as a vendor would make them."""
+"""What the tests share: plugins made as a vendor would make them, and ways to run programs."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 
 import hal
 import hal_reference
+from hal.bench import timing
 from tests import interpreting
 
 ALL_OPTIONS = ("ends", "starts", "next_n", "stable", "order")
@@ -78,6 +80,36 @@ def install(tmp_path, monkeypatch):
 
     yield install
     hal.default_registry.cache_clear()
+
+
+@pytest.fixture
+def short_timings(monkeypatch):
+    monkeypatch.setattr(timing, "EAGER_SECONDS", 0.001)
+    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 16)
+
+
+@pytest.fixture
+def without_workers(monkeypatch):
+    """Has `hal conformance` run its jobs in this process, on the plugins of what `registry()` gives."""
+    from hal_conformance import runner, tolerance, worker  # here, as most runs of pytest need none of the cases
+    from hal_conformance.messages import Result
+    from hal_conformance.plan import plan
+
+    def results(jobs):
+        for number, job in enumerate(jobs):
+            with tolerance.measuring() as margins:
+                outcome = job.judge()
+            yield number, Result(*outcome, margins=margins)
+
+    def without_workers(registry):
+        @contextlib.contextmanager
+        def start(selection, *_):
+            jobs = plan(plugins := registry(), selection)
+            yield types.SimpleNamespace(plan=worker.describe(plugins, selection, jobs), results=lambda: results(jobs))
+
+        monkeypatch.setattr(runner, "start", start)
+
+    return without_workers
 
 
 @pytest.fixture

@@ -11,13 +11,9 @@ from benchmarks import driver, real_scores, report
 from benchmarks.attention.__main__ import main as attention_main
 from benchmarks.topk import host, window
 from benchmarks.topk.__main__ import main
-from hal.bench import attention, timing, topk
+from hal.bench import attention, topk
 
-
-@pytest.fixture(autouse=True)
-def short_timings(monkeypatch):
-    monkeypatch.setattr(timing, "EAGER_SECONDS", 0.001)
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 16)
+pytestmark = pytest.mark.usefixtures("short_timings")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The README and the docs hold: their Python runs, their commands are understood, and their links lead somewhere."""
+"""The README and the docs hold: their Python runs, their commands run or parse, and their links lead somewhere."""
 
 import argparse
 import fnmatch
@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+import hal
+from hal import cli
 from hal_conformance.plan import CASES
 
 ROOT = Path(__file__).parents[1]
@@ -43,12 +45,13 @@ def programs():
 
 
 def commands():
+    """The page, the line's number and the words of each, without the variables that it sets."""
     for page, first, code in blocks("sh", "dockerfile"):
         for line, text in enumerate(code.replace("\\\n", "").splitlines(), first):
             for command in text.removeprefix("RUN ").split(" && "):
                 words = list(itertools.dropwhile(lambda word: "=" in word, shlex.split(command, comments=True)))
-                if words and re.fullmatch(r"hal|python|pip|(scripts|\.ci)/.+", words[0]):
-                    yield pytest.param(words, id=f"{page.name}:{line}")
+                if words and re.fullmatch(r"hal|python|pytest|pip|(scripts|\.ci)/.+", words[0]):
+                    yield page, line, words
 
 
 def prose(page):
@@ -100,9 +103,9 @@ def parse(monkeypatch):
     return parse
 
 
-@pytest.mark.parametrize("words", list(commands()))
+@pytest.mark.parametrize("words", [pytest.param(words, id=f"{page.name}:{line}") for page, line, words in commands()])
 def test_the_command_is_understood(words, parse):
-    """Most need a GPU or minutes, so they stop after their own parser."""
+    """Many need a GPU or minutes, so here they stop after their own parser."""
     program, *arguments = words
     if "/" in program:
         assert os.access(ROOT / program, os.X_OK)
@@ -112,6 +115,8 @@ def test_the_command_is_understood(words, parse):
             assert set(re.findall(r"\w+", " ".join(re.findall(r"\[(.+?)\]", " ".join(arguments))))) <= set(extras)
         case ["scripts/simulate-npu", _, "-m", "pytest", *paths]:
             assert all((ROOT / path).exists() for path in paths if "/" in path)
+        case ["pytest", "--pyargs", package, *_]:
+            assert importlib.util.find_spec(f"{package}.test_cases")
         case ["scripts/simulate-npu", _, *rest] | ["python", *rest]:
             names_real_cases(parse(*rest))
         case ["scripts/conformance", *rest]:
@@ -124,6 +129,64 @@ def names_real_cases(args):
     if getattr(args, "command", None) == "conformance":
         names = [case.name for op in args.op or CASES for case in CASES[op]]
         assert all(fnmatch.filter(names, f"*{pattern}*") for pattern in args.case or [])
+
+
+def is_cheap(words):
+    """Whether it takes a CPU only seconds, and needs no network. scripts/test-install runs the whole suite."""
+    match words:
+        case ["hal", *arguments] if {"cuda", "npu", "--arch"} & set(arguments):
+            return False
+        case ["hal", "conformance", *arguments]:
+            return bool({"--backend", "--case"} & set(arguments))
+        case ["hal", *_] | ["pip", "install", "--editable", _]:
+            return True
+    return False
+
+
+@pytest.fixture
+def editable_install(install, monkeypatch):
+    """Stands in for `pip install --editable`, which would fetch a build backend and change this environment."""
+    modules = []
+
+    def editable_install(folder):
+        [(name, module)] = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["entry-points"][
+            "hal"
+        ].items()
+        modules.append(module)
+        monkeypatch.syspath_prepend(folder / "src")
+        install(name, importlib.import_module(module))
+
+    yield editable_install
+    for name in list(sys.modules):  # `install` removes the package itself
+        if name.rpartition(".")[0] in modules:
+            del sys.modules[name]
+
+
+@pytest.fixture
+def readers_folder(acme, scores, tmp_path, monkeypatch):
+    """The current folder, with the files that the pages take their reader to have."""
+    (folder := tmp_path / "reader").mkdir()
+    monkeypatch.chdir(folder)
+    (folder / "known-failures.txt").touch()
+    acme.kernel("wrong", lambda call: call.out.zero_())
+    with pytest.raises(hal.Mismatch) as mismatch, hal.checked(compare=True, directory=folder):
+        acme.backend().topk(scores, 2)
+    mismatch.value.path.rename("hal-topk-x1y2z3.zip")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", dict.fromkeys(page for page, _, words in commands() if is_cheap(words)), ids=lambda page: page.name
+)
+def test_the_cheap_commands_run_in_their_order(page, readers_folder, editable_install, without_workers):
+    if hal.get_backend().name != "reference":
+        pytest.skip("on an accelerator they would compile its kernels")
+    without_workers(hal.default_registry)
+    for program, *arguments in (words for on, _, words in commands() if on == page and is_cheap(words)):
+        if program == "pip":
+            editable_install(readers_folder / arguments[-1])
+        else:
+            assert cli.main(arguments) == 0, arguments
 
 
 def test_the_toml_parses():

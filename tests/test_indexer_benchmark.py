@@ -12,9 +12,7 @@ from hal.bench import indexer, timing
 
 
 @pytest.fixture(autouse=True)
-def short_timings(monkeypatch):
-    monkeypatch.setattr(timing, "EAGER_SECONDS", 0.001)
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 16)
+def small(short_timings, monkeypatch):
     monkeypatch.setattr(run, "CPU_DIVISOR", 1024)
 
 

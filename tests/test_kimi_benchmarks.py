@@ -8,7 +8,6 @@ import torch
 
 import hal
 from benchmarks.kimi.__main__ import main
-from hal.bench import timing
 from hal.bench.kimi import AttnRes, KDAShape, RecurrentKDA, ResidualShape
 from hal_conformance.violation import Violation
 
@@ -23,9 +22,7 @@ def attn_res(prefix, delta, blocks, **others):
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
-    monkeypatch.setattr(timing, "EAGER_SECONDS", 0.001)
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 12)
+def small(short_timings, monkeypatch):
     for kind, shape in SHAPES.items():
         monkeypatch.setitem(kind.grids, "cpu", [shape])
 

@@ -7,13 +7,11 @@ import torch
 
 from benchmarks import driver, plot
 from benchmarks.mla.__main__ import main
-from hal.bench import mla, timing
+from hal.bench import mla
 
 
 @pytest.fixture
-def benchmark_mla(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "EAGER_SECONDS", 0.001)
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 16)
+def benchmark_mla(short_timings, monkeypatch, tmp_path):
     monkeypatch.setattr(driver, "CPU_DIVISOR", 64)
     for kind in (mla.MLAPrefill, mla.MLADecode, mla.SparseMLA):
         monkeypatch.setitem(kind.grids, "cpu", [mla.Shape(16, 2, 128, 2), mla.Shape(128, 1, 64)])
