@@ -12,7 +12,6 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 from hal_cuda.attention.problem import Problem
 from hal_cuda.dsl.block import thread
 from hal_cuda.hopper.cute import jobs, masks, memory, pipeline, products, results, softmax
-from hal_cuda.hopper.cute.pipeline import LETTER_BARRIER, ROOM_BARRIER
 from hal_cuda.hopper.cute.softmax import Sums
 from hal_cuda.hopper.design import CHUNK, LINE, TEAM, Design
 
@@ -24,15 +23,15 @@ def _cells(count: int, D: Design) -> list[tuple[Int32, int]]:
 
 
 def _send(words: Sequence[cute.Numeric], D: Design) -> None:
-    """Once there is room."""
+    """After a sync of both teams, which says that the last letter was read."""
     for i, (cell, size) in enumerate(_cells(len(words), D)):
         memory.store(cell, words[4 * i : 4 * i + size])
-    pipeline.signal_other_team(LETTER_BARRIER)
+    pipeline.sync_both_teams()
 
 
 def _receive(count: int, D: Design) -> list[Int32]:
-    pipeline.signal_other_team(ROOM_BARRIER)
-    pipeline.await_other_team(LETTER_BARRIER)
+    pipeline.sync_both_teams()  # there is room
+    pipeline.sync_both_teams()  # and it is filled
     return [word for cell, size in _cells(count, D) for word in memory.load(cell, size)]
 
 
@@ -71,7 +70,7 @@ def _lead(p: Problem, scratch: Int64, number: Int32, turn: Int32, D: Design) -> 
     for block in cutlass.range(job.block, job.stop, unroll=1):
         keys = pipeline.await_operand(D.memory.keys, turn, masks.may_be_gathered(job, block, plain, D))
         scores, weights = products.score(queries, keys, D), products.new_left_side(D.keys)
-        pipeline.await_other_team(ROOM_BARRIER)
+        pipeline.sync_both_teams()
         seen = masks.picked_columns(turn, D) if const_expr(D.form.keys == "picked") else None
         products.await_products()
         if block == job.stop - 1:
@@ -84,7 +83,7 @@ def _lead(p: Problem, scratch: Int64, number: Int32, turn: Int32, D: Design) -> 
         _add_block(sums, weights, keys, turn, D)
         turn += 1
     softmax.gather_weights(sums)
-    pipeline.await_other_team(ROOM_BARRIER)
+    pipeline.sync_both_teams()
     _send([sums.top[0], sums.top[1], sums.weight[0], sums.weight[1]], D)
     results.deliver(p, scratch, jobs.posted(number, D), results.Corner(0, 0), sums, D)
     return turn

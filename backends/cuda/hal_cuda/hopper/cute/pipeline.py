@@ -11,7 +11,7 @@ from hal_cuda.dsl.block import thread
 from hal_cuda.hopper.cute.memory import run_if, shared, uniform
 from hal_cuda.hopper.design import TEAM, Design, Ring
 
-LOADER_BARRIER, TEAM_BARRIER, ROOM_BARRIER, LETTER_BARRIER = 1, 2, 3, 4
+LOADER_BARRIER, TEAM_BARRIER = 1, 2
 
 
 def warp_in_team() -> Int32:
@@ -107,12 +107,8 @@ def any_in_team(flag: Boolean) -> Boolean:
     return cute.arch.vote_any_sync(found != 0)
 
 
-def signal_other_team(barrier: int) -> None:
-    cute.arch.barrier_arrive(barrier_id=barrier, number_of_threads=2 * TEAM)
-
-
-def await_other_team(barrier: int) -> None:
-    cute.arch.barrier(barrier_id=barrier, number_of_threads=2 * TEAM)
+def sync_both_teams() -> None:
+    cute.arch.barrier(barrier_id=TEAM_BARRIER, number_of_threads=2 * TEAM)
 
 
 def open_rings(D: Design) -> None:
