@@ -1,12 +1,10 @@
 """What `hal conformance` tells: failures, known failures and the reports. The jobs run in this process."""
 
-import contextlib
 import html.parser
 import json
 import re
 import shlex
 import signal
-import types
 from xml.etree import ElementTree
 
 import pytest
@@ -14,9 +12,6 @@ import pytest
 import hal
 import hal_reference
 from hal.cli import main
-from hal_conformance import runner, tolerance, worker
-from hal_conformance.messages import Result
-from hal_conformance.plan import plan
 
 HOSTILE = "<script>&[red]'\x1b[2J\u202e\udc80"
 ESCAPED = r"<script>&[red]'\x1b[2J\u202e\udc80"
@@ -26,7 +21,7 @@ WRONG = "acme/merge_attention/off/parts/2"
 
 
 @pytest.fixture
-def conformance(acme, monkeypatch, capsys, tmp_path):
+def conformance(acme, without_workers, monkeypatch, capsys, tmp_path):
     """Runs the command on a backend whose kernel `off` is wrong for two parts. Returns the status and the output."""
 
     @hal.kernel("merge_attention", backend="acme", name="off", preference=hal.Preference.BY_NAME)
@@ -37,19 +32,8 @@ def conformance(acme, monkeypatch, capsys, tmp_path):
             call.out[3, 1, 7] += 100
         acme.after_a_call()
 
-    def results(jobs):
-        for number, job in enumerate(jobs):
-            with tolerance.measuring() as margins:
-                outcome = job.judge()
-            yield number, Result(*outcome, margins=margins)
-
-    def start(selection, *_):
-        jobs = plan(registry := acme.registry(), selection)
-        running = types.SimpleNamespace(plan=worker.describe(registry, selection, jobs), results=lambda: results(jobs))
-        return contextlib.nullcontext(running)
-
     acme.plugin.off, acme.after_a_call = off, lambda: None
-    monkeypatch.setattr(runner, "start", start)
+    without_workers(acme.registry)
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: (main(["conformance", *arguments]), "".join(capsys.readouterr()))
 
