@@ -81,7 +81,7 @@ def test_every_size_that_is_taken_fits_shared_memory():
         form = Form(
             keys=keys, key_size=key_size, tail_size=tail_size, value_size=value_size, aligned=True, biased=False
         )
-        design = Design(form=form, dtype=torch.bfloat16, rows=rows, latent=latent, sharded=False)
+        design = Design(form=form, dtype=torch.bfloat16, rows=rows, latent=latent, listed=False, sharded=False)
         memory = design.memory
         assert memory.keys.stages >= 2
         assert memory.end - SMALL_BYTES < memory.notes + 24 <= memory.end

@@ -181,6 +181,7 @@ CHUNK = Recipe([600, 40, 170], [280, 1, 30], heads=(2, 2))
 PREFILLS = {
     "chunk/rising": CHUNK.but(pattern=rising, heads=(4, 2)),
     "chunk/rising-fp16": CHUNK.but(pattern=rising, dtype=FP16, size=80, causal=False),
+    "chunk/short-over-long": Recipe([3000], [70], rising, heads=(4, 2), size=128, sinks=FP32),
     "chunk/softcap": CHUNK.but(softcap=4.0, sinks=FP32),
     "chunk/softcap-wide": CHUNK.but(softcap=50.0),
     "chunk/size-128": CHUNK.but(size=128, heads=(10, 10), kv_lens=[400, 40, 170], q_lens=[150, 1, 2]),

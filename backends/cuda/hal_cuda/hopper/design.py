@@ -54,12 +54,8 @@ class Design:
     dtype: torch.dtype
     rows: int  # of a tile
     latent: bool  # the keys are the values
+    listed: bool  # jobs come from a list, and not from a share of the keys
     sharded: bool
-
-    @property
-    def listed(self) -> bool:
-        """Whether jobs come from a list, and not from a share of the keys."""
-        return self.rows > TEAM_ROWS
 
     @property
     def transposed(self) -> bool:
@@ -68,7 +64,7 @@ class Design:
     @property
     def teams(self) -> int:
         """The warpgroups beside the loader."""
-        return 2 if self.listed or (self.latent and not self.transposed) else 1
+        return 2 if self.rows > TEAM_ROWS or (self.latent and not self.transposed) else 1
 
     @property
     def has_boxes(self) -> bool:
@@ -105,7 +101,7 @@ class Design:
         return self.memory.keys.size // (self.key_chunks * LINE)
 
     def _most_keys(self) -> int:
-        if not self.listed:
+        if self.rows <= TEAM_ROWS:
             return 128 if self.key_chunks == self.value_chunks == 1 else 64
         if self.key_chunks <= 3 and self.value_chunks <= 2:
             return 128

@@ -64,7 +64,7 @@ def _declines_prefill(call: hal.MLAPrefillCall) -> Iterator[str]:
 def _few_rows(problem: Problem) -> int:
     """One tile, or all of a chunk so short that its tiles would leave half of the chip idle."""
     rows = problem.batch.each * problem.group.value
-    tiles = problem.batch.size * problem.kv_heads * math.ceil(rows / TEAM_ROWS)
+    tiles = problem.batch.size * problem.kv_heads * math.ceil(rows / ways.HEAD_ROWS[-1])
     return max(rows, TEAM_ROWS) if 2 * tiles <= platform.gpu(problem.q.pointer.device).multiprocessors else TEAM_ROWS
 
 

@@ -13,19 +13,23 @@ from hal_cuda.hopper.design import JOB_BYTES, JOINING_BLOCKS, TEAM_ROWS, Design
 from hal_cuda.hopper.launch import Listing, Shares
 from hal_cuda.jit.launch import Int32, Specialization, launcher
 
+HEAD_ROWS, LATENT_ROWS = (TEAM_ROWS, 2 * TEAM_ROWS), (16, 32, TEAM_ROWS)  # that a tile can have
 JOINED_BY_ONE = 2048  # floats of a part, by a block of the join
 LISTED_BY_ONE = 512  # jobs, by a program of `list_jobs`, if the sequences are alike
 
 
-def _design(problem: Problem, form: Form, rows: int) -> Design:
+def _design(problem: Problem, form: Form, rows: int, listed: bool) -> Design:
     sharded = bool((problem.owners.batch if problem.owners else problem.batch).shard)
-    return Design(form=form, dtype=problem.q.pointer.dtype, rows=rows, latent=not problem.v, sharded=sharded)
+    return Design(
+        form=form, dtype=problem.q.pointer.dtype, rows=rows, latent=not problem.v, listed=listed, sharded=sharded
+    )
 
 
 def by_keys(problem: Problem, form: Form, few: int, unpaged: bool, workspace_bytes: int) -> ways.Step:
     """For the sequences with at most `few` queries, and for the padding."""
     wanted, device = few * problem.group.value, problem.q.pointer.device
-    design = _design(problem, form, TEAM_ROWS if problem.v or wanted > 32 else 16 if wanted <= 16 else 32)
+    sizes = HEAD_ROWS if problem.v else LATENT_ROWS
+    design = _design(problem, form, next((size for size in sizes if size >= wanted), sizes[-1]), listed=False)
     lanes, rows = problem.kv_heads * math.ceil(wanted / design.rows), min(wanted, design.rows)
     floats = 2 * lanes * rows * form.part_width  # per share
     most = min(platform.gpu(device).multiprocessors // lanes, workspace_bytes // (4 * floats + 32))
@@ -49,7 +53,7 @@ def by_queries(problem: Problem, form: Form, few: int, unpaged: bool) -> Callabl
     """For the sequences with more than `few` queries. For expanded keys, the result is a `prefill.Round`."""
     from hal_cuda.hopper.triton_jobs import list_jobs
 
-    design, batch, device = _design(problem, form, 2 * TEAM_ROWS), problem.batch, problem.q.pointer.device
+    design, batch, device = _design(problem, form, HEAD_ROWS[-1], listed=True), problem.batch, problem.q.pointer.device
     tiles = batch.tokens * problem.group.value // design.rows + min(batch.size, batch.tokens // (few + 1))
     room = tiles * problem.kv_heads
     no_sums = torch.empty(0, dtype=torch.float32, device=device)
