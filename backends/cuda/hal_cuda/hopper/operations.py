@@ -62,10 +62,14 @@ def _declines_prefill(call: hal.MLAPrefillCall) -> Iterator[str]:
 
 
 def _few_rows(problem: Problem) -> int:
-    """One tile, or all of a chunk so short that its tiles would leave half of the chip idle."""
-    rows = problem.batch.each * problem.group.value
-    tiles = problem.batch.size * problem.kv_heads * math.ceil(rows / ways.HEAD_ROWS[-1])
-    return max(rows, TEAM_ROWS) if 2 * tiles <= platform.gpu(problem.q.pointer.device).multiprocessors else TEAM_ROWS
+    """One team's, or all of equal chunks so short that their tiles would leave half of the chip idle.
+
+    Among ragged ones there may be decodes, which would use only the first of a share's tiles.
+    """
+    batch, rows = problem.batch, problem.batch.each * problem.group.value
+    tiles = batch.size * problem.kv_heads * math.ceil(rows / ways.HEAD_ROWS[-1])
+    is_short = 2 * tiles <= platform.gpu(problem.q.pointer.device).multiprocessors
+    return max(rows, TEAM_ROWS) if is_short and (batch.size == 1 or not batch.q_starts.kind) else TEAM_ROWS
 
 
 def _paged(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
