@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import Pattern, Tokens, peaked
 from hal_conformance.attention.problem import AttentionProblem, SoftmaxProblem
 from hal_conformance.caches import FP8, ScaleForm, scales
+from hal_conformance.recipe import BaseRecipe
 from hal_conformance.views import View, viewed
 
 PAGES_OF_16 = Paged()
@@ -38,7 +39,7 @@ class Layout(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sequences(abc.ABC):
+class Sequences(BaseRecipe, abc.ABC):
     """What the recipes of all kinds of attention have in common."""
 
     kv_lens: Sequence[int]
@@ -63,9 +64,6 @@ class Sequences(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, rng: np.random.Generator) -> SoftmaxProblem: ...
-
-    def but(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     def _lay_out(self, rng: np.random.Generator) -> Layout:
         q_lens, kv_lens = self._lengths(rng)

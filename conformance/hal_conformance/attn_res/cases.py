@@ -1,28 +1,23 @@
-"""The cases of `attn_res`. Blocks that are not read hold NaN, and each source has a size of its own."""
+"""The cases of `attn_res`."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
 import torch
 from hypothesis import strategies as st
 
 from hal_conformance import clauses
-from hal_conformance.attn_res.problem import AttnResProblem, golden_attn_res
+from hal_conformance.attn_res.problem import golden_attn_res
+from hal_conformance.attn_res.recipe import Pattern, Recipe
 from hal_conformance.case import Case
 from hal_conformance.problem import Tensors
 from hal_conformance.properties import property_case
-from hal_conformance.views import View, broadcast, padded, spread, swapped, viewed
+from hal_conformance.views import broadcast, padded, spread, swapped
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 ROWS = ("prefix", "delta", "blocks")
 WEIGHTS = ("norm_weight", "qk_weight", "output_norm_weight")
 GOLDEN_PROFILES = {"attn_res": 9, "attn_res_7168": 2}
-
-Pattern = Callable[[Tensors], object]
 
 
 def small_integers(tensors: Tensors) -> None:
@@ -51,48 +46,6 @@ def alike(sign: int) -> Pattern:
 
 def scaled(factor: float, *names: str) -> Pattern:
     return lambda tensors: [tensors[name].mul_(factor) for name in names]
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    tokens: int = 2
-    size: int = 200
-    num_blocks: int = 3
-    capacity: int = 8
-    write: int = -1
-    delta: bool = True
-    norm: bool = True
-    epsilons: tuple[float, float | None] = (1e-5, 1e-6)
-    dtype: torch.dtype = BF16
-    weights: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)  # those of another dtype
-    pattern: Pattern = lambda tensors: None  # changes them in place, while they are fp32
-    views: Mapping[str, View] = dataclasses.field(default_factory=dict)
-
-    def but(self, **changes: Any) -> "Recipe":
-        return dataclasses.replace(self, **changes)
-
-    def __call__(self, rng: np.random.Generator) -> AttnResProblem:
-        def normal(*shape: int) -> torch.Tensor:
-            return torch.from_numpy(rng.standard_normal(shape, np.float32))
-
-        def sources(*shape: int) -> torch.Tensor:
-            return normal(*shape, self.size) * (normal(*shape, 1) / 2).exp()
-
-        tensors = {
-            "prefix": sources(self.tokens),
-            "delta": sources(self.tokens),
-            "blocks": sources(self.tokens, self.capacity),
-            "norm_weight": 1 + normal(self.size) / 4,
-            "qk_weight": normal(self.size) / max(self.size, 1) ** 0.5,  # so that no source takes the whole softmax
-            "output_norm_weight": 1 + normal(self.size) / 4,
-            "out": torch.empty(self.tokens, self.size),
-        }
-        self.pattern(tensors)
-        tensors["blocks"][:, [n for n in range(self.capacity) if n >= self.num_blocks or n == self.write]] = math.nan
-        parts = viewed({name: x.to(self.weights.get(name, self.dtype)) for name, x in tensors.items()}, self.views)
-        parts |= {name: None for name, kept in {"delta": self.delta, WEIGHTS[2]: self.norm}.items() if not kept}
-        parts |= {"num_blocks": self.num_blocks, "block_write_idx": self.write}
-        return AttnResProblem(parts | {"eps": self.epsilons[0], "output_norm_eps": self.epsilons[1]})
 
 
 BASE = Recipe()

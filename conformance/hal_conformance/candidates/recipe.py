@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Literal
 
 import numpy as np
 import torch
 
 import hal
 from hal_conformance.candidates.problem import MergeProblem, PackProblem
+from hal_conformance.recipe import BaseRecipe
 from hal_conformance.topk.oracle import Values
 from hal_conformance.topk.patterns import Pattern, Window, few_values, gaussian
 from hal_conformance.topk.recipe import vary_nans
@@ -22,11 +23,8 @@ LEFTOVER_POSITIONS = (-1.0, -1.0, -1.0, -0.5, -7.0, -np.inf, -(2.0**32))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Recipe:
+class _Recipe(BaseRecipe):
     views: Mapping[str, View] = dataclasses.field(default_factory=dict)  # by argument
-
-    def but(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from hal_conformance.problem import Tensors
+from hal_conformance.recipe import BaseRecipe
 from hal_conformance.recurrent_kda.problem import PER_TOKEN, KDAProblem
 from hal_conformance.views import View, viewed
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(BaseRecipe):
     lengths: Sequence[int] | int = (3, 2)  # or that many at random, with as many rows as they could fill
     steps: int | None = 3  # the table's width. With None it has one axis, and there are no accepted counts
     slots: Sequence[Any] | None = None  # the table, which is otherwise shuffled
@@ -33,9 +34,6 @@ class Recipe:
     fused: bool = False  # whether q, k and v are columns of one buffer
     leading_axis: bool = False
     views: Mapping[str, View] = dataclasses.field(default_factory=dict)
-
-    def but(self, **changes: Any) -> "Recipe":
-        return dataclasses.replace(self, **changes)
 
     def __call__(self, rng: np.random.Generator) -> KDAProblem:
         width = self.steps or 1

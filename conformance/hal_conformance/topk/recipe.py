@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
+from hal_conformance.recipe import BaseRecipe
 from hal_conformance.topk.oracle import windows
 from hal_conformance.topk.patterns import Pattern, Window, gaussian
 from hal_conformance.topk.problem import TopkProblem
@@ -20,7 +21,7 @@ OUTSIDE = (np.inf, 1e30, np.nan, 1e30)  # by column: whatever a kernel reads bey
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(BaseRecipe):
     rows: int
     columns: int
     k: int
@@ -36,9 +37,6 @@ class Recipe:
     order: str = "any"
     max_len: int | None = None
     views: Mapping[str, View] = dataclasses.field(default_factory=dict)  # by argument
-
-    def but(self, **changes: Any) -> "Recipe":
-        return dataclasses.replace(self, **changes)
 
     def __call__(self, rng: np.random.Generator) -> TopkProblem:
         ends = _tensor(self._ragged_ends(rng) if self.ends == "ragged" else self.ends, self.ends_dtype)

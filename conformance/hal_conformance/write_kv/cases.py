@@ -1,20 +1,17 @@
-"""The cases of `write_kv`. The cache starts full of other numbers, all of which must stay."""
+"""The cases of `write_kv`."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
 from hal_conformance import caches, clauses
-from hal_conformance.caches import FP8, ScaleForm
 from hal_conformance.case import Case
 from hal_conformance.properties import property_case
-from hal_conformance.views import View, broadcast, padded, spread, swapped, viewed
+from hal_conformance.views import broadcast, padded, spread, swapped
 from hal_conformance.write_kv.oracle import MIDPOINTS
-from hal_conformance.write_kv.problem import WriteKVProblem
+from hal_conformance.write_kv.recipe import Recipe
 
 FP32, FP16 = torch.float32, torch.float16
 
@@ -29,46 +26,6 @@ def near_ties(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     nudges = 1 + np.array([0, 2**-23, -(2**-23), 2**-12, -(2**-12)])
     ties = np.resize(np.outer(np.concatenate([MIDPOINTS, -MIDPOINTS]), nudges), rows.shape)
     return (torch.from_numpy(ties) * scale).to(rows.dtype)
-
-
-def draw_slots(rng: np.random.Generator, slots: Sequence[int] | int, pages: tuple[int, ...]) -> Sequence[int]:
-    """Those given, or that many at random, of which every fifth is -1."""
-    if not isinstance(slots, int):
-        return slots
-    drawn = rng.permutation(int(np.prod(pages)))[:slots]
-    drawn[rng.permutation(len(drawn))[: len(drawn) // 5]] = -1
-    return list(map(int, drawn))
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    slots: Sequence[int] | int = 21
-    pages: tuple[int, ...] = (5, 16)  # and their size, unless the cache is not paged
-    kv_heads: int = 2
-    sizes: tuple[int, int] = (64, 64)
-    dtype: torch.dtype = torch.bfloat16
-    fp8: ScaleForm | tuple[float, float] | None = None
-    pattern: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda rows, scale: rows * 30
-    spare_rows: int = 0
-    indices: torch.dtype = torch.int64
-    views: Mapping[str, View] = dataclasses.field(default_factory=dict)
-
-    def but(self, **changes: Any) -> "Recipe":
-        return dataclasses.replace(self, **changes)
-
-    def __call__(self, rng: np.random.Generator) -> WriteKVProblem:
-        slots = draw_slots(rng, self.slots, self.pages)
-        parts: dict[str, Any] = {"slots": torch.tensor(slots, dtype=self.indices)}
-        parts |= caches.scales(self.fp8, self.kv_heads)
-        for name, size in zip("kv", self.sizes, strict=True):
-            pool, rows = (
-                torch.from_numpy(rng.standard_normal((*axes, self.kv_heads, size), np.float32))
-                for axes in (self.pages, [len(slots) + self.spare_rows])
-            )
-            scale = torch.as_tensor(parts.get(f"cache.{name}_scale", 1.0)).reshape(-1, 1)
-            parts[f"cache.{name}"] = pool.to(FP8 if self.fp8 else self.dtype)
-            parts[name] = self.pattern(rows.to(self.dtype), scale)
-        return WriteKVProblem(viewed(parts, self.views))
 
 
 BASE = Recipe()

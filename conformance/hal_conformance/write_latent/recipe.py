@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
 
 from hal_conformance.caches import FP8
+from hal_conformance.recipe import BaseRecipe
 from hal_conformance.topk.oracle import Values
 from hal_conformance.views import View, viewed
-from hal_conformance.write_kv.cases import draw_slots
 from hal_conformance.write_kv.oracle import MIDPOINTS
+from hal_conformance.write_kv.recipe import draw_slots
 from hal_conformance.write_latent.problem import PACKED, WriteProblem
 
 Pattern: TypeAlias = Callable[[np.random.Generator, Values, torch.finfo], Values]
@@ -55,7 +56,7 @@ def not_finite(rng: np.random.Generator, tiles: Values, limits: torch.finfo) -> 
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(BaseRecipe):
     sizes: Mapping[str, int]  # of `latent` and `rope`, or of `keys`
     fp8: Literal["own", "packed", "float", "tensor"] | None = None  # scales for each token, in vLLM's bytes, or one
     slots: Sequence[int] | int = 7
@@ -67,9 +68,6 @@ class Recipe:
     spare_rows: int = 0
     indices: torch.dtype = torch.int64
     views: Mapping[str, View] = dataclasses.field(default_factory=dict)
-
-    def but(self, **changes: Any) -> "Recipe":
-        return dataclasses.replace(self, **changes)
 
     def __call__(self, rng: np.random.Generator) -> WriteProblem:
         slots = draw_slots(rng, self.slots, self.pages)
