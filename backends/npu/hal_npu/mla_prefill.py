@@ -23,6 +23,7 @@ from hal_npu.declaring import (
     needs_whole_or_one_query,
 )
 from hal_reference.mla import read_rows, row_bytes
+from hal_reference.mla_prefill import linear
 from hal_reference.tiles import Cells
 
 BYTES_PER_CHANNEL = 4  # of a head: as expanded, and as key or value
@@ -128,9 +129,6 @@ def _cells(cache: hal.MLACache, homes: torch.Tensor, ends: torch.Tensor, counts:
 def _expand(call: hal.MLAPrefillCall, cells: Cells) -> dict[str, torch.Tensor]:
     projection, cache, (_, heads, size) = call.kv_b_proj, call.cache, call.q.shape
     latents, rope = read_rows(cache, cells).to(call.q.dtype).split([cache.latent_size, cache.rope_size], 1)
-    if isinstance(projection, torch.Tensor):  # autocast spares a product with an `out`
-        expanded = torch.mm(latents, projection.T, out=latents.new_empty(len(latents), len(projection)))
-    else:
-        expanded = projection(latents.contiguous())
+    expanded = linear(projection, latents) if isinstance(projection, torch.Tensor) else projection(latents.contiguous())
     nope, value = expanded.reshape(len(latents), heads, -1).split([size - cache.rope_size, call.out.shape[2]], 2)
     return {"key": torch.cat([nope, rope[:, None].expand(-1, heads, -1)], 2), "value": value.contiguous()}

@@ -29,7 +29,7 @@ def mla_prefill(call: hal.MLAPrefillCall) -> None:
         by_heads = projection.unflatten(0, (heads, -1))
         count = max(call.workspace_bytes // (16 * by_heads[0].numel()), 1)
         for some in (slice(first, first + count) for first in range(0, heads, count)):
-            _attend(call, some, functools.partial(_linear, by_heads[some].flatten(0, 1).float()))
+            _attend(call, some, functools.partial(linear, by_heads[some].flatten(0, 1).float()))
 
 
 def _attend(call: hal.MLAPrefillCall, some: slice, expand: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -55,5 +55,5 @@ def _attend(call: hal.MLAPrefillCall, some: slice, expand: Callable[[torch.Tenso
     )  # fmt: skip
 
 
-def _linear(weight: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+def linear(weight: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
     return torch.mm(latents, weight.T, out=latents.new_empty(len(latents), len(weight)))  # autocast spares an `out`

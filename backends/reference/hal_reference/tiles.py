@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import hal
+from hal.shard import WHOLE
 
 MAX_QUERIES, MAX_KEYS = 256, 2048
 # Batch invariance: torch orders a sum by the shape of its operands, so the shapes must not follow the batch.
@@ -55,7 +56,7 @@ class Attention(NamedTuple):
 
     @property
     def shard(self) -> hal.Shard:
-        return self.batch.shard or hal.Shard(0, 1)
+        return self.batch.shard or WHOLE
 
 
 class Step(NamedTuple):
@@ -139,7 +140,7 @@ def _most_tiles(call: Attention, queries: int) -> int:
 
 def origins_and_lengths(batch: hal.Batch, reach: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each sequence, what `Tiles.origin` holds, and its global length as far as there is room for it."""
-    to_global = (batch.shard or hal.Shard(0, 1)).to_global
+    to_global = (batch.shard or WHOLE).to_global
     lengths = batch.kv_lens.long().clamp(0, to_global(reach))
     if batch.kv_starts is not None:
         starts = batch.kv_starts[: len(batch)].long().clamp(0, reach)

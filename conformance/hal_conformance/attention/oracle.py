@@ -99,7 +99,7 @@ def attend(
                 keys = keys[torch.isin(keys, held)]
             distances = keys - torch.tensor(positions)[:, None]
             queries, at = exact(q[block]), [places[row] for row in block]
-            for number, head in enumerate(read(_cells(cache, batch, span, torch.searchsorted(held, keys)))):
+            for number, head in enumerate(read(cells_of(cache, batch, span, torch.searchsorted(held, keys)))):
                 mine = slice(number * group, (number + 1) * group)
                 answer = _attend(queries[:, mine], head, distances[:, None], options, mine, q.dtype)
                 (out[at, mine], out_error[at, mine]), (lse[at, mine], lse_error[at, mine]) = answer
@@ -155,7 +155,7 @@ def _attend(
     return Answer(Bounded(out, out_error), Bounded(lse, lse_error))
 
 
-def _cells(cache: Cache, batch: hal.Batch, span: Span, keys: torch.Tensor) -> Cells:
+def cells_of(cache: Cache, batch: hal.Batch, span: Span, keys: torch.Tensor) -> Cells:
     """Where those keys lie, counted among the ones that this rank holds."""
     keys = keys.to(cache.device)
     if batch.page_table is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 import hal
-from hal_conformance.attention.oracle import Cells, exact, spans, stored
+from hal_conformance.attention.oracle import Span, cells_of, exact, spans, stored
 from hal_conformance.attention.sharding import held
 from hal_conformance.caches import FP8
 from hal_conformance.indexer import bounds
@@ -40,7 +40,7 @@ def oracle(
         step = max(PRODUCTS_AT_ONCE // (q.shape[1] * len(blocks[0])), 1)
         for some in (wanted[first : first + step] for first in range(0, len(wanted), step)):
             queries = stored(q, (torch.tensor(some),)), exact(weights[some])[:, None]
-            parts = [_score(*queries, *_read(cache, batch, span.home, block), both_fp8) for block in blocks]
+            parts = [_score(*queries, *_read(cache, batch, span, block), both_fp8) for block in blocks]
             for row, score, error in zip(some, *(torch.cat(part, 1) for part in zip(*parts, strict=True)), strict=True):
                 seen = positions <= length - span.queries.stop + row
                 answer[row] = Row(positions[seen], Bounded(score[seen], error[seen]))
@@ -55,11 +55,9 @@ def _score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, scales: t
 
 
 def _read(
-    cache: hal.IndexerCache, batch: hal.Batch, home: int, columns: torch.Tensor
+    cache: hal.IndexerCache, batch: hal.Batch, span: Span, columns: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Those of a sequence's keys as they are stored, and their scales."""
-    cells: Cells = (home + columns,)
-    if batch.page_table is not None:
-        cells = batch.page_table[home][columns // cache.shape[1]].long(), columns % cache.shape[1]
+    cells = cells_of(cache, batch, span, columns)
     keys = stored(cache.keys, cells)
     return keys, keys.new_ones(len(keys)) if cache.scales is None else stored(cache.scales, cells)

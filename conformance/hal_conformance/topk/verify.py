@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hal_conformance.tolerance import expect_form
 from hal_conformance.topk.oracle import Positions, Row, oracle
 from hal_conformance.violation import Violation
 
@@ -27,8 +28,7 @@ def verify(
 
 def compare(out: torch.Tensor, expected: Sequence[Row], k: int, *, stable: bool, order: str) -> None:
     """As `verify`, against an answer that the oracle has already given."""
-    if out.dtype != torch.int32 or out.shape != (len(expected), k):
-        raise Violation("shape", f"expected torch.int32 {[len(expected), k]}, got {out.dtype} {list(out.shape)}")
+    expect_form("out", out, (len(expected), k), torch.int32)
     for index, (got, row) in enumerate(zip(out.cpu().long().numpy(), expected, strict=True)):
         for clause, detail in _faults(got, row, stable, order):
             raise Violation(clause, f"row {index} (a window of {len(row.ranks)}, k={k}): {detail}")
