@@ -1,5 +1,6 @@
 """From a name or a device to a `Backend`."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -192,6 +193,15 @@ def get_backend(
         device: Where a backend that is asked for by name allocates and warms up, such as `"cuda:1"`.
     """
     return default_registry().get_backend(which, strict=strict, workspace_bytes=workspace_bytes, device=device)
+
+
+def restore_backend(name: str, strict: bool, workspace_bytes: int, device: torch.device) -> Backend:
+    """What a pickle calls. Where `device` is absent, the backend allocates on its usual one."""
+    backend = get_backend(name, strict=strict, workspace_bytes=workspace_bytes)
+    if backend.device != device:
+        with contextlib.suppress(BackendUnavailable):
+            return get_backend(name, strict=strict, workspace_bytes=workspace_bytes, device=device)
+    return backend
 
 
 def list_backends() -> list[BackendInfo]:

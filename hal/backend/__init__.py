@@ -1,6 +1,5 @@
 """The object that an engine calls. Its operations are in this package's modules, one for each family."""
 
-import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -68,11 +67,11 @@ class Backend(Selection, Attention, DeepSeek, Kimi):
     def __deepcopy__(self, memo: object) -> "Backend":
         return self
 
-    def __reduce__(self) -> tuple[Callable[..., "Backend"], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[..., "Backend"], tuple[str, bool, int, torch.device]]:
         """A model that holds a backend can be pickled: it gets the one of that name where it is loaded."""
-        from hal.registry import get_backend
+        from hal.registry import restore_backend
 
-        return functools.partial(get_backend, strict=self.strict, workspace_bytes=self.workspace_bytes), (self.name,)
+        return restore_backend, (self.name, self.strict, self.workspace_bytes, self.device)
 
     def __repr__(self) -> str:
         return f"<hal.Backend {self.name} on {self.device}>"

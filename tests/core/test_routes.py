@@ -43,3 +43,10 @@ def test_a_backend_can_be_copied_and_pickled():
     backend = hal.get_backend("reference", workspace_bytes=1 << 20)
     assert copy.deepcopy(backend) is backend
     assert pickle.loads(pickle.dumps(backend)) is backend
+
+
+def test_a_pickled_backend_keeps_its_device_if_that_is_present():
+    backend = hal.Registry().get_backend("reference", device="meta")
+    assert pickle.loads(pickle.dumps(backend)).device == torch.device("meta")
+    backend.device = torch.device("xpu:99")
+    assert pickle.loads(pickle.dumps(backend)) is hal.get_backend("reference")
