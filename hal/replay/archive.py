@@ -87,7 +87,7 @@ def load_call(path: str | os.PathLike[str], device: torch.device | str = "cpu") 
     """Read a file of `hal.checked(compare=True)`, with the tensors on `device`. It runs no code from the file."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidInput(f"path must be a str or a Path, got {type(path).__name__}")
-    device = torch.device(device)
+    device = _usable(device)
     try:
         with zipfile.ZipFile(path) as archive:
             index = json.loads(archive.read(INDEX))
@@ -102,6 +102,14 @@ def load_call(path: str | os.PathLike[str], device: torch.device | str = "cpu") 
     except DAMAGE as error:
         raise InvalidInput(f"{path} is damaged, or is no call that hal saved ({summarize(error)})") from error
     raise InvalidInput(f"{path} has format version {version}, and this hal reads up to {FORMAT_VERSION}: upgrade it")
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    """Tried first, or its failure would be taken for damage to the file."""
+    try:
+        return torch.empty(0, device=torch.device(device)).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise InvalidInput(f"device must be one that torch has here, got {device!r} ({summarize(error)})") from error
 
 
 def _write(archive: zipfile.ZipFile, name: str, value: Any, original: Any) -> Any:
@@ -147,10 +155,8 @@ def _parts_overwritten(arguments: Mapping[str, Any]) -> dict[str, int]:
 def _read_call(archive: zipfile.ZipFile, index: Mapping[str, Any], device: torch.device) -> SavedCall:
     if not all(isinstance(index[name], str) for name in TEXTS):
         raise TypeError(f"{', '.join(TEXTS)} must be text")
-    operation, workspace_bytes = (
-        OPERATIONS[index["op"]],
-        integer("workspace_bytes", index["workspace_bytes"], 1, math.inf),
-    )
+    operation = OPERATIONS[index["op"]]
+    workspace_bytes = integer("workspace_bytes", index["workspace_bytes"], 1, math.inf)
     arguments = {name: _read(archive, name, entry, device) for name, entry in index["arguments"].items()}
     out = arguments.get("out")
     result = None if out is None else excerpt.copy(out)

@@ -22,14 +22,17 @@ def of(original: torch.Tensor, shape: Sequence[int]) -> tuple[list[int], int]:
 
 
 def place(values: torch.Tensor, strides: Sequence[int], alignment: int, device: torch.device) -> torch.Tensor:
-    """A copy of `values` on `device`, laid out like that unless it would take far more memory than they do."""
+    """A copy of `values` on `device`, laid out like that unless that cannot hold them or takes far more memory."""
     distinct = [size if stride else min(size, 1) for size, stride in zip(values.shape, strides, strict=True)]
     extent = 1 + sum((size - 1) * stride for size, stride in zip(distinct, strides, strict=True))
     too_wide = extent * values.itemsize > max(MOST_GAPS, MOST_SPREAD * values.nbytes)
     if not values.numel() or too_wide or overlaps(tuple(distinct), tuple(strides)):
         return values.to(device)
+    moved = torch.uint8 if values.itemsize == 1 else values.dtype  # not every device can copy FP8
+    stored = values.view(moved)[tuple(map(slice, distinct))]
+    if not values.is_floating_point() and (stored != values).any():  # renumbering sets a broadcast table's rows apart
+        return values.to(device)
     room = torch.zeros(extent * values.itemsize + ALIGNMENT, dtype=torch.uint8, device=device)
     start = (alignment - room.data_ptr()) % ALIGNMENT // values.itemsize
-    moved = torch.uint8 if values.itemsize == 1 else values.dtype  # not every device can copy FP8
-    room.view(moved).as_strided(distinct, strides, start).copy_(values.view(moved)[tuple(map(slice, distinct))])
+    room.view(moved).as_strided(distinct, strides, start).copy_(stored)
     return room.view(values.dtype).as_strided(values.shape, strides, start)

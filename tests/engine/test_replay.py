@@ -54,6 +54,19 @@ def test_only_the_used_tokens_slots_and_named_pages_are_saved(Step, compare):
     assert len(kda["state"]) == 1 + step.tokens + 1  # the null slot, and one that a sequence only starts from
 
 
+def test_sequences_that_share_a_broadcast_table_keep_their_own_pages(compare):
+    batch = hal.Batch.from_lengths(torch.tensor([5, 2, 7]).expand(2, 3), [3, 11])
+    arguments = {"q": torch.randn(2, 1, 8), "cache": hal.KVCache(*torch.randn(2, 9, 4, 1, 8)), "batch": batch}
+    saved = hal.load_call(compare("decode", arguments, negate).path)
+    assert torch.equal(hal.get_backend("reference").decode(**saved.arguments), -saved.result)
+
+
+@pytest.mark.parametrize("device", ["nowhere", "xpu:99", 0.5])
+def test_a_device_that_cannot_be_used_is_not_blamed_on_the_file(file, device):
+    with pytest.raises(hal.InvalidInput, match=r"^device must be"):
+        hal.load_call(file, device)
+
+
 def test_replay_tells_a_wrong_kernel_from_a_mended_one(file, twin, install, capsys):
     faults = [negate]
     install("twin", twin("decode", lambda call: [fault(call) for fault in faults]))
