@@ -5,6 +5,7 @@ dtypes differ. So a compiled graph gets the buffer, as one tensor for all the pa
 only the operator makes the views.
 """
 
+import contextlib
 import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -59,7 +60,10 @@ def locate(parts: Mapping[str, torch.Tensor]) -> dict[str, View]:
 
 def _buffer(part: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     if (buffer := _buffers.get(storage._cdata)) is None:
-        buffer = _buffers[storage._cdata] = _bytes(part, storage.nbytes()).detach()
+        # In inference mode it would become an inference tensor, which no graph outside that mode may update.
+        leaves_mode = torch.is_inference_mode_enabled() and not part.is_inference()
+        with torch.inference_mode(False) if leaves_mode else contextlib.nullcontext():
+            buffer = _buffers[storage._cdata] = _bytes(part, storage.nbytes()).detach()
     return buffer
 
 

@@ -40,7 +40,8 @@ def projection(kv_b_proj: Any, q: torch.Tensor, cache: MLACache) -> Any:
 
     from hal.tracing import enrolment  # it imports Dynamo, which only now is sure to be loaded
 
-    if isinstance(kv_b_proj, FUNCTIONS) or enrolment.is_exporting():
+    can_be_enrolled = not isinstance(kv_b_proj, FUNCTIONS) and hasattr(type(kv_b_proj), "__weakref__")
+    if not can_be_enrolled or enrolment.is_exporting():
         return _probe(kv_b_proj, q, cache.latent_size)
     size = operator.index(cache.latent_size)
     handle, outputs, inputs = enrolment.enrol(id(kv_b_proj), q.dtype, q.device, size)

@@ -1,6 +1,7 @@
 """What an engine brings to `torch.compile`: caches in shared buffers, layers, host lengths and saved graphs."""
 
 import copy
+import dataclasses
 import io
 import pickle
 
@@ -65,6 +66,14 @@ def test_the_copy_of_a_cache_is_written_to_and_not_the_original(copier):
     assert (other.k.sum(), other.v.sum(), cache.k.sum()) == (8, 16, 0)
 
 
+def test_a_cache_that_was_built_in_inference_mode_is_written_to_outside_it():
+    pool, new = torch.zeros(4, 2, 1, 8), torch.ones(1, 1, 8)
+    with torch.inference_mode():
+        cache = hal.KVCache(*pool.unbind(1))
+    compiled(BACKEND.write_kv, "aot_eager")(cache, new, 2 * new, torch.tensor([3]))
+    assert pool[3].sum() == 24
+
+
 def test_a_graph_that_also_reads_the_memory_of_a_written_cache_is_refused_unless_it_makes_the_cache():
     def step(cache):
         BACKEND.write_kv(cache, new, new, slots)
@@ -114,6 +123,14 @@ class Quantized(torch.nn.Module):
         return latents.round() @ self.weight.T, None
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    weight: torch.Tensor
+
+    def __call__(self, latents):
+        return latents @ self.weight.T
+
+
 def test_layers_as_kv_b_proj(Step):
     arguments = Step().mla_prefill()
     weight, linear = arguments.pop("kv_b_proj"), torch.nn.Linear(128, 256, bias=False, dtype=torch.bfloat16)
@@ -125,7 +142,8 @@ def test_layers_as_kv_b_proj(Step):
     for called in (Quantized(weight), Quantized(-weight)):
         assert torch.equal(function(called), attend(called))
     assert torch.equal(function(linear), attend(linear.weight))
-    assert torch.equal(function(lambda latents: latents @ weight.T), attend(weight))
+    for traced in (Slotted(weight), lambda latents: latents @ weight.T):
+        assert torch.equal(function(traced), attend(weight))
     with pytest.raises(RuntimeError, match="must be linear and have no bias"):
         function(lambda latents: latents @ weight.T + 1)
 
