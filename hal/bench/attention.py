@@ -12,7 +12,7 @@ from hal.bench import Workload, parse_fields, timing
 from hal.ops.arguments import FLOATS, FP8
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8)}
-FP8_SCALE = 1 / 64
+FP8_SCALE = 1 / 64  # spreads Gaussian values over the range of FP8, as a model's own scales do
 CHECKED_ROWS = 3  # the oracle reads each one's keys on the CPU
 
 
@@ -29,6 +29,14 @@ class Shape(NamedTuple):
 
 DECODES = [(1, 4096), (1, 131072), (16, 8192), (64, 4096), (256, 1024)]
 PREFILLS = [(1, 8192, 8192), (1, 32768, 2048), (8, 4096, 512), (16, 1024, 1024)]
+
+
+def parse_sequences(fields: Mapping[str, str], shape: Any) -> dict[str, Any]:
+    """As `parse_fields`, for a shape with `keys` and `queries`."""
+    values = parse_fields(fields, shape, DTYPES)
+    if values.get("queries", 1) > values["keys"]:
+        raise ValueError("keys counts the queries too, so it must be at least as many")
+    return values
 
 
 class Attention(Workload):
@@ -77,9 +85,7 @@ class Attention(Workload):
 
     @classmethod
     def parse(cls, fields: Mapping[str, str]) -> Shape:
-        shape = Shape(**parse_fields(fields, Shape, DTYPES))
-        if shape.queries > shape.keys:
-            raise ValueError("keys counts the queries too, so it must be at least as many")
+        shape = Shape(**parse_sequences(fields, Shape))
         if shape.heads % shape.kv_heads:
             raise ValueError("heads must be a multiple of kv_heads")
         return shape

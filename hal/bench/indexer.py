@@ -8,13 +8,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 
 import hal
-from hal.bench import Workload, parse_fields, timing
-from hal.bench.attention import CHECKED_ROWS, DTYPES
+from hal.bench import Workload, timing
+from hal.bench.attention import CHECKED_ROWS, DTYPES, FP8_SCALE, parse_sequences
 from hal.caches.indexer import allocate
 from hal.ops.arguments import FP8
 
 HEAD_SIZE = 128
-FP8_SCALE = 1 / 64  # spreads Gaussian values over the range of FP8, as a model's own scales do
 
 
 class Shape(NamedTuple):
@@ -62,10 +61,7 @@ class Indexer(Workload):
 
     @classmethod
     def parse(cls, fields: Mapping[str, str]) -> Shape:
-        shape = Shape(**parse_fields(fields, Shape, DTYPES))
-        if shape.queries > shape.keys:
-            raise ValueError("keys counts the queries too, so it must be at least as many")
-        return shape
+        return Shape(**parse_sequences(fields, Shape))
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device) -> Self:

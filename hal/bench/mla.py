@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 
 import hal
-from hal.bench import Workload, parse_fields, timing
-from hal.bench.attention import DTYPES, FP8_SCALE
+from hal.bench import Workload, timing
+from hal.bench.attention import DTYPES, FP8_SCALE, parse_sequences
 from hal.ops.arguments import FP8
 
 LATENT, ROPE, HEAD_SIZE, PICKS = 512, 64, 128, 2048
@@ -55,10 +55,7 @@ class Latent(Workload):
 
     @classmethod
     def parse(cls, fields: Mapping[str, str]) -> Shape:
-        shape = Shape(**parse_fields(fields, Shape, DTYPES))
-        if shape.queries > shape.keys:
-            raise ValueError("keys counts the queries too, so it must be at least as many")
-        return shape
+        return Shape(**parse_sequences(fields, Shape))
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device) -> Self:

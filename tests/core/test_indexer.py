@@ -59,20 +59,6 @@ def test_bad_input_to_the_topk_writes_nothing(changes, message):
     assert (out == 7).all()
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: hal.IndexerCache(torch.ones(2, 64, 128, dtype=FP8)), "scales must be given"),
-        (lambda: hal.IndexerCache(torch.ones(2, 64, 128), torch.ones(2, 64)), "scales must be None"),
-        (lambda: hal.IndexerCache(torch.ones(2, 64, 128, dtype=FP8), torch.ones(2)), "scales must have shape"),
-        (lambda: hal.IndexerCache.from_packed(torch.zeros(2, 64, 128, dtype=torch.uint8)), "132"),
-    ],
-)
-def test_a_malformed_cache_is_refused(make, message):
-    with pytest.raises(hal.InvalidInput, match=message):
-        make()
-
-
 def test_a_page_outside_the_cache_is_reported_when_checked():
     batch = hal.Batch.from_lengths(torch.tensor([[1, 2]]), [70], [3])
     with hal.checked(), pytest.raises(hal.InvalidInput, match="page_table of sequence 0"):

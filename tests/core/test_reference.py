@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import hal
+from hal_conformance.devices import device_for
 from hal_conformance.topk.verify import verify
 
 
@@ -21,16 +21,9 @@ def test_the_answer_does_not_depend_on_the_workspace(workspace_bytes, k, order):
     verify(out, scores, k, order=order, **window)
 
 
-def peak_bytes(function):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        function()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
-
-
 @pytest.mark.parametrize("shape", [(2, 100_000), (400, 500)])
 def test_temporary_memory_stays_within_the_workspace(shape):
     scores, workspace_bytes = torch.zeros(shape), 1 << 19
     small, roomy = hal.get_backend("reference", workspace_bytes=workspace_bytes), hal.get_backend("reference")
+    peak_bytes = device_for(scores.device).peak_bytes
     assert peak_bytes(lambda: small.topk(scores, 16)) <= workspace_bytes < peak_bytes(lambda: roomy.topk(scores, 16))

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 import hal
+from hal.shard import WHOLE
 from hal_reference.declaring import kernel
 from hal_reference.tiles import Cells, origins_and_lengths
 from hal_reference.topk import topk
@@ -18,7 +19,6 @@ from hal_reference.topk import topk
 Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
 
 OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_q"]
-WHOLE = hal.Shard(0, 1)
 CPU_STEP, DEVICE_STEP = (8, 256), (32, 1024)  # the most queries and keys
 
 

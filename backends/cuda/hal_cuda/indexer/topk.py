@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import torch
 
 import hal
+from hal.shard import WHOLE
 from hal_cuda.indexer.form import KEYS
 from hal_cuda.indexer.problem import describe, window
 from hal_cuda.indexer.scores import OPTIONS, declare, scorer
@@ -23,7 +24,6 @@ Run: TypeAlias = Callable[[hal.IndexerTopkCall], None]
 SELECTORS: list[hal.Kernel] = [vars(function)["hal_kernel"] for function in (cooperative, persistent, per_row)]
 SCORE_BYTES = 4
 KEPT_COPIES = 16  # of the best k between pieces: their scores, their columns and what moves them
-WHOLE = hal.Shard(0, 1)
 
 
 @declare("indexer_topk", options=(*OPTIONS, "stable", "order", "candidates"))
