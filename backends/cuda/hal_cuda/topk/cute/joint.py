@@ -7,7 +7,7 @@ counting sort does, and writes the winners among them. Only the edges travel, to
 A small sample lays out the bins. If the cut's bin turns out crowded, nothing is written and the merge starts over.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, Uint64, cute
@@ -44,7 +44,7 @@ class Share(NamedTuple):
 @cute.jit
 def select_jointly(row: Row, result: Result, smem: Shared) -> Boolean:
     """Returns whether it did, which is the same in every block. `smem.survivors` must hold k items and the edges."""
-    window = row.window
+    window = cast(Candidates, row.window)
     start = (warp() * row.parts + row.part) * ROW_TILE
     has_tile = start < window.length
     first = ptx.where(has_tile, start + lane() * window.per_vector, 0)
