@@ -14,7 +14,7 @@ from hal_cuda.topk.cute import sizes
 from hal_cuda.topk.cute.launch import variant_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-H100 = platform.Gpu(90, 132, 227 << 10)
+H100 = platform.GPUS["sm90"]
 
 needs_dsl = pytest.mark.skipif(bool(list(platform.needs_dsl())), reason="the CuTe DSL is not installed")
 

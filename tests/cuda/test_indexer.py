@@ -10,7 +10,6 @@ from hal_cuda.indexer import form, scores
 pytest.importorskip("triton")
 
 FP8, BF16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float32
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 
 
 def call(each=100, *, sequences=2, heads=64, size=128, dtypes=(FP8, FP8), page=64, width=4, **batch):
@@ -22,7 +21,7 @@ def call(each=100, *, sequences=2, heads=64, size=128, dtypes=(FP8, FP8), page=6
 
 
 def gpu(arch):
-    return platform.Gpu(arch, 132, SHARED_BYTES[arch])
+    return platform.GPUS[f"sm{arch}"]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def test_compiles_and_leaves_room_for_the_programs_it_counts_on(arch, options):
     from triton.backends.compiler import GPUTarget
 
     compiled = scores.specialization(call(**options), gpu(arch)).compile(GPUTarget("cuda", arch, 32))
-    assert compiled.metadata.shared * form.plan(call(**options), gpu(arch)).resident <= SHARED_BYTES[arch]
+    assert compiled.metadata.shared * form.plan(call(**options), gpu(arch)).resident <= gpu(arch).shared_bytes
     assert ("e4m3.e4m3" in compiled.asm["ptx"]) == (arch == 90 and not options)
 
 

@@ -20,6 +20,11 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # that one block may have
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it has instructions that convert and multiply FP8."""
+        return self.arch >= 89
+
 
 # What the interpreter plans for: enough programs to cut sequences, and few enough to be quick.
 INTERPRETER = Gpu(arch=80, multiprocessors=4, shared_bytes=227 << 10)

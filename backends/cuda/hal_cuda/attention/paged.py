@@ -11,7 +11,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import tiling, ways
 from hal_cuda.attention.problem import Bias, Form, Problem, allows_vectors, is_unusual, pages, rows, scale
-from hal_cuda.attention.sequences import UNBOUNDED, describe_sequences, matrix
+from hal_cuda.attention.sequences import UNBOUNDED, describe_sequences, words
 from hal_cuda.jit.launch import Int32, divisor, vector
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "tensor_scale", "lse")
@@ -38,7 +38,7 @@ def describe(call: hal.AttentionCall) -> Problem:
         k=pages(k),
         v=pages(v),
         out=rows(call.out),
-        lse=matrix(call.lse),
+        lse=words(call.lse),
         scale=scale(call.scale),
         k_scale=scale(cache.k_scale),
         v_scale=scale(cache.v_scale),
@@ -57,7 +57,7 @@ def form_of(call: hal.AttentionCall) -> Form:
         aligned=allows_vectors([call.q, call.out], [*cache.paged()]),
         biased=_is_biased(call),
         fp8=cache.is_fp8,
-        native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
+        native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
     )
 
 

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hal_cuda.attention.sequences import UNBOUNDED, Absent, Matrix, Sequences
-from hal_cuda.jit.launch import Divisor, Int32, Vector, is_aligned, vector
+from hal_cuda.attention.sequences import UNBOUNDED, Absent, Sequences, Words
+from hal_cuda.jit.arrays import pointer
+from hal_cuda.jit.launch import Divisor, Int32, Vector, is_aligned, power_of_two, vector
 
 
 class Rows(NamedTuple):
@@ -49,9 +50,9 @@ class Pages(NamedTuple):
 
 
 def pages(tensor: torch.Tensor) -> Pages:
-    """With three axes, all heads share it. FP8 travels as bytes, since Triton has no such type before sm89."""
+    """With three axes, all heads share it."""
     page, token, *head, channel = tensor.stride()
-    return Pages(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, page, token, sum(head), channel)
+    return Pages(pointer(tensor), page, token, sum(head), channel)
 
 
 class Owners(NamedTuple):
@@ -74,7 +75,7 @@ class Problem(NamedTuple):
     k: Pages
     v: Pages | Absent  # without them, the keys are the values
     out: Rows
-    lse: Matrix
+    lse: Words
     scale: Scale
     k_scale: Scale
     v_scale: Scale
@@ -131,7 +132,7 @@ class Form:
         return self.value_width + 8
 
     def _run(self, size: int) -> int:
-        return min(self.run, max(16, 1 << (size - 1).bit_length()))
+        return min(self.run, power_of_two(size, 16))
 
     def _width(self, size: int) -> int:
         return size + -size % self._run(size)

@@ -13,7 +13,7 @@ Absent: TypeAlias = tuple[()]
 """Stands for a part that a call lacks. Whether a part is there is compiled in."""
 
 
-class Matrix(NamedTuple):
+class Words(NamedTuple):
     """Two axes of 32-bit values, or none. Of an int64, that is the low half."""
 
     address: int  # 0 if there is none
@@ -21,11 +21,11 @@ class Matrix(NamedTuple):
     column: int
 
 
-def matrix(values: torch.Tensor | None) -> Matrix:
+def words(values: torch.Tensor | None) -> Words:
     if values is None:
-        return Matrix(0, 0, 0)
+        return Words(0, 0, 0)
     row, column = values.stride()
-    return Matrix(values.data_ptr(), row * values.itemsize, column * values.itemsize)
+    return Words(values.data_ptr(), row * values.itemsize, column * values.itemsize)
 
 
 class Deal(NamedTuple):
@@ -51,7 +51,7 @@ class Sequences(NamedTuple):
     kv_lens: Vector  # without them, every sequence is as long as it can be
     homes: Vector  # `table_rows`, or `kv_starts` if there is no table
     home_count: Int32
-    table: Matrix
+    table: Words
     reach: Int32  # of the table, or of a cache without one
     page_size: Divisor
     shard: Deal | Absent
@@ -70,7 +70,7 @@ def describe_sequences(
         kv_lens=vector(batch.kv_lens),
         homes=vector(batch.kv_starts if table is None else batch.table_rows),
         home_count=Int32(min(UNBOUNDED, cache.pages if table is None else table.shape[0])),
-        table=matrix(table),
+        table=words(table),
         reach=Int32(min(UNBOUNDED, batch.reach(cache))),
         page_size=divisor(cache.page_size),
         shard=deal(batch.shard),

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from hal_cuda.attention.triton_sequences import query_start
-from hal_cuda.attention.triton_tile import LOG2_E, NEVER, finite, read_scale
-from hal_cuda.jit.language import narrow, padded, read_float, spread, steps
+from hal_cuda.attention.triton_tile import NEVER, finite, read_scale
+from hal_cuda.jit.language import LOG2_E, narrow, padded, read_float, spread, steps
 
 
 @triton.jit

@@ -23,10 +23,8 @@ from hal_cuda.attention.triton_keys import (
     visible,
 )
 from hal_cuda.attention.triton_sequences import position_of
-from hal_cuda.jit.language import INTERPRETED, divide, dot, narrow, read_float, settle, steps
+from hal_cuda.jit.language import INTERPRETED, LOG2_E, divide, dot, narrow, read_float, settle, steps
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-UNBOUNDED = tl.constexpr(sequences.UNBOUNDED)
 NEVER = tl.constexpr(-float("inf"))
 
 
@@ -139,7 +137,7 @@ def attend(
                 halves = read_positions(p, source, block * N + columns)  # anew, as keeping them would take registers
                 scores = tl.where(picked_keys(p, source, halves) >= 0, scores, NEVER)
             else:
-                first, stop = visible(p, positions, positions, UNBOUNDED)
+                first, stop = visible(p, positions, positions, sequences.UNBOUNDED)
                 first, stop = tl.maximum(first, low) - block * N, tl.minimum(stop, high) - block * N
                 scores = tl.where((columns >= first[:, None]) & (columns < stop[:, None]), scores, NEVER)
 

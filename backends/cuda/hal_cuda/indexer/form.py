@@ -7,7 +7,7 @@ import torch
 
 from hal_cuda import platform
 from hal_cuda.indexer.problem import Call
-from hal_cuda.jit.launch import ELEMENTS, is_aligned
+from hal_cuda.jit.launch import ELEMENTS, is_aligned, power_of_two
 
 KEYS, WARPS = 64, 4
 MOST_QUERIES, MOST_HEADS, MOST_RESIDENT = 8, 64, 4
@@ -43,13 +43,13 @@ class Plan(NamedTuple):
 def plan(call: Call, gpu: platform.Gpu) -> Plan:
     """The order of a score's sums follows from the dtypes and the heads alone."""
     (tokens, all_heads, size), cache = call.q.shape, call.cache
-    native_fp8, dense = gpu.arch >= 89, _is_dense(call)
+    native_fp8, dense = gpu.has_fp8, _is_dense(call)
     within_a_page = not cache.is_paged or cache.page_size % KEYS == 0
     wider = call.q.dtype if cache.is_fp8 else cache.dtype
     product = ELEMENTS.get(wider, "fp8e4nv" if native_fp8 else "fp16")
-    width = max(32, _power_of_two(size))
+    width = power_of_two(size, 32)
     row_bytes = width * (2 if product == "fp16" else wider.itemsize)
-    heads = 16 if wider == torch.float32 else min(max(16, _power_of_two(all_heads)), MOST_HEADS)
+    heads = 16 if wider == torch.float32 else min(power_of_two(all_heads, 16), MOST_HEADS)
 
     # fp32 and scattered bytes get no help from the matrix units or from vector loads, and large tiles only spill.
     fast = dense and wider != torch.float32
@@ -61,7 +61,7 @@ def plan(call: Call, gpu: platform.Gpu) -> Plan:
     queries = 1
     if fast and call.q.itemsize >= cache.keys.itemsize:  # FP8 queries on a wider cache are too rare for more forms
         mean = math.ceil(tokens / len(call.batch))
-        queries = min(_power_of_two(mean), COLUMNS.get(gpu.arch // 10, MOST_HEADS) // heads, MOST_QUERIES)
+        queries = min(power_of_two(mean), COLUMNS.get(gpu.arch // 10, MOST_HEADS) // heads, MOST_QUERIES)
     while queries > 1 and fitting(queries) < 2:
         queries //= 2
 
@@ -80,7 +80,3 @@ def _is_dense(call: Call) -> bool:
         pieces.append(call.out[0])
     near = all(part.stride(0) < 2**32 for part in parts)
     return near and all(piece.is_contiguous() for piece in pieces) and is_aligned(call.q, cache.keys)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -6,6 +6,7 @@ import torch
 
 import hal
 from hal_cuda.attention.sequences import UNBOUNDED, Deal, Sequences, describe_sequences
+from hal_cuda.jit.arrays import Array, array
 from hal_cuda.jit.launch import Int32, divisor
 
 Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
@@ -14,16 +15,11 @@ Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
 ONE_RANK = Deal(Int32(0), divisor(1), divisor(1))
 
 
-class Strided(NamedTuple):
-    pointer: torch.Tensor
-    strides: tuple[int, ...]
-
-
 class Inputs(NamedTuple):
-    q: Strided  # [T, Hi, D]
-    weights: Strided
-    keys: Strided  # [pages, page_size, D]
-    scales: Strided  # stands for nothing unless the keys are FP8
+    q: Array  # [T, Hi, D]
+    weights: Array
+    keys: Array  # [pages, page_size, D]
+    scales: Array  # stands for nothing unless the keys are FP8
     batch: Sequences
     longest: Int32  # `max_kv_len`
 
@@ -31,7 +27,7 @@ class Inputs(NamedTuple):
 class Window(NamedTuple):
     """The part of all scores that one launch writes. Its first column is a multiple of the kernel's `KEYS`."""
 
-    out: Strided
+    out: Array
     first_row: Int32
     stop_row: Int32
     first_column: Int32
@@ -44,10 +40,10 @@ def describe(call: Call) -> Inputs:
     batch, cache = call.batch, call.cache
     sequences = describe_sequences(batch, cache, call.q.shape[0])
     return Inputs(
-        q=_strided(call.q),
-        weights=_strided(call.weights),
+        q=array(call.q),
+        weights=array(call.weights),
         keys=_in_pages(cache, cache.keys),
-        scales=_strided(call.weights) if cache.scales is None else _in_pages(cache, cache.scales),
+        scales=array(call.weights) if cache.scales is None else _in_pages(cache, cache.scales),
         batch=sequences if batch.is_sharded else sequences._replace(shard=ONE_RANK),
         longest=Int32(UNBOUNDED if batch.max_kv_len is None else batch.max_kv_len),
     )
@@ -59,15 +55,10 @@ def window(
     """`out` takes the scores from that row and column on."""
     rows, columns = out.shape
     bounds = (Int32(min(bound, UNBOUNDED)) for bound in (row, row + rows, column, column + columns))
-    return Window._make([_strided(out), *bounds, 0 if ends is None else ends.data_ptr(), Int32(short)])
+    return Window._make([array(out), *bounds, 0 if ends is None else ends.data_ptr(), Int32(short)])
 
 
-def _strided(tensor: torch.Tensor) -> Strided:
-    """FP8 travels as bytes, since Triton has no such type before sm89."""
-    return Strided(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, tensor.stride())
-
-
-def _in_pages(cache: hal.IndexerCache, part: torch.Tensor) -> Strided:
+def _in_pages(cache: hal.IndexerCache, part: torch.Tensor) -> Array:
     """Without a table each token starts a page, which reaches on over the later ones."""
-    pointer, strides = _strided(part)
-    return Strided(pointer, strides if cache.is_paged else (strides[0], *strides))
+    start, strides = array(part)
+    return Array(start, strides if cache.is_paged else (strides[0], *strides))

@@ -40,7 +40,7 @@ def _survey(p: tl.tuple, w: tl.tuple, b: tl.tensor, F: tl.constexpr) -> tuple[tl
     shift = tl.minimum(keys, p.longest) - count - first + 1
     first, stop = tl.maximum(first, w.first_row), tl.minimum(first + count, w.stop_row)
     tiles = tl.cdiv(tl.maximum(stop - first, 0), F.queries)
-    return tiles, LEAD + tl.cdiv(_columns(p, w, stop - 1 + shift), F.keys), first, stop, shift, home
+    return tiles, LEAD.value + tl.cdiv(_columns(p, w, stop - 1 + shift), F.keys), first, stop, shift, home
 
 
 @triton.jit

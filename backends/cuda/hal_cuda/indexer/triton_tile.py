@@ -65,8 +65,8 @@ def _queries(p: tl.tuple, token: tl.tensor, count: tl.tensor, first_head: tl.ten
     columns = tl.arange(0, F.queries * F.heads)
     query, head = columns // F.heads, first_head + columns % F.heads
     real, tokens, heads = (query < count) & (head < F.all_heads), (token + query).to(tl.int64), head.to(tl.int64)
-    q = p.q.pointer + tokens * p.q.strides[0] + heads * (F.size if F.dense else p.q.strides[1])
-    weights = p.weights.pointer + tokens * p.weights.strides[0] + heads * (1 if F.dense else p.weights.strides[1])
+    q = p.q.start + tokens * p.q.strides[0] + heads * (F.size if F.dense else p.q.strides[1])
+    weights = p.weights.start + tokens * p.weights.strides[0] + heads * (1 if F.dense else p.weights.strides[1])
     return _load(q, p.q.strides[2], real, F), _by_thread(tl.load(weights, mask=real, other=0.0)[None, :], F)
 
 
@@ -82,7 +82,7 @@ def _cells(part: tl.tuple, found: tl.tuple, SIZE: tl.constexpr, F: tl.constexpr)
     """Pointers to a block of keys or of their scales, which have `SIZE` elements each."""
     pages, places = found
     token = SIZE if F.dense else part.strides[1]
-    cells = part.pointer + (offset(pages, part.strides[0]) if F.dense else pages.to(tl.int64) * part.strides[0])
+    cells = part.start + (offset(pages, part.strides[0]) if F.dense else pages.to(tl.int64) * part.strides[0])
     cells += places.to(tl.int64) * token
     if F.within_a_page:
         cells += tl.arange(0, F.keys).to(tl.int64) * token
@@ -92,7 +92,7 @@ def _cells(part: tl.tuple, found: tl.tuple, SIZE: tl.constexpr, F: tl.constexpr)
 @triton.jit
 def _scales(p: tl.tuple, found: tl.tuple, count: tl.tensor, F: tl.constexpr) -> tl.tensor:
     scales = tl.full((F.keys,), 1.0, tl.float32)
-    if p.keys.pointer.dtype.element_ty == tl.uint8:
+    if p.keys.start.dtype.element_ty == tl.uint8:
         scales = tl.load(_cells(p.scales, found, 1, F), mask=tl.arange(0, F.keys) < count)
     return scales
 
@@ -120,7 +120,7 @@ def score_tile(
 
     rows, columns = tl.arange(0, F.queries)[:, None], tl.arange(0, F.keys)
     stride = 1 if F.dense else w.out.strides[1].to(tl.int64)
-    out = w.out.pointer + (token - w.first_row + rows).to(tl.int64) * w.out.strides[0] + columns[None, :] * stride
+    out = w.out.start + (token - w.first_row + rows).to(tl.int64) * w.out.strides[0] + columns[None, :] * stride
     for first in steps(start, end, F.keys):
         found, scales, wanted = next_found, next_scales, columns < end - first
         next_found = _find(p, home, first + F.keys, end, F)

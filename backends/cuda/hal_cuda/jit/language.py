@@ -1,5 +1,6 @@
 """Device functions for any Triton kernel, which also paper over the gaps in Triton's interpreter."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hal_cuda import platform
 
 INTERPRETED = tl.constexpr(platform.interpreting())
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def _interpreted_steps(*bounds: Any, **hints: int) -> Iterator[tl.tensor]:

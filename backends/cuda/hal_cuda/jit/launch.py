@@ -56,6 +56,11 @@ def divisor(value: int) -> Divisor:
     return Divisor(Int32(value), -(-(1 << 31 + bits) // value), bits)
 
 
+def power_of_two(size: int, least: int = 1) -> int:
+    """The smallest that holds `size`."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
 def is_aligned(*tensors: torch.Tensor) -> bool:
     """Whether every run along the last axis is contiguous and starts at a multiple of 16 bytes."""
     for tensor in tensors:

@@ -14,8 +14,8 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
-from hal_cuda.jit.launch import Int32
-from hal_cuda.kimi.arrays import Array, array, power_of_two
+from hal_cuda.jit.arrays import Array, array
+from hal_cuda.jit.launch import Int32, power_of_two
 
 HELD_BYTES = 32 << 10  # of a row. Two are in shared memory at a time
 WARP_WIDTH = 1024

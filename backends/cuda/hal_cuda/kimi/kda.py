@@ -14,8 +14,8 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
-from hal_cuda.jit.launch import Int32
-from hal_cuda.kimi.arrays import Array, Matrix, array, matrix, power_of_two
+from hal_cuda.jit.arrays import Array, Matrix, array, matrix
+from hal_cuda.jit.launch import Int32, power_of_two
 
 ROWS = 8  # of the state, for each program
 LEAST_WIDTH, WARP_WIDTH, MOST_WARPS = 64, 128, 8

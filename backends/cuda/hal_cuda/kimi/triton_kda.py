@@ -7,16 +7,14 @@ The time goes into reading the state once and writing it after each token. In a 
   as `S q + u (k . q)`.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from hal_cuda.jit.language import await_previous_kernel, divide, narrow, read_index, steps
+from hal_cuda.jit.language import LOG2_E, await_previous_kernel, divide, narrow, read_index, steps
 from hal_cuda.jit.launch import Vector
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 NORM_EPS = tl.constexpr(1e-6)
 LINEAR_SOFTPLUS = tl.constexpr(20.0)  # from here on it is x itself in fp32
 ZEROED_TOKENS, PREFETCHED_TOKENS = tl.constexpr(32), tl.constexpr(8)

@@ -13,7 +13,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import tiling, ways
 from hal_cuda.attention.problem import Form, Owners, Problem, allows_vectors, is_unusual, pages, rows, scale
-from hal_cuda.attention.sequences import UNBOUNDED, Sequences, describe_sequences, matrix
+from hal_cuda.attention.sequences import UNBOUNDED, Sequences, describe_sequences, words
 from hal_cuda.jit.launch import Int32, divisor, vector
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "tensor_scale", "lse")
@@ -23,7 +23,7 @@ MAX_LATENT_SIZE, MAX_ROPE_SIZE = 512, 128
 def _one_sequence_each(positions: torch.Tensor) -> Sequences:
     tokens, k = map(Int32, positions.shape)
     none = vector(None)
-    return Sequences(tokens, tokens, Int32(1), none, none, none, tokens, matrix(positions), k, divisor(1), ())
+    return Sequences(tokens, tokens, Int32(1), none, none, none, tokens, words(positions), k, divisor(1), ())
 
 
 def describe(call: hal.MLACall) -> Problem:
@@ -39,7 +39,7 @@ def describe(call: hal.MLACall) -> Problem:
         k=pages(latent),
         v=(),
         out=rows(call.out),
-        lse=matrix(call.lse),
+        lse=words(call.lse),
         scale=scale(call.scale),
         k_scale=cache_scale,
         v_scale=cache_scale,
@@ -64,7 +64,7 @@ def form_of(call: hal.MLACall) -> Form:
         aligned=aligned and (not cache.rope_size or allows_vectors([call.q_rope], [rope])),
         biased=is_unusual(call.scale),
         fp8=cache.is_fp8,
-        native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
+        native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
         unscaled_tail=cache.tile_scales is None and rope.dtype != latent.dtype,
     )
 

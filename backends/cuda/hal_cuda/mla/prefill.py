@@ -25,7 +25,7 @@ from hal_cuda.attention.problem import (
     rows,
     scale,
 )
-from hal_cuda.attention.sequences import UNBOUNDED, Absent, Sequences, describe_sequences, matrix
+from hal_cuda.attention.sequences import UNBOUNDED, Absent, Sequences, describe_sequences, words
 from hal_cuda.jit.launch import Int32, Specialization, divisor, is_aligned, launcher, vector
 from hal_cuda.mla.absorbed import OPTIONS, declines_sizes
 
@@ -58,9 +58,7 @@ class Weight(NamedTuple):
 
 
 Expansion = Callable[[hal.MLAPrefillCall, Scratch], torch.Tensor]
-Round = Callable[
-    [Problem, torch.Tensor, int, int], None
-]  # also takes the partial sums, the first block and their number
+Round = Callable[[Problem, torch.Tensor, int, int], None]  # then the partial sums, the first block and their number
 
 
 def _cache(call: hal.MLAPrefillCall) -> Cache:
@@ -99,7 +97,7 @@ def _gathering(call: hal.MLAPrefillCall) -> Callable[..., None]:
         aligned=allows_vectors([], [latent, rope] if cache.rope_size else [latent]),
         biased=False,
         fp8=cache.is_fp8,
-        native_fp8=cache.is_fp8 and platform.gpu(call.device).arch >= 89,
+        native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
     )
     arguments = _cache(call), _scratch(call, 0), Int32(), Int32()
     return launcher(Specialization.of(gather, arguments, {"ROWS": GATHERED_ROWS, "F": form}), call.device)
@@ -155,7 +153,7 @@ def _describe(call: hal.MLAPrefillCall, batch: Sequences, scratch: Scratch, expa
         k=pages(k),
         v=pages(v),
         out=rows(call.out),
-        lse=matrix(call.lse),
+        lse=words(call.lse),
         scale=scale(call.scale),
         k_scale=scale(None),
         v_scale=scale(None),

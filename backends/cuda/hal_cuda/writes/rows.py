@@ -12,6 +12,7 @@ from hal.caches import Cache
 from hal.caches.mla import TILE
 from hal_cuda import platform
 from hal_cuda.jit import launch
+from hal_cuda.jit.arrays import pointer
 
 ROWS = 8
 
@@ -27,7 +28,7 @@ class Part(NamedTuple):
 
     new: torch.Tensor
     new_strides: tuple[int, ...]  # by token, head and channel
-    cache: torch.Tensor  # as bytes if it is FP8, which Triton has no type for on sm80
+    cache: torch.Tensor
     cache_strides: tuple[int, ...]  # by page, token, head and channel
     size: int
     scales: launch.Vector
@@ -39,10 +40,8 @@ class Part(NamedTuple):
         new_strides, cache_strides = new.stride(), cache.stride()
         if new.ndim == 2:
             new_strides, cache_strides = ((*strides[:-1], 0, strides[-1]) for strides in (new_strides, cache_strides))
-        if cache.itemsize == 1:
-            cache = cache.view(torch.uint8)
         scales, number = (scale, 1.0) if isinstance(scale, torch.Tensor) else (None, float(scale or 1))
-        return cls(new, new_strides, cache, cache_strides, new.shape[-1], launch.vector(scales), number)
+        return cls(new, new_strides, pointer(cache), cache_strides, new.shape[-1], launch.vector(scales), number)
 
 
 class Sizes(NamedTuple):

@@ -1,4 +1,4 @@
-"""Tensors as the arguments of a kernel."""
+"""Tensors of several axes as the arguments of a Triton kernel."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,12 @@ class Array(NamedTuple):
 
 
 def array(tensor: torch.Tensor) -> Array:
-    return Array(tensor, tensor.stride())
+    return Array(pointer(tensor), tensor.stride())
+
+
+def pointer(tensor: torch.Tensor) -> torch.Tensor:
+    """FP8 travels as bytes, since Triton has no such type before sm89."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 class Matrix(NamedTuple):
@@ -29,8 +34,3 @@ def matrix(tensor: torch.Tensor | None) -> Matrix:
         return Matrix(0, (0, 0), launch.Int32(0))
     strides = tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize
     return Matrix(tensor.data_ptr(), strides, launch.Int32(launch.KINDS[tensor.dtype]))
-
-
-def power_of_two(size: int, least: int) -> int:
-    """The smallest that holds `size`."""
-    return max(least, 1 << (size - 1).bit_length())
