@@ -1,4 +1,4 @@
-"""What the conformance suite cannot see on a GPU: stray reads, races, and the way out of a missed estimate."""
+"""What the conformance suite cannot see of top-k on a GPU: stray reads, races, and the way out of a missed estimate."""
 
 import itertools
 import os
