@@ -108,7 +108,8 @@ def any_in_team(flag: Boolean) -> Boolean:
 
 
 def sync_both_teams() -> None:
-    cute.arch.barrier(barrier_id=TEAM_BARRIER, number_of_threads=2 * TEAM)
+    """Each from its own code, which `bar.sync` does not allow."""
+    cute.arch.inline_ptx(f"barrier.sync {TEAM_BARRIER}, {2 * TEAM};")
 
 
 def open_rings(D: Design) -> None:
