@@ -40,7 +40,7 @@ def projection(kv_b_proj: Any, q: torch.Tensor, cache: MLACache) -> Any:
 
     from hal.tracing import enrolment  # it imports Dynamo, which only now is sure to be loaded
 
-    can_be_enrolled = not isinstance(kv_b_proj, FUNCTIONS) and hasattr(type(kv_b_proj), "__weakref__")
+    can_be_enrolled = not isinstance(kv_b_proj, FUNCTIONS) and type(kv_b_proj).__weakrefoffset__ != 0
     if not can_be_enrolled or enrolment.is_exporting():
         return _probe(kv_b_proj, q, cache.latent_size)
     size = operator.index(cache.latent_size)
