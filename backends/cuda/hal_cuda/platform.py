@@ -25,6 +25,11 @@ class Gpu(NamedTuple):
         """Whether it has instructions that convert and multiply FP8."""
         return self.arch >= 89
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the one before it has ended."""
+        return self.arch >= 90
+
 
 # What the interpreter plans for: enough programs to cut sequences, and few enough to be quick.
 INTERPRETER = Gpu(arch=80, multiprocessors=4, shared_bytes=227 << 10)

@@ -12,7 +12,7 @@ from hal_cuda import platform
 from hal_cuda.attention import tiling, ways
 from hal_cuda.attention.problem import Bias, Form, Problem, allows_vectors, is_unusual, pages, rows, scale
 from hal_cuda.attention.sequences import UNBOUNDED, describe_sequences, words
-from hal_cuda.jit.launch import Int32, divisor, vector
+from hal_cuda.jit.arguments import Int32, divisor, vector
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "tensor_scale", "lse")
 OPTIONS_OF_SCORES = ("noncausal", "window", "softcap", "alibi_slopes", "sinks")

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from hal_cuda.attention.sequences import UNBOUNDED, Absent, Sequences, Words
+from hal_cuda.jit.arguments import Divisor, Int32, Vector, is_aligned, power_of_two, vector
 from hal_cuda.jit.arrays import pointer
-from hal_cuda.jit.launch import Divisor, Int32, Vector, is_aligned, power_of_two, vector
 
 
 class Rows(NamedTuple):

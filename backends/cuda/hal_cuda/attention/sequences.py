@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 import hal
-from hal_cuda.jit.launch import Divisor, Int32, Vector, divisor, vector
+from hal_cuda.jit.arguments import Divisor, Int32, Vector, divisor, vector
 
 UNBOUNDED = 2**31 - 1
 

@@ -10,7 +10,8 @@ import torch
 from hal_cuda import platform
 from hal_cuda.attention.problem import Form, Problem
 from hal_cuda.attention.tiling import Tiling
-from hal_cuda.jit.launch import Int32, Specialization, launcher
+from hal_cuda.jit.arguments import Int32
+from hal_cuda.jit.launch import Specialization, launcher
 
 Call = TypeVar("Call")
 Step = Callable[[Problem], None]
@@ -77,7 +78,7 @@ def by_keys(problem: Problem, form: Form, tiles: Tiling, few: int, workspace_byt
         sums = torch.empty(max(1, shares * floats), dtype=torch.float32, device=device)
         return Parts(sums, torch.empty(4 * slots, dtype=torch.int32, device=device), Int32(rows), Int32(slots < shares))
 
-    arguments, overlap = [problem, Int32(few), allocate()], {"OVERLAP": gpu.arch >= 90}
+    arguments, overlap = [problem, Int32(few), allocate()], {"OVERLAP": gpu.overlaps_launches}
     constants = {**tiles.constants(form), **overlap}
     split = launcher(Specialization.of(kernels.by_keys, arguments, constants, tiles.warps, tiles.stages), device)
     joined = dataclasses.replace(form, run=128) if form.value_width % 128 == 0 else form

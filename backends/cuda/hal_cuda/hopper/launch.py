@@ -10,7 +10,7 @@ from hal_cuda.attention.problem import Problem
 from hal_cuda.dsl import cache
 from hal_cuda.hopper.design import Design
 from hal_cuda.hopper.reading import Reading, reading
-from hal_cuda.jit.launch import Int32, types_of
+from hal_cuda.jit.arguments import Int32, types_of
 
 
 class Shares(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hal_cuda.attention.problem import Problem
 from hal_cuda.hopper.design import GROUP, Design
-from hal_cuda.jit.launch import Int32
+from hal_cuda.jit.arguments import Int32
 
 NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # what `createpolicy` gives for L2
 

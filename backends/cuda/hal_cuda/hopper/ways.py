@@ -11,7 +11,8 @@ from hal_cuda.attention.problem import Form, Problem
 from hal_cuda.hopper import launch
 from hal_cuda.hopper.design import JOB_BYTES, JOINING_BLOCKS, TEAM_ROWS, Design
 from hal_cuda.hopper.launch import Listing, Shares
-from hal_cuda.jit.launch import Int32, Specialization, launcher
+from hal_cuda.jit.arguments import Int32
+from hal_cuda.jit.launch import Specialization, launcher
 
 HEAD_ROWS, LATENT_ROWS = (TEAM_ROWS, 2 * TEAM_ROWS), (16, 32, TEAM_ROWS)  # that a tile can have
 JOINED_BY_ONE = 2048  # floats of a part, by a block of the join
@@ -62,7 +63,7 @@ def by_queries(problem: Problem, form: Form, few: int, unpaged: bool) -> Callabl
         return torch.empty((1 + room) * JOB_BYTES // 4, dtype=torch.int32, device=device)
 
     arguments = problem, Int32(), allocate(), Int32(), (Int32(), Int32())
-    constants = {"M": design.rows, "N": design.keys, "F": form, "OVERLAP": platform.gpu(device).arch >= 90}
+    constants = {"M": design.rows, "N": design.keys, "F": form, "OVERLAP": platform.gpu(device).overlaps_launches}
     write_list = launcher(Specialization.of(list_jobs, arguments, constants), device)
     attend = launch.launcher(problem, Listing(no_sums, allocate()), design, unpaged, once=False)
     programs = min(math.ceil((1 + room) / batch.size / LISTED_BY_ONE), 64)

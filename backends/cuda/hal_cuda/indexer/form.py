@@ -7,7 +7,7 @@ import torch
 
 from hal_cuda import platform
 from hal_cuda.indexer.problem import Call
-from hal_cuda.jit.launch import ELEMENTS, is_aligned, power_of_two
+from hal_cuda.jit.arguments import ELEMENTS, is_aligned, power_of_two
 
 KEYS, WARPS = 64, 4
 MOST_QUERIES, MOST_HEADS, MOST_RESIDENT = 8, 64, 4

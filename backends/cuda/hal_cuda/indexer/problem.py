@@ -6,8 +6,8 @@ import torch
 
 import hal
 from hal_cuda.attention.sequences import UNBOUNDED, Deal, Sequences, describe_sequences
+from hal_cuda.jit.arguments import Int32, divisor
 from hal_cuda.jit.arrays import Array, array
-from hal_cuda.jit.launch import Int32, divisor
 
 Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
 

@@ -21,7 +21,7 @@ def specialization(call: Call, gpu: platform.Gpu, plan: form.Plan | None = None)
     plan = plan or form.plan(call, gpu)
     arguments = describe(call), window(call.weights)  # any fp32 matrix has the type of the scores
     fields = form.Form._make(map(constexpr, plan.form))  # Triton takes no plain int for a shape
-    constants = {"F": fields, "OVERLAP": gpu.arch >= 90}
+    constants = {"F": fields, "OVERLAP": gpu.overlaps_launches}
     return Specialization.of(score_shares, arguments, constants, form.WARPS, plan.stages, plan.registers)
 
 

@@ -1,1 +1,1 @@
-"""What the Triton kernels share: `launch` on the host, and on the device `language` and `shares`."""
+"""What the Triton kernels share: `arguments` and `launch` on the host, and on the device `language` and `shares`."""

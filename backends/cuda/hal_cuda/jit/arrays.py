@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from hal_cuda.jit import launch
+from hal_cuda.jit.arguments import KINDS, Int32
 
 
 class Array(NamedTuple):
@@ -22,15 +22,15 @@ def pointer(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Matrix(NamedTuple):
-    """As a `launch.Vector`, with two axes."""
+    """As an `arguments.Vector`, with two axes."""
 
     start: int
     strides: tuple[int, int]  # in bytes
-    kind: launch.Int32
+    kind: Int32
 
 
 def matrix(tensor: torch.Tensor | None) -> Matrix:
     if tensor is None:
-        return Matrix(0, (0, 0), launch.Int32(0))
+        return Matrix(0, (0, 0), Int32(0))
     strides = tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize
-    return Matrix(tensor.data_ptr(), strides, launch.Int32(launch.KINDS[tensor.dtype]))
+    return Matrix(tensor.data_ptr(), strides, Int32(KINDS[tensor.dtype]))

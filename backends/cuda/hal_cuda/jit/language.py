@@ -25,7 +25,7 @@ steps = _interpreted_steps if platform.interpreting() else tl.range
 
 @triton.jit
 def read_index(values: tl.tuple, index: tl.tensor, mask: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """From a `launch.Vector` of ints, as an int32 with the same sign; `default` if there is none, or outside `mask`."""
+    """From an `arguments.Vector` of ints, as an int32 with the same sign; `default` without one, or outside `mask`."""
     value = tl.zeros_like(index) + default
     address = values.address + index.to(tl.uint32).to(tl.int64) * values.stride
     if values.kind == 1:
@@ -38,7 +38,7 @@ def read_index(values: tl.tuple, index: tl.tensor, mask: tl.tensor, default: tl.
 
 @triton.jit
 def read_float(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """From a `launch.Vector` of floats, as fp32; `default` if there is none."""
+    """From an `arguments.Vector` of floats, as fp32; `default` if there is none."""
     value = tl.zeros_like(index).to(tl.float32) + default
     if values.kind != 0:
         address = values.address + index.to(tl.int64) * values.stride
@@ -53,7 +53,7 @@ def read_float(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.ten
 
 @triton.jit
 def divide(n: tl.tensor, by: tl.tuple) -> tl.tensor:
-    """`n // by` for a `launch.Divisor`, in three instructions instead of about twenty."""
+    """`n // by` for an `arguments.Divisor`, in three instructions instead of about twenty."""
     return (tl.umulhi(n.to(tl.uint32) * 2, by.magic.to(tl.uint32)) >> by.bits.to(tl.uint32)).to(tl.int32)
 
 
@@ -65,7 +65,7 @@ def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def spread(rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    """From a pointer to each row, pointers to its first `WIDTH` elements. `ALIGNED` is `launch.is_aligned`."""
+    """From a pointer to each row, pointers to its first `WIDTH` elements. `ALIGNED` is `arguments.is_aligned`."""
     if ALIGNED:
         pointers = tl.multiple_of(rows[:, None] + tl.arange(0, WIDTH)[None, :], [1, 16])
     else:

@@ -14,8 +14,8 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
+from hal_cuda.jit.arguments import Int32, Vector, is_aligned, power_of_two, vector
 from hal_cuda.jit.arrays import Array, array
-from hal_cuda.jit.launch import Int32, power_of_two
 
 HELD_BYTES = 32 << 10  # of a row. Two are in shared memory at a time
 WARP_WIDTH = 1024
@@ -31,9 +31,9 @@ class Rows(NamedTuple):
 
 
 class Weights(NamedTuple):
-    norm: torch.Tensor | launch.Vector
-    qk: torch.Tensor | launch.Vector
-    output: torch.Tensor | launch.Vector
+    norm: torch.Tensor | Vector
+    qk: torch.Tensor | Vector
+    output: torch.Tensor | Vector
 
 
 class Scalars(NamedTuple):
@@ -57,7 +57,7 @@ def _held_weights(call: hal.AttnResCall) -> Weights:
 
 
 def _streamed_weights(call: hal.AttnResCall) -> Weights:
-    return Weights(*map(launch.vector, (call.norm_weight, call.qk_weight, call.output_norm_weight)))
+    return Weights(*map(vector, (call.norm_weight, call.qk_weight, call.output_norm_weight)))
 
 
 def _scalars(call: hal.AttnResCall) -> Scalars:
@@ -69,9 +69,9 @@ def _scalars(call: hal.AttnResCall) -> Scalars:
 def _can_be_held(call: hal.AttnResCall) -> bool:
     """Weights of mixed dtypes are streamed, so that no combination has a kernel of its own."""
     weights = [weight for weight in (call.norm_weight, call.qk_weight, call.output_norm_weight) if weight is not None]
-    size, is_aligned = call.prefix.shape[1], launch.is_aligned(*(part.start for part in _rows(call)), *weights)
+    size, aligned = call.prefix.shape[1], is_aligned(*(part.start for part in _rows(call)), *weights)
     fits = size % 8 == 0 and size * call.prefix.itemsize <= HELD_BYTES
-    return fits and is_aligned and len({weight.dtype for weight in weights}) == 1
+    return fits and aligned and len({weight.dtype for weight in weights}) == 1
 
 
 def specialization(call: hal.AttnResCall, gpu: platform.Gpu) -> launch.Specialization:
@@ -87,7 +87,7 @@ def specialization(call: hal.AttnResCall, gpu: platform.Gpu) -> launch.Specializ
     width = power_of_two(size, WARP_WIDTH)
     warps = max(4, width // WARP_WIDTH)
     group = 2 if tokens <= gpu.multiprocessors and warps <= GROUPED_WARPS else 1
-    constants = {"WIDTH": width, "GROUP": group, "OVERLAP": gpu.arch >= 90}
+    constants = {"WIDTH": width, "GROUP": group, "OVERLAP": gpu.overlaps_launches}
     return launch.Specialization.of(mix_held, (_rows(call), _held_weights(call), _scalars(call)), constants, warps)
 
 

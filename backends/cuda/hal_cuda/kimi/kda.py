@@ -14,8 +14,8 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
+from hal_cuda.jit.arguments import Divisor, Int32, Vector, divisor, is_aligned, power_of_two, vector
 from hal_cuda.jit.arrays import Array, Matrix, array, matrix
-from hal_cuda.jit.launch import Int32, power_of_two
 
 ROWS = 8  # of the state, for each program
 LEAST_WIDTH, WARP_WIDTH, MOST_WARPS = 64, 128, 8
@@ -31,14 +31,14 @@ class Inputs(NamedTuple):
 
 
 class Gate(NamedTuple):
-    A_log: launch.Vector
+    A_log: Vector
     dt_bias: Matrix
     lower_bound: float  # 0 for none
 
 
 class Sequences(NamedTuple):
-    starts: launch.Vector
-    accepted: launch.Vector
+    starts: Vector
+    accepted: Vector
     slots: Matrix
 
 
@@ -50,22 +50,20 @@ class Sizes(NamedTuple):
     value_size: Int32
     prefetchers: Int32
     slots: int
-    heads: launch.Divisor
-    tiles: launch.Divisor
+    heads: Divisor
+    tiles: Divisor
 
 
 def _sizes(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Sizes:
     slots, heads, value_size, key_size = call.state.shape
     counts = len(call.q), *call.state_indices.shape, key_size, value_size, PREFETCHERS * gpu.multiprocessors
-    return Sizes._make(
-        [*map(Int32, counts), slots, launch.divisor(heads), launch.divisor(math.ceil(value_size / ROWS))]
-    )
+    return Sizes._make([*map(Int32, counts), slots, divisor(heads), divisor(math.ceil(value_size / ROWS))])
 
 
 def _tensors(call: hal.RecurrentKDACall) -> tuple[object, ...]:
     inputs = Inputs(array(call.q), array(call.k), array(call.v), array(call.raw_g), matrix(call.raw_beta))
-    gate = Gate(launch.vector(call.A_log), matrix(call.dt_bias), call.lower_bound or 0.0)
-    starts, accepted = launch.vector(call.cu_seqlens), launch.vector(call.num_accepted_tokens)
+    gate = Gate(vector(call.A_log), matrix(call.dt_bias), call.lower_bound or 0.0)
+    starts, accepted = vector(call.cu_seqlens), vector(call.num_accepted_tokens)
     return inputs, gate, Sequences(starts, accepted, matrix(call.state_indices)), array(call.state), array(call.out)
 
 
@@ -76,8 +74,8 @@ def _is_dense(call: hal.RecurrentKDACall, width: int) -> bool:
         state.shape[3] == state.stride(2) == width
         and state.shape[2] % ROWS == 0
         and call.v.stride(2) == call.out.stride(2) == 1
-        and launch.is_aligned(call.q, call.k, call.raw_g, state)
-        and (bias is None or (bias.dtype == torch.float32 and launch.is_aligned(bias)))
+        and is_aligned(call.q, call.k, call.raw_g, state)
+        and (bias is None or (bias.dtype == torch.float32 and is_aligned(bias)))
     )
 
 
@@ -85,7 +83,7 @@ def specialization(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> launch.Spec
     from hal_cuda.kimi.triton_kda import advance
 
     width = power_of_two(call.q.shape[2], LEAST_WIDTH)
-    constants = {"ROWS": ROWS, "WIDTH": width, "DENSE": _is_dense(call, width), "OVERLAP": gpu.arch >= 90}
+    constants = {"ROWS": ROWS, "WIDTH": width, "DENSE": _is_dense(call, width), "OVERLAP": gpu.overlaps_launches}
     warps = min(math.ceil(width / WARP_WIDTH), MOST_WARPS)
     return launch.Specialization.of(advance, (*_tensors(call), _sizes(call, gpu)), constants, warps)
 

@@ -46,7 +46,7 @@ def _sources(rows: tl.tuple, sources: tl.tensor, channels: tl.tensor, scalars: t
 def mix_streamed(
     rows: tl.tuple, weights: tl.tuple, scalars: tl.tuple, SOURCES: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
-    """The arguments are the records of `attn_res`, with each weight as a `launch.Vector`."""
+    """The arguments are the records of `attn_res`, with each weight as an `arguments.Vector`."""
     sources, lanes = tl.arange(0, SOURCES)[:, None], tl.arange(0, WIDTH).to(tl.int64)[None, :]
     if (scalars.has_delta != 0) | (scalars.written >= 0):
         for first in steps(0, scalars.size, UPDATED_WIDTH):

@@ -14,7 +14,7 @@ from hal_cuda import platform
 from hal_cuda.attention import tiling, ways
 from hal_cuda.attention.problem import Form, Owners, Problem, allows_vectors, is_unusual, pages, rows, scale
 from hal_cuda.attention.sequences import UNBOUNDED, Sequences, describe_sequences, words
-from hal_cuda.jit.launch import Int32, divisor, vector
+from hal_cuda.jit.arguments import Int32, divisor, vector
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "tensor_scale", "lse")
 MAX_LATENT_SIZE, MAX_ROPE_SIZE = 512, 128

@@ -26,7 +26,8 @@ from hal_cuda.attention.problem import (
     scale,
 )
 from hal_cuda.attention.sequences import UNBOUNDED, Absent, Sequences, describe_sequences, words
-from hal_cuda.jit.launch import Int32, Specialization, divisor, is_aligned, launcher, vector
+from hal_cuda.jit.arguments import Int32, divisor, is_aligned, vector
+from hal_cuda.jit.launch import Specialization, launcher
 from hal_cuda.mla.absorbed import OPTIONS, declines_sizes
 
 BLOCK = 128  # keys

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
-from hal_cuda.jit.launch import Int32
+from hal_cuda.jit.arguments import Int32, divisor
 from hal_cuda.topk import per_row, persistent
 from hal_cuda.topk.cute.launch import specialize_merge
 
@@ -31,7 +31,7 @@ def merge_topk(call: hal.MergeTopkCall) -> Callable[[hal.MergeTopkCall], None]:
 def _arguments(call: hal.MergeTopkCall) -> tuple[object, ...]:
     candidates, out = call.candidates, call.out
     ranks, _, count, _ = candidates.shape
-    sizes = Int32(ranks * count), launch.divisor(count)
+    sizes = Int32(ranks * count), divisor(count)
     return candidates, candidates.stride(), *sizes, out, out.stride(), Int32(call.k), Int32(call.order == "index")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
-from hal_cuda.jit.launch import Int32
+from hal_cuda.jit.arguments import Divisor, Int32, divisor, vector
 
 BLOCK, WARPS = 512, 16  # large, so that few fit on a multiprocessor that the kernel before has left idle
 
@@ -17,9 +17,9 @@ class Layout(NamedTuple):
 
     columns: Int32
     k: int
-    blocks: launch.Divisor  # of a row
+    blocks: Divisor  # of a row
     first: Int32  # the global position of the shard's first token
-    run: launch.Divisor  # how many of its tokens are adjacent
+    run: Divisor  # how many of its tokens are adjacent
     gap: Int32  # how many other tokens follow each run
     paired: Int32  # whether a candidate can be stored as 8 aligned bytes
 
@@ -27,19 +27,19 @@ class Layout(NamedTuple):
 def _layout(call: hal.PackTopkCall) -> Layout:
     shard, k, (row_stride, stride, field_stride) = call.shard, call.indices.shape[1], call.out.stride()
     paired = field_stride == 1 and row_stride % 2 == stride % 2 == call.out.data_ptr() % 8 == 0
-    runs = Int32(shard.to_global(0)), launch.divisor(shard.interleave), Int32((shard.world_size - 1) * shard.interleave)
-    return Layout(Int32(call.scores.shape[1]), k, launch.divisor(math.ceil(k / BLOCK)), *runs, Int32(paired))
+    runs = Int32(shard.to_global(0)), divisor(shard.interleave), Int32((shard.world_size - 1) * shard.interleave)
+    return Layout(Int32(call.scores.shape[1]), k, divisor(math.ceil(k / BLOCK)), *runs, Int32(paired))
 
 
 def _arguments(call: hal.PackTopkCall, layout: Layout) -> tuple[object, ...]:
     scores, indices, out = call.scores, call.indices, call.out
-    return scores, scores.stride(), indices, indices.stride(), launch.vector(call.starts), out, out.stride(), layout
+    return scores, scores.stride(), indices, indices.stride(), vector(call.starts), out, out.stride(), layout
 
 
 def specialization(call: hal.PackTopkCall, gpu: platform.Gpu) -> launch.Specialization:
     from hal_cuda.topk.triton_pack import pack_rows
 
-    constants = {"BLOCK": BLOCK, "OVERLAP": gpu.arch >= 90}
+    constants = {"BLOCK": BLOCK, "OVERLAP": gpu.overlaps_launches}
     return launch.Specialization.of(pack_rows, _arguments(call, _layout(call)), constants, WARPS)
 
 

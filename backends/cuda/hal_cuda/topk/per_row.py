@@ -5,7 +5,7 @@ from collections.abc import Callable
 import hal
 from hal_cuda import platform
 from hal_cuda.jit import launch
-from hal_cuda.jit.launch import Int32
+from hal_cuda.jit.arguments import VECTOR_BYTES, Int32, is_aligned, vector
 from hal_cuda.topk import ALL_OPTIONS
 
 WARPS = 8
@@ -14,15 +14,15 @@ SEARCH = {"PIVOTS": 8, "THREADS": 32 * WARPS}  # the pivots are comparisons per 
 
 def _arguments(call: hal.TopkCall) -> tuple[object, ...]:
     scores, out = call.scores, call.out
-    windows = launch.vector(call.starts), launch.vector(call.ends), Int32(call.next_n)
+    windows = vector(call.starts), vector(call.ends), Int32(call.next_n)
     return scores, scores.stride(), Int32(scores.shape[1]), *windows, out, out.stride(), Int32(call.k)
 
 
 def specialization(call: hal.TopkCall) -> launch.Specialization:
     from hal_cuda.topk.triton_radix import radix_select
 
-    vector = launch.VECTOR_BYTES // call.scores.itemsize if launch.is_aligned(call.scores) else 1
-    return launch.Specialization.of(radix_select, _arguments(call), {"VECTOR": vector, **SEARCH}, WARPS)
+    width = VECTOR_BYTES // call.scores.itemsize if is_aligned(call.scores) else 1
+    return launch.Specialization.of(radix_select, _arguments(call), {"VECTOR": width, **SEARCH}, WARPS)
 
 
 @hal.kernel(

@@ -105,7 +105,7 @@ def merge_rows(
     PIVOTS: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """A row has `length` candidates in all, and `per_rank` is a `launch.Divisor`."""
+    """A row has `length` candidates in all, and `per_rank` is an `arguments.Divisor`."""
     row = tl.program_id(0).to(tl.int64)
     out += row * out_strides[0]
     window = candidates + row * strides[1], strides[2], tl.zeros_like(length), length, per_rank, strides[0], strides[3]

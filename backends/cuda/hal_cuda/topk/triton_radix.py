@@ -40,7 +40,7 @@ def _score(key: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _bound(values: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """An entry of the `launch.Vector` of starts or ends, with all 64 bits."""
+    """An entry of the `arguments.Vector` of starts or ends, with all 64 bits."""
     value = default.to(tl.int64)
     address = values.address + index.to(tl.int64) * values.stride
     if values.kind == 2:
@@ -219,7 +219,7 @@ def radix_select(
     PIVOTS: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """A VECTOR above 1 is the scores in 16 bytes, and needs rows that are `launch.is_aligned`."""
+    """A VECTOR above 1 is the scores in 16 bytes, and needs rows that are `arguments.is_aligned`."""
     tl.static_assert(THREADS * RUN < 1 << 15 and THREADS >= 128, "a count would overflow")
     row = tl.program_id(0)
     start = tl.minimum(_bound(starts, row, tl.zeros_like(columns)), columns)

@@ -12,6 +12,7 @@ from hal.caches import Cache
 from hal.caches.mla import TILE
 from hal_cuda import platform
 from hal_cuda.jit import launch
+from hal_cuda.jit.arguments import Int32, Vector, is_aligned, vector
 from hal_cuda.jit.arrays import pointer
 
 ROWS = 8
@@ -31,7 +32,7 @@ class Part(NamedTuple):
     cache: torch.Tensor
     cache_strides: tuple[int, ...]  # by page, token, head and channel
     size: int
-    scales: launch.Vector
+    scales: Vector
     scale: float  # where there are no `scales`
 
     @classmethod
@@ -41,7 +42,7 @@ class Part(NamedTuple):
         if new.ndim == 2:
             new_strides, cache_strides = ((*strides[:-1], 0, strides[-1]) for strides in (new_strides, cache_strides))
         scales, number = (scale, 1.0) if isinstance(scale, torch.Tensor) else (None, float(scale or 1))
-        return cls(new, new_strides, pointer(cache), cache_strides, new.shape[-1], launch.vector(scales), number)
+        return cls(new, new_strides, pointer(cache), cache_strides, new.shape[-1], vector(scales), number)
 
 
 class Sizes(NamedTuple):
@@ -59,14 +60,14 @@ class OwnScales(NamedTuple):
     per_row: int  # one, or one for each tile
     least_value: float
     least_scale: float
-    powers_of_two: launch.Int32
+    powers_of_two: Int32
 
 
 class Write(NamedTuple):
     """A call of any writer."""
 
     parts: tuple[Part, ...]
-    slots: launch.Vector
+    slots: Vector
     sizes: Sizes
     scales: OwnScales | None
 
@@ -74,7 +75,7 @@ class Write(NamedTuple):
     def of(
         cls, cache: Cache, slots: torch.Tensor, *parts: Part, heads: int = 1, scales: OwnScales | None = None
     ) -> "Write":
-        return cls(parts, launch.vector(slots), Sizes(len(slots), heads, cache.pages, cache.page_size), scales)
+        return cls(parts, vector(slots), Sizes(len(slots), heads, cache.pages, cache.page_size), scales)
 
     def arguments(self) -> tuple[object, ...]:
         return self[:-1] if self.scales is None else self
@@ -82,8 +83,8 @@ class Write(NamedTuple):
     def specialization(self, gpu: platform.Gpu) -> launch.Specialization:
         from hal_cuda.writes.triton_rows import write_rows, write_rows_and_scales
 
-        aligned = all(launch.is_aligned(part.new, part.cache) and part.size % 8 == 0 for part in self.parts)
-        constants = {"ROWS": ROWS, "ALIGNED": aligned, "OVERLAP": gpu.arch >= 90}
+        aligned = all(is_aligned(part.new, part.cache) and part.size % 8 == 0 for part in self.parts)
+        constants = {"ROWS": ROWS, "ALIGNED": aligned, "OVERLAP": gpu.overlaps_launches}
         function = write_rows if self.scales is None else write_rows_and_scales
         return launch.Specialization.of(function, self.arguments(), constants)
 

@@ -16,7 +16,7 @@ WIDTH = tl.constexpr(TILE)
 
 @triton.jit
 def _read_slots(slots: tl.tuple, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """From a `launch.Vector`, with all 64 bits, as a cache may have more than 2^31 slots. -1 outside `mask`."""
+    """From an `arguments.Vector`, with all 64 bits, as a cache may have more than 2^31 slots. -1 outside `mask`."""
     address = slots.address + tokens * slots.stride
     short = tl.load(address.to(tl.pointer_type(tl.int32)), mask=mask & (slots.kind == 1), other=-1)
     wide = tl.load(address.to(tl.pointer_type(tl.int64)), mask=mask & (slots.kind == 2), other=-1)

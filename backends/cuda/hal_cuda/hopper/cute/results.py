@@ -15,7 +15,7 @@ from hal_cuda.hopper.cute.jobs import Job
 from hal_cuda.hopper.cute.sequences import query_start
 from hal_cuda.hopper.cute.softmax import LOG2_E, NEVER, Sums, elements, exp2, finite
 from hal_cuda.hopper.design import Design
-from hal_cuda.jit.launch import Vector
+from hal_cuda.jit.arguments import Vector
 
 
 class Corner(NamedTuple):

@@ -7,7 +7,7 @@ from hal_cuda.attention.sequences import UNBOUNDED, Absent, Deal, Sequences
 from hal_cuda.dsl.block import lane
 from hal_cuda.dsl.ptx import below, ceil_div, maximum, minimum, where
 from hal_cuda.hopper.cute.memory import load_or, times
-from hal_cuda.jit.launch import Divisor, Vector
+from hal_cuda.jit.arguments import Divisor, Vector
 
 
 def divide(n: Int32, by: Divisor) -> Int32:

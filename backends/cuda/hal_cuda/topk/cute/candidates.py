@@ -21,7 +21,7 @@ class Candidates(NamedTuple):
     stride: Int64
     field_stride: Int64
     per_rank: Int32
-    magic: Uint32  # these two divide by `per_rank`, as in a `jit.launch.Divisor`
+    magic: Uint32  # these two divide by `per_rank`, as in a `jit.arguments.Divisor`
     bits: Uint32
     length: Int32
     variant: Variant

@@ -7,7 +7,7 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.dsl import cache
-from hal_cuda.jit.launch import divisor, is_aligned
+from hal_cuda.jit.arguments import divisor, is_aligned
 from hal_cuda.topk.cute import sizes
 from hal_cuda.topk.cute.sizes import Plan, Variant
 
