@@ -23,6 +23,9 @@ def padded(before: int, after: int, step: int = 1, axis: int = -1) -> View:
     return view
 
 
+STRIDED = padded(1, 0, step=3)  # neither aligned nor packed
+
+
 def swapped(first: int, second: int) -> View:
     """Those two axes change places in memory."""
     return lambda tensor: tensor.transpose(first, second).contiguous().transpose(first, second)

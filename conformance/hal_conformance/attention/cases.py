@@ -20,7 +20,7 @@ from hal_conformance.attention.recipe import Recipe
 from hal_conformance.attention.strategies import recipes
 from hal_conformance.case import Case
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, spread, swapped
+from hal_conformance.views import STRIDED, broadcast, padded, spread, swapped
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 BASE = Recipe([150, 37, 70], [40, 1, 5])  # a chunk, a decode and a short run
@@ -94,7 +94,6 @@ CACHES = {
     "fp8-every-value": FP8.but(pattern=patterns.every_fp8, heads=(2, 1)),
     "fp8-unpaged": FP8.but(paging=Unpaged(), heads=(2, 1)),
 }
-STRIDED = padded(1, 0, step=3)
 VECTORS = ("batch.kv_lens", "batch.page_table", "batch.table_rows", "batch.q_starts")
 LAYOUTS = {
     **{name: BASE.but(views=views) for name, views in caches.LAYOUTS.items()},

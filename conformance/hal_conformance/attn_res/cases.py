@@ -12,7 +12,7 @@ from hal_conformance.attn_res.recipe import Pattern, Recipe
 from hal_conformance.case import Case
 from hal_conformance.problem import Tensors
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, spread, swapped
+from hal_conformance.views import STRIDED, broadcast, padded, spread, swapped
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 ROWS = ("prefix", "delta", "blocks")
@@ -54,7 +54,6 @@ EXACT = BASE.but(dtype=FP32)
 ODD = WRITING.but(size=301)
 KIMI = BASE.but(tokens=1, size=7168, num_blocks=7, write=7)
 KNOWN = BASE.but(tokens=3, size=7168, norm=False, pattern=small_integers, views={"prefix": padded(0, 9)})
-STRIDED = padded(1, 0, step=3)
 FAR = 2**30 + 1024
 TABLE = {
     "known/padded-rows": KNOWN,

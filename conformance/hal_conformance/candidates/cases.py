@@ -18,10 +18,9 @@ from hal_conformance.topk import patterns
 from hal_conformance.topk.cases import EVERY_PATTERN
 from hal_conformance.topk.recipe import DTYPES
 from hal_conformance.topk.strategies import INDEX_DTYPES
-from hal_conformance.views import broadcast, folded, padded, spread, swapped, transposed
+from hal_conformance.views import STRIDED, broadcast, folded, padded, spread, swapped, transposed
 
 GOLDENS = {"plain": ("dcp_topk.npz", 4), "interleaved": ("dcp_topk_interleaved.npz", 2)}  # and their ranks
-STRIDED = padded(1, 0, step=3)
 FAR = 2**30 + 512  # as a stride it fits 32 bits, and twice it does not
 
 PACK = Pack()

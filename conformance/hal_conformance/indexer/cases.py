@@ -18,7 +18,7 @@ from hal_conformance.indexer.patterns import rising, tied, whole
 from hal_conformance.indexer.recipe import Recipe
 from hal_conformance.indexer.strategies import recipes
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, sparse_rows, spread, swapped
+from hal_conformance.views import STRIDED, broadcast, padded, sparse_rows, spread, swapped
 from hal_conformance.workspace import within
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -26,7 +26,6 @@ PLAIN = Recipe([100, 37, 64], [5, 1, 2])  # a chunk, a decode and a short run
 BASE = PLAIN.but(pattern=whole)
 MODEL = PLAIN.but(heads=64)
 SMALL = Recipe([70, 9], [5, 1], whole)  # quick enough for an interpreter
-STRIDED = padded(1, 0, step=3)
 
 # Draft tokens that see 12, 13 and 14 tokens: counting back from the local length would drop the newest.
 KNOWN = {f"drafts-on-rank-{rank}": Recipe([14], 3, rising, shard=hal.Shard(rank, 2)) for rank in range(2)}

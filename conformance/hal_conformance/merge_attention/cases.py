@@ -12,7 +12,7 @@ from hal_conformance.case import Case
 from hal_conformance.merge_attention.problem import golden_merge
 from hal_conformance.merge_attention.recipe import Recipe, some_empty
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, spread, swapped
+from hal_conformance.views import STRIDED, broadcast, padded, spread, swapped
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -26,7 +26,6 @@ def context_in_chunks(outs: torch.Tensor, lses: torch.Tensor) -> None:
 BASE = Recipe()
 LISTED = BASE.but(listed=("outs", "lses"))
 EXACT = BASE.but(dtype=FP32)
-STRIDED = padded(1, 0, step=3)
 TABLE = {
     "known/lse-base": Recipe(4, (2, 3, 128), pattern=context_in_chunks),
     "known/head-strides": LISTED.but(count=2, shape=(5, 3, 128), views={"outs.1": padded(0, 64)}),

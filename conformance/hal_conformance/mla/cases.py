@@ -21,7 +21,7 @@ from hal_conformance.mla.layers import Linear, Quantized
 from hal_conformance.mla.recipe import REAL, Recipe
 from hal_conformance.mla.strategies import recipes
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, sparse_rows, spread, swapped, transposed
+from hal_conformance.views import STRIDED, broadcast, padded, sparse_rows, spread, swapped, transposed
 from hal_conformance.workspace import within
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -78,7 +78,6 @@ FP8 = {
     "one-scale-every-value": ONE_SCALE.but(pattern=patterns.every_fp8),
     "one-scale-float-rope": ONE_SCALE.but(fp8_rope=False, packed=False, dtype=FP16),
 }
-STRIDED = padded(1, 0, step=3)
 VECTORS = ("batch.kv_lens", "batch.page_table", "batch.table_rows", "batch.q_starts", "positions")
 QUERIES = ("q", "q_latent", "q_rope")  # a view of a part that an operation lacks is left out
 LAYOUTS = {

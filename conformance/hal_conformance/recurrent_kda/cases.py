@@ -12,7 +12,7 @@ from hal_conformance.problem import Tensors
 from hal_conformance.properties import property_case
 from hal_conformance.recurrent_kda.problem import PER_TOKEN, golden_kda
 from hal_conformance.recurrent_kda.recipe import Recipe
-from hal_conformance.views import broadcast, folded, padded, spread, swapped, transposed
+from hal_conformance.views import STRIDED, broadcast, folded, padded, spread, swapped, transposed
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 SMALL = ("raw_beta", "A_log", "dt_bias")
@@ -49,7 +49,6 @@ STRIDED_POOL = PLAIN.but(lengths=[1] * 5, slots=[3, -1, 6, -1, 0], pool=8, fused
     views={"state": padded(1, 1, step=2, axis=0)}
 )
 KIMI = BASE.but(lengths=[4, 1, 4, 3], steps=42, sizes=(128, 128), fused=True, leading_axis=True)
-STRIDED = padded(1, 0, step=3)
 FAR = 2**30 + 1024
 TABLE = {
     "known/rollback": KNOWN,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hal_conformance import caches, clauses
 from hal_conformance.case import Case
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, spread, swapped
+from hal_conformance.views import STRIDED, broadcast, padded, spread, swapped
 from hal_conformance.write_kv.oracle import MIDPOINTS
 from hal_conformance.write_kv.recipe import Recipe
 
@@ -31,7 +31,6 @@ def near_ties(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 BASE = Recipe()
 QUANTIZED = BASE.but(fp8="per-head")
 ALL_BITS = BASE.but(slots=range(128), pages=(9, 16), kv_heads=4, sizes=(128, 128), pattern=every_number)
-STRIDED = padded(1, 0, step=3)
 TABLE = {
     "size/plain": BASE,
     "size/fp32": BASE.but(dtype=FP32),

@@ -9,12 +9,11 @@ from hal_conformance import clauses
 from hal_conformance.caches import FP8
 from hal_conformance.case import Builder, Case
 from hal_conformance.properties import property_case
-from hal_conformance.views import broadcast, padded, sparse_rows, spread, swapped
+from hal_conformance.views import STRIDED, broadcast, padded, sparse_rows, spread, swapped
 from hal_conformance.write_latent.problem import PACKED, golden_indexer, golden_mla
 from hal_conformance.write_latent.recipe import Recipe, around_the_floors, at_powers_of_two, huge, not_finite, ties
 
 FP32, FP16 = torch.float32, torch.float16
-STRIDED = padded(1, 0, step=3)
 
 MLA = Recipe({"latent": 256, "rope": 64})
 DEEPSEEK = Recipe({"latent": 512, "rope": 64})
