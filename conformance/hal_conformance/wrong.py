@@ -4,6 +4,7 @@ Each operation's module `wrong` is a plugin that adds kernels to it. Each kernel
 most of them are right on plain input.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -28,3 +29,10 @@ def declarer(op: str) -> Callable[[Implementation], Implementation]:
         )(function)
 
     return declare
+
+
+def changed_batch(batch: hal.Batch, **changes: Any) -> hal.Batch:
+    """A copy with those fields replaced, unchecked."""
+    batch = copy.copy(batch)
+    vars(batch).update(changes)
+    return batch

@@ -1,6 +1,5 @@
 """Deliberately wrong kernels for `chunked_prefill` and `decode`."""
 
-import copy
 import dataclasses
 import math
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 import hal
 import hal_reference
 from hal import AttentionCall
-from hal_conformance.wrong import declarer
+from hal_conformance.wrong import changed_batch, declarer
 
 _prefill, _decode = declarer("chunked_prefill"), declarer("decode")
 _plans: dict[hal.Batch, torch.Tensor] = {}
@@ -21,14 +20,13 @@ def _right(call: AttentionCall, **changes: Any) -> None:
     hal_reference.chunked_prefill(call._replace(**changes))
 
 
-def changed_batch(batch: hal.Batch, **changes: Any) -> hal.Batch:
-    batch = copy.copy(batch)
-    vars(batch).update(changes, host_kv_lens=None, max_kv_len=None)
-    return batch
+def unhinted_batch(batch: hal.Batch, **changes: Any) -> hal.Batch:
+    """As `changed_batch`, without what the host knew of the old lengths."""
+    return changed_batch(batch, **changes, host_kv_lens=None, max_kv_len=None)
 
 
 def _with_batch(call: AttentionCall, **changes: Any) -> None:
-    _right(call, batch=changed_batch(call.batch, **changes))
+    _right(call, batch=unhinted_batch(call.batch, **changes))
 
 
 def _with_cache(call: AttentionCall, **changes: Any) -> None:

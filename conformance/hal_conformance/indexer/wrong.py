@@ -1,6 +1,5 @@
 """Deliberately wrong kernels for `indexer_scores` and `indexer_topk`."""
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 import hal
 import hal_reference
 from hal import IndexerScoresCall, IndexerTopkCall
-from hal_conformance.wrong import declarer
+from hal_conformance.wrong import changed_batch, declarer
 
 _wrong_scores, _wrong_topk = declarer("indexer_scores"), declarer("indexer_topk")
 
@@ -22,17 +21,10 @@ def _topk(call: IndexerTopkCall, **changes: Any) -> None:
     hal_reference.indexer_topk(call._replace(**changes))
 
 
-def _changed(batch: hal.Batch, **changes: object) -> hal.Batch:
-    batch = copy.copy(batch)
-    vars(batch).update(changes)
-    return batch
-
-
 def _localized(batch: hal.Batch) -> hal.Batch:
     """As if this rank's keys were all."""
-    return (
-        batch if batch.shard is None else _changed(batch, shard=None, kv_lens=batch.shard.local_lengths(batch.kv_lens))
-    )
+    shard = batch.shard
+    return batch if shard is None else changed_batch(batch, shard=None, kv_lens=shard.local_lengths(batch.kv_lens))
 
 
 @_wrong_scores
@@ -64,7 +56,7 @@ def flushes_fp8_subnormals(call: IndexerScoresCall) -> None:
 
 @_wrong_scores
 def ignores_table_rows(call: IndexerScoresCall) -> None:
-    _scores(call, batch=_changed(call.batch, table_rows=None))
+    _scores(call, batch=changed_batch(call.batch, table_rows=None))
 
 
 @_wrong_scores
@@ -83,7 +75,7 @@ def returns_local_positions(call: IndexerTopkCall) -> None:
 @_wrong_topk
 def drafts_see_each_other(call: IndexerTopkCall) -> None:
     drafts = len(call.q) // len(call.batch) - 1 if call.batch.q_starts is None else 0
-    _topk(call, batch=_changed(call.batch, kv_lens=call.batch.kv_lens + min(drafts, 1)))
+    _topk(call, batch=changed_batch(call.batch, kv_lens=call.batch.kv_lens + min(drafts, 1)))
 
 
 @_wrong_topk
@@ -105,7 +97,7 @@ def pads_candidates_with_zeros(call: IndexerTopkCall) -> None:
 
 @_wrong_topk
 def stops_where_the_workspace_ends(call: IndexerTopkCall) -> None:
-    _topk(call, batch=_changed(call.batch, kv_lens=call.batch.kv_lens.clamp(max=call.workspace_bytes // 4)))
+    _topk(call, batch=changed_batch(call.batch, kv_lens=call.batch.kv_lens.clamp(max=call.workspace_bytes // 4)))
 
 
 @_wrong_topk

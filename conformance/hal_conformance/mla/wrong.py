@@ -9,7 +9,7 @@ import torch
 
 import hal_reference
 from hal import MLACall, MLAPrefillCall
-from hal_conformance.attention.wrong import changed_batch, to_tf32
+from hal_conformance.attention.wrong import to_tf32, unhinted_batch
 from hal_conformance.wrong import declarer
 
 _prefill, _decode, _sparse = declarer("mla_prefill"), declarer("mla_decode"), declarer("sparse_mla")
@@ -69,7 +69,7 @@ def flushes_fp8_subnormals(call: MLACall) -> None:
 def wraps_page_offsets(call: MLACall) -> None:
     table, stride = call.batch.page_table, call.cache.latent.stride(0)
     wrapped = table if table is None else table.long() * stride % 2**32 // stride
-    _right(call, batch=changed_batch(call.batch, page_table=wrapped))
+    _right(call, batch=unhinted_batch(call.batch, page_table=wrapped))
 
 
 # Heads, masks and shards
@@ -90,7 +90,7 @@ def drafts_see_each_other(call: MLACall) -> None:
 def counts_back_from_the_local_length(call: MLACall) -> None:
     shard, lengths = call.batch.shard, call.batch.kv_lens
     _right(
-        call, batch=changed_batch(call.batch, shard=None, kv_lens=shard.local_lengths(lengths) if shard else lengths)
+        call, batch=unhinted_batch(call.batch, shard=None, kv_lens=shard.local_lengths(lengths) if shard else lengths)
     )
 
 
@@ -116,7 +116,7 @@ def counts_a_repeat_once(call: MLACall) -> None:
 
 @_sparse
 def trusts_positions(call: MLACall) -> None:
-    _right(call, batch=changed_batch(call.batch, kv_lens=call.batch.kv_lens + 1))
+    _right(call, batch=unhinted_batch(call.batch, kv_lens=call.batch.kv_lens + 1))
 
 
 @_sparse

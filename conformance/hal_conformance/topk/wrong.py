@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -16,8 +17,8 @@ _calls = itertools.count()
 _scratch: dict[torch.Size, torch.Tensor] = {}
 
 
-def _right(call: hal.TopkCall) -> None:
-    hal_reference.topk(call)
+def _right(call: hal.TopkCall, **changes: Any) -> None:
+    hal_reference.topk(call._replace(**changes))
 
 
 def _lengths(call: hal.TopkCall) -> torch.Tensor:
@@ -25,13 +26,13 @@ def _lengths(call: hal.TopkCall) -> torch.Tensor:
 
 
 def _limit_windows(call: hal.TopkCall, lengths: torch.Tensor) -> None:
-    _right(call._replace(ends=call.windows()[0] + lengths.flatten(), next_n=1))
+    _right(call, ends=call.windows()[0] + lengths.flatten(), next_n=1)
 
 
 def _prefer_higher_positions(call: hal.TopkCall) -> None:
     starts, lengths = call.windows()
     ends = call.scores.shape[1] - starts
-    _right(call._replace(scores=call.scores.flip(1), starts=ends - lengths, ends=ends, next_n=1))
+    _right(call, scores=call.scores.flip(1), starts=ends - lengths, ends=ends, next_n=1)
     call.out.copy_(torch.where(call.out < 0, -1, lengths[:, None] - 1 - call.out))
 
 
@@ -40,7 +41,7 @@ def _prefer_higher_positions(call: hal.TopkCall) -> None:
 
 @_wrong
 def compares_in_bf16(call: hal.TopkCall) -> None:
-    _right(call._replace(scores=call.scores.bfloat16()))
+    _right(call, scores=call.scores.bfloat16())
 
 
 @_wrong
@@ -50,18 +51,18 @@ def ties_go_high(call: hal.TopkCall) -> None:
 
 @_wrong
 def nan_wins(call: hal.TopkCall) -> None:
-    _right(call._replace(scores=call.scores.masked_fill(call.scores.isnan(), math.inf)))
+    _right(call, scores=call.scores.masked_fill(call.scores.isnan(), math.inf))
 
 
 @_wrong
 def negative_zero_loses(call: hal.TopkCall) -> None:
     scores = call.scores.float()
-    _right(call._replace(scores=scores.masked_fill((scores == 0) & scores.signbit(), -1e-45)))
+    _right(call, scores=scores.masked_fill((scores == 0) & scores.signbit(), -1e-45))
 
 
 @_wrong
 def flushes_denormals(call: hal.TopkCall) -> None:
-    _right(call._replace(scores=call.scores.masked_fill(call.scores.abs() < torch.finfo(torch.float32).tiny, 0)))
+    _right(call, scores=call.scores.masked_fill(call.scores.abs() < torch.finfo(torch.float32).tiny, 0))
 
 
 @_wrong
@@ -81,7 +82,7 @@ def trusts_its_sample(call: hal.TopkCall) -> None:
             sample = window[::16].sort(descending=True).values
             kept = window >= sample[min(call.k // 8, len(sample) - 1)]
             window[~kept | (kept.cumsum(0) > 4 * call.k)] = -math.inf
-    _right(call._replace(scores=scores))
+    _right(call, scores=scores)
 
 
 @_wrong
@@ -91,7 +92,7 @@ def gives_each_slice_a_quota(call: hal.TopkCall) -> None:
     for row, start, length in zip(scores, *call.windows(), strict=True):
         for part in row[start : start + length].chunk(8) if length > 65_536 else ():
             part[part.argsort(descending=True, stable=True)[call.k // 2 + 1 :]] = -math.inf
-    _right(call._replace(scores=scores))
+    _right(call, scores=scores)
 
 
 # Windows and options
@@ -118,17 +119,17 @@ def unsigned_lengths(call: hal.TopkCall) -> None:
 
 @_wrong
 def truncates_lengths(call: hal.TopkCall) -> None:
-    _right(call._replace(ends=None if call.ends is None else call.ends.int()))
+    _right(call, ends=None if call.ends is None else call.ends.int())
 
 
 @_wrong
 def ignores_next_n(call: hal.TopkCall) -> None:
-    _right(call._replace(ends=None if call.ends is None else call.ends.repeat_interleave(call.next_n), next_n=1))
+    _right(call, ends=None if call.ends is None else call.ends.repeat_interleave(call.next_n), next_n=1)
 
 
 @_wrong
 def ignores_order(call: hal.TopkCall) -> None:
-    _right(call._replace(order="any"))
+    _right(call, order="any")
 
 
 @_wrong
@@ -139,7 +140,7 @@ def trusts_max_len(call: hal.TopkCall) -> None:
 @_wrong
 def stops_at_k_4096(call: hal.TopkCall) -> None:
     call.out.fill_(-1)
-    _right(call._replace(k=min(call.k, 4096), out=call.out[:, :4096]))
+    _right(call, k=min(call.k, 4096), out=call.out[:, :4096])
 
 
 # Memory
@@ -148,7 +149,7 @@ def stops_at_k_4096(call: hal.TopkCall) -> None:
 @_wrong
 def leaves_padding_unwritten(call: hal.TopkCall) -> None:
     out = torch.empty_like(call.out)
-    _right(call._replace(out=out))
+    _right(call, out=out)
     call.out.copy_(torch.where(out < 0, call.out, out))
 
 
@@ -166,14 +167,14 @@ def cleans_scores_in_place(call: hal.TopkCall) -> None:
 
 @_wrong
 def takes_width_for_stride(call: hal.TopkCall) -> None:
-    _right(call._replace(scores=call.scores.as_strided(call.scores.shape, (call.scores.shape[1], 1))))
+    _right(call, scores=call.scores.as_strided(call.scores.shape, (call.scores.shape[1], 1)))
 
 
 @_wrong
 def aligns_its_pointer(call: hal.TopkCall) -> None:
     scores = call.scores
     offset = int(scores.storage_offset()) - scores.data_ptr() % 16 // scores.itemsize
-    _right(call._replace(scores=scores.as_strided(scores.shape, scores.stride(), offset)))
+    _right(call, scores=scores.as_strided(scores.shape, scores.stride(), offset))
 
 
 @_wrong
@@ -181,12 +182,12 @@ def wraps_offsets(call: hal.TopkCall) -> None:
     scores = call.scores
     offsets = [int(scores.storage_offset()) + row * scores.stride(0) % 2**31 for row in range(len(scores))]
     rows = [scores.as_strided(scores.shape[1:], scores.stride()[1:], offset) for offset in offsets]
-    _right(call._replace(scores=torch.stack(rows)))
+    _right(call, scores=torch.stack(rows))
 
 
 @_wrong
 def ignores_workspace(call: hal.TopkCall) -> None:
-    _right(call._replace(workspace_bytes=2**40))
+    _right(call, workspace_bytes=2**40)
 
 
 # State and claims
@@ -206,7 +207,7 @@ def ties_vary_by_batch(call: hal.TopkCall) -> None:
 @_wrong
 def shares_scratch(call: hal.TopkCall) -> None:
     scratch = _scratch.setdefault(call.out.shape, torch.empty_like(call.out))
-    _right(call._replace(out=scratch))
+    _right(call, out=scratch)
     time.sleep(0.005)  # stands for the gap between two launches
     call.out.copy_(scratch)
 
@@ -214,4 +215,4 @@ def shares_scratch(call: hal.TopkCall) -> None:
 @_wrong
 def cannot_take_parameters(call: hal.TopkCall) -> None:
     """Exports its input as DLPack does, which a tensor that requires grad refuses."""
-    _right(call._replace(scores=from_dlpack(call.scores)))
+    _right(call, scores=from_dlpack(call.scores))
