@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.driver import choice_floor
 from benchmarks.lengths import long_tailed
-from benchmarks.mla.run import Run
+from benchmarks.mla.run import Run, label
 from benchmarks.report import Row, Table
 from hal.bench.mla import Latent, MLADecode, Shape, SparseMLA
 
@@ -27,5 +27,4 @@ def _uneven(run: Run, heads: int) -> Row:
 
 def _fp8(run: Run, kind: type[Latent], shape: Shape) -> Row:
     workload = kind(shape._replace(dtype="float8_e4m3fn"), run.device)
-    sizes = {name: getattr(shape, name) for name in ("heads", "batch", "queries", "keys")}
-    return {"operation": kind.op, **sizes, **run.by_kernel(workload, lambda _: {})}
+    return {"operation": kind.op, **label(shape), **run.by_kernel(workload, lambda _: {})}

@@ -2,16 +2,18 @@
 
 from benchmarks.driver import BaseRun
 from benchmarks.mla.peers import Peers
-from benchmarks.report import Table, at_least, column, mean_at_least
-from hal.bench.mla import Latent
+from benchmarks.report import Row, Table, at_least, column, mean_at_least
+from hal.bench.mla import Latent, Shape
 
 
 class Run(BaseRun[Peers]):
     def versus(self, kind: type[Latent], floor: float) -> Table:
-        rows = []
-        for shape in kind.grid(self.device):
-            sizes = {name: getattr(shape, name) for name in ("heads", "batch", "queries", "keys")}
-            rows.append(sizes | self.against(kind(shape, self.device), self.peers.time))
+        shapes = kind.grid(self.device)
+        rows = [label(shape) | self.against(kind(shape, self.device), self.peers.time) for shape in shapes]
         speedups = column(rows, "speed-up")
         floors = [mean_at_least("Speed-up", speedups, floor), at_least("Speed-up", speedups, 0.85)]
         return Table(f"`{kind.op}` against the fastest peer", rows, floors)
+
+
+def label(shape: Shape) -> Row:
+    return {name: getattr(shape, name) for name in ("heads", "batch", "queries", "keys")}

@@ -88,7 +88,7 @@ class PackAndMerge(Workload):
 def tables(run: Run) -> Iterator[Table]:
     """The columns "in L2" reuse one copy of the inputs. In a model, the step before has just touched them."""
     rows: list[Row] = []
-    held: list[Row] = []
+    judged: list[Row] = []
     for shape in PackAndMerge.grid(run.device):
         workload = PackAndMerge.random(shape, run.device)
         single = topk.Topk.random(topk.Shape(shape.rows, shape.ranks * shape.k, shape.k), run.device)
@@ -109,6 +109,7 @@ def tables(run: Run) -> Iterator[Table]:
         single.inputs = single.inputs[:1] * len(single.inputs)
         hot_us = run.time(workload)
         rows.append(row | {"both in L2 µs": hot_us, "ratio in L2": ratio(hot_us, run.time(single))})
-        held += [row] * (shape == FLOOR_SHAPE)
-    floor = at_most(f"Ratio at {FLOOR_SHAPE.rows} rows of {FLOOR_SHAPE.ranks} ranks", column(held, "ratio"), 1.5)
+        if shape == FLOOR_SHAPE:
+            judged.append(row)
+    floor = at_most(f"Ratio at {FLOOR_SHAPE.rows} rows of {FLOOR_SHAPE.ranks} ranks", column(judged, "ratio"), 1.5)
     yield Table("Packing and merging, beside a top-k of as many scores as there are candidates", rows, [floor])
