@@ -1,1 +1,1 @@
-"""The device code of `cooperative` and `persistent`. Start reading at `kernel`."""
+"""The CuTe kernels. Start reading at `kernel` for `cooperative` and `persistent`, then at `merge` for `merge_topk`."""
