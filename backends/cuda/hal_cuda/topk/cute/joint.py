@@ -17,8 +17,8 @@ from hal_cuda.dsl.block import block_scan, lane, thread, warp
 from hal_cuda.topk.cute import cluster
 from hal_cuda.topk.cute.candidates import Candidates, cleaned, is_real, raw_items
 from hal_cuda.topk.cute.cut import Cut
+from hal_cuda.topk.cute.grid import admit_next_kernel, await_previous_kernel
 from hal_cuda.topk.cute.items import LOWEST, Item, decode, encode
-from hal_cuda.topk.cute.kernel import admit_next_kernel, await_previous_kernel
 from hal_cuda.topk.cute.result import Result
 from hal_cuda.topk.cute.select import rank_edges
 from hal_cuda.topk.cute.shared import Shared

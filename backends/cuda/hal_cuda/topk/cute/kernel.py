@@ -13,18 +13,19 @@ from collections.abc import Callable
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
-from quack.compile_utils import make_fake_stream, make_fake_tensor
+from quack.compile_utils import make_fake_tensor
 from quack.cute_dsl_utils import torch2cute_dtype_map
 
 from hal_cuda.topk.cute import cluster, shared
 from hal_cuda.topk.cute.bounds import Bounds, Indices
 from hal_cuda.topk.cute.cut import glance
+from hal_cuda.topk.cute.grid import admit_next_kernel, await_previous_kernel, compile_launch, launch_options
 from hal_cuda.topk.cute.result import Result, write_all
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.select import select
 from hal_cuda.topk.cute.shared import Shared
 from hal_cuda.topk.cute.sift import collect, estimate
-from hal_cuda.topk.cute.sizes import THREADS, Plan, Variant
+from hal_cuda.topk.cute.sizes import Plan, Variant
 from hal_cuda.topk.cute.sources import Row, Sample, Survivors, fetch_first, unpack_first
 from hal_cuda.topk.cute.window import Window
 
@@ -36,26 +37,6 @@ def compile_variant(variant: Variant) -> Callable[..., None]:
     out = make_fake_tensor(Int32, (rows, cute.sym_int()), leading_dim=None)
     indices = Indices(Int64(0), Int64(0), Int32(0))
     return compile_launch(_launch, variant, scores, out, indices, indices, Int32(1))
-
-
-def compile_launch(launch: Callable[..., None], variant: Variant, *arguments: object) -> Callable[..., None]:
-    """`launch` takes the variant, the arguments, whether the result is ordered, a plan and a stream."""
-    rest = Boolean(False), Plan(*[Int32(0)] * len(Plan._fields)), make_fake_stream()
-    options = f"--enable-tvm-ffi --gpu-arch sm_{variant.arch}{'a' if variant.arch >= 90 else ''}"
-    compiled: Callable[..., None] = cute.compile(launch, variant, *arguments, *rest, options=options)
-    return compiled
-
-
-def launch_options(variant: Variant, rows: Int32, plan: Plan) -> dict[str, object]:
-    return {
-        "grid": [rows, plan.parts, 1],
-        "cluster": [1, plan.parts, 1] if variant.clustered else None,
-        "block": [THREADS, 1, 1],
-        "min_blocks_per_mp": 2 if variant.frugal else 1,
-        "smem": plan.shared_bytes,
-        "preferred_smem_carveout": -1,  # the driver decides; left unset, the DSL would ask a GPU while compiling
-        "use_pdl": variant.arch >= 90,
-    }
 
 
 @cute.jit
@@ -138,15 +119,3 @@ def _select_from_row(window: Window, result: Result, smem: Shared) -> None:
         row = Row(window)
         items = unpack_first(row, fetch_first(row))
         select(row, items, ScoreRuler.spanning(*glance(items, smem)), result, smem.survivors, smem)
-
-
-def await_previous_kernel(variant: Variant) -> None:
-    """Up to here, it may still be running."""
-    if variant.arch >= 90:
-        cute.arch.griddepcontrol_wait()
-
-
-def admit_next_kernel(variant: Variant) -> None:
-    """Lets a kernel that asked for it start early; its own `griddepcontrol.wait` still waits for this one's end."""
-    if variant.arch >= 90:
-        cute.arch.griddepcontrol_launch_dependents()

@@ -20,9 +20,9 @@ from hal_cuda.dsl.block import lane, warp_sum
 from hal_cuda.topk.cute import cluster, shared
 from hal_cuda.topk.cute.candidates import Candidates, cleaned, is_real, raw_items
 from hal_cuda.topk.cute.cut import glance
+from hal_cuda.topk.cute.grid import admit_next_kernel, await_previous_kernel, compile_launch, launch_options
 from hal_cuda.topk.cute.items import LOWEST, Item
 from hal_cuda.topk.cute.joint import select_jointly
-from hal_cuda.topk.cute.kernel import admit_next_kernel, await_previous_kernel, compile_launch, launch_options
 from hal_cuda.topk.cute.result import Result, write_all
 from hal_cuda.topk.cute.rulers import ScoreRuler
 from hal_cuda.topk.cute.select import select
