@@ -1,7 +1,10 @@
-"""Fixtures that run the wrappers of outside libraries on stand-ins, with CPU tensors."""
+"""Fixtures that run the CUDA backend on stand-ins, compile it without a GPU, or sanitize it on one."""
 
 import importlib.machinery
 import importlib.util
+import os
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -75,3 +78,20 @@ def assert_fits():
             assert shared_bytes <= platform.GPUS[f"sm{arch}"].shared_bytes, key.describe()
 
     return assert_fits
+
+
+@pytest.fixture
+def assert_sanitized():
+    """Runs a script under one of compute-sanitizer's tools, which must find nothing."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+
+    def assert_sanitized(tool, *script):
+        # Without torch's allocator, every tensor ends where its allocation does.
+        env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+        run = subprocess.run([*sanitizer, sys.executable, *script], env=env, text=True, capture_output=True)
+        assert run.returncode == 0, run.stdout[:4000] + run.stderr[-2000:]
+        assert " 0 errors" in run.stdout or "(0 errors, 0 warnings)" in run.stdout
+
+    return assert_sanitized

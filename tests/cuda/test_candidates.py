@@ -4,10 +4,7 @@ Without a GPU: they compile, and no more often than they must. With one: stray r
 """
 
 import itertools
-import os
 import re
-import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -207,16 +204,10 @@ def test_repeated_positions_do_no_harm(kernel):
 
 
 @needs_gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_sanitizer_finds_nothing(kernel, tool):
-    # Without torch's allocator, every tensor ends where its allocation does.
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    run = subprocess.run([*sanitizer, sys.executable, __file__, kernel], env=env, text=True, capture_output=True)
-    assert run.returncode == 0, run.stdout[:4000] + run.stderr[-2000:]
-    assert " 0 errors" in run.stdout or "(0 errors, 0 warnings)" in run.stdout
+def test_sanitizer_finds_nothing(assert_sanitized, kernel, tool):
+    assert_sanitized(tool, __file__, kernel)
 
 
 @needs_gpu

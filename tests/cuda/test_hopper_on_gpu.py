@@ -1,8 +1,5 @@
 """The Hopper kernels under compute-sanitizer, for which this file runs as a script."""
 
-import os
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -16,7 +13,6 @@ pytestmark = [
     pytest.mark.skipif(
         not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs sm90"
     ),
-    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
 
 # Between them: every team, schedule and way to load a key, cut sequences, padding, and tops that rise.
@@ -31,13 +27,8 @@ CASES = {
 
 @pytest.mark.parametrize("op", CASES)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_sanitizer_finds_nothing(tool, op):
-    # Without torch's allocator, every tensor ends where its allocation does.
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    run = subprocess.run([*sanitizer, sys.executable, __file__, op], env=env, text=True, capture_output=True)
-    assert run.returncode == 0, run.stdout[:4000] + run.stderr[-2000:]
-    assert " 0 errors" in run.stdout or "(0 errors, 0 warnings)" in run.stdout
+def test_sanitizer_finds_nothing(assert_sanitized, tool, op):
+    assert_sanitized(tool, __file__, op)
 
 
 if __name__ == "__main__":

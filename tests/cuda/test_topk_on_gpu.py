@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import subprocess
 import sys
 
@@ -45,17 +44,11 @@ def every_path(kernel):
         verify(backend.topk(scores, 300, kernel=kernel), scores, 300)
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("kernel", ["cooperative", "persistent", "per_row"])
-def test_sanitizer_finds_nothing(kernel, tool):
+def test_sanitizer_finds_nothing(assert_sanitized, kernel, tool):
     need(kernel)
-    # Without torch's allocator, every tensor ends where its allocation does.
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    run = subprocess.run([*sanitizer, sys.executable, __file__, kernel], env=env, text=True, capture_output=True)
-    assert run.returncode == 0, run.stdout[:4000] + run.stderr[-2000:]
-    assert " 0 errors" in run.stdout or "(0 errors, 0 warnings)" in run.stdout
+    assert_sanitized(tool, __file__, kernel)
 
 
 @pytest.mark.parametrize("deviations", [-6.0, 40.0], ids=["too few survive", "too many survive"])
