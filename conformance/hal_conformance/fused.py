@@ -180,6 +180,7 @@ NO_ROPE = WriteRecipe({"latent": 128, "rope": 0})
 
 KDA = kda.PLAIN.but(dtypes={"state": BF16}, pool=11)
 DRAFT = KDA.but(lengths=[2, 1, 0, 2], steps=2, bounds=True, padding=1)
+TWO_DRAFTS = DRAFT.but(lengths=[3, 1, 0, 2, 3], steps=3, pool=17, heads=3, sizes=(128, 128))
 KDAS = {
     "plain": KDA,
     "softplus": KDA.but(lower_bound=None, bias=False, heads=3, sizes=(128, 128), fused=True),
@@ -190,6 +191,8 @@ KDAS = {
     "one-draft-null-slots": DRAFT.but(slots=[4, 0, 0, 3, 5, 6, 7, 7], accepted=[1, 1, 2, 2]),
     "one-draft-extreme-gates": DRAFT.but(pattern=kda.extreme_gates, heads=3, sizes=(128, 128)),
     "one-draft-near-the-epsilon": DRAFT.but(pattern=kda.near_the_epsilon),
+    "two-drafts": TWO_DRAFTS,
+    "two-drafts-spikes": TWO_DRAFTS.but(pattern=kda.spikes),
     "near-the-epsilon": KDA.but(pattern=kda.near_the_epsilon),
     "extreme-gates": KDA.but(pattern=kda.extreme_gates),
     "halving": KDA.but(pattern=kda.halving, lower_bound=None),

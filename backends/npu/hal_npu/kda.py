@@ -1,18 +1,21 @@
-"""`recurrent_kda` for one or two tokens a sequence, on the vendor's gated delta rule.
+"""`recurrent_kda` for up to three tokens a sequence, on the vendor's gated delta rule.
 
 That kernel wants q and k normalized and beta activated, but takes them in bf16, whose rounding the contract does not
-allow. Only its decay is fp32. So it gets q, k and v as they are, and a token becomes three of its steps:
+allow. Only its decay is fp32. So q, k and v are scaled by powers of two alone, which brings them into its ranges, and
+the decays carry the norms and beta. A token becomes two steps, on a state with one more key channel:
 
-1. The decay also divides the state by the norm of k. On that state, the update with the raw k is the right one if beta
-   is divided by the norm's square.
-2. and 3. That beta is not a bf16 number, so two more updates make up what the first left.
+1. The decay also divides the state by the norm of k, so that the update has the right direction. Its beta is a
+   constant, and the added channel keeps a copy of the update.
+2. That channel decays to just what the update lacks, or has in excess, and the same key reads it back.
 
-Two more follow the last token. A decay alone rescales the state so that the raw q reads the output, and another
-restores its scale. The kernel keeps a state in fp32 for 8 steps, and so each token is reached afresh from the starting
-state, which leaves room for two. It knows no null slot and stores every step, so it works on copies of the starting
-states, and the cache write takes each result to its slot.
+Two decays follow the last token: one lets q read the output, and one takes the norms out. As a decay must be below 1,
+every step also shrinks the state by a power of two, which is undone afterwards.
+
+The kernel keeps a state in fp32 for 8 steps, so each token is reached afresh from the starting state. It knows no null
+slot and stores every step, so it works on copies of the starting states, and the cache write takes each to its slot.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -22,11 +25,14 @@ import hal
 from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous
 from hal_reference.recurrent_kda import NORM_EPS, log_decay, schedule
 
-UPDATES, RESCALINGS, MAX_STEPS = 3, 2, 8
+UPDATES, RESCALINGS, MAX_STEPS = 2, 2, 8
 MAX_TOKENS = (MAX_STEPS - RESCALINGS) // UPDATES
-SHORT_OF_IT = 1 - 2.0**-7  # even rounded up, such an update does not overshoot
-BYTES_PER_ELEMENT = 2 * (MAX_STEPS + 2)  # of a state: a block for each step, and the starting one
-BYTES_PER_CHANNEL = 160  # of a head: each step's inputs and output, and their sources in fp32
+MAX_CHANNELS = 512
+BETA = 0.5
+SHRINK = 16  # outweighs any ratio of two norms, and the most that an update can lack
+FORGET = -200.0  # the log of a decay that leaves nothing in fp32
+BYTES_PER_ELEMENT = 2 * (MAX_STEPS + 4)  # of a state: a block for each step, and the copies before and after
+BYTES_PER_CHANNEL = 400  # of a head: each step's inputs and output, and their sources in fp32
 
 
 def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
@@ -34,7 +40,9 @@ def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
     yield from needs("a state and activations", {call.state.dtype, call.q.dtype}, [{torch.bfloat16}], "in bf16")
     yield from needs_contiguous(state=call.state)
     yield from needs_at_most("heads", heads, 256)
-    yield from needs_at_most("channels in a head", max(key_size, value_size), 512)
+    yield from needs_at_most("channels in a head", max(key_size, value_size), MAX_CHANNELS)
+    if key_size == MAX_CHANNELS:
+        yield f"needs one of the vendor's {MAX_CHANNELS} key channels to keep within its ranges of values"
     if call.cu_seqlens is not None and (tokens := min(call.state_indices.shape[1], len(call.q))) > MAX_TOKENS:
         yield (
             f"needs at most {MAX_TOKENS} tokens per sequence, got state_indices for {tokens}: the vendor's kernel "
@@ -50,54 +58,68 @@ def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
     declines=_declines,
 )
 def recurrent_kda(call: hal.RecurrentKDACall) -> None:
-    count, heads, *sizes = call.state.shape
-    each = BYTES_PER_ELEMENT * call.state[0].numel() + BYTES_PER_CHANNEL * heads * max(sizes)
+    count, heads, values, keys = call.state.shape
+    each = heads * (BYTES_PER_ELEMENT * values * (keys + 1) + BYTES_PER_CHANNEL * max(values, keys + 1))
     height = max(1, call.workspace_bytes // each)
     out = call.out.new_zeros(len(call.out) + 1, *call.out.shape[1:])
     for origins, rows, slots in zip(*(part.split(height) for part in schedule(call)), strict=True):
-        starting = call.state[origins.masked_fill(origins == 0, count - 1)]  # an idle sequence's result is dropped
+        starting = pad(call.state[origins.masked_fill(origins == 0, count - 1)], (0, 1))  # idle results are dropped
         for last in range(rows.shape[1]):
-            out[rows[:, last]], states = _advance(call, starting, rows[:, : last + 1].clamp(max=len(call.q) - 1))
+            out[rows[:, last]], states = _advance(call, starting, rows[:, : last + 1])
             _store(call.state, states, slots[:, last])
     call.out.copy_(out[:-1])
 
 
 def _advance(
-    call: hal.RecurrentKDACall, starting: torch.Tensor, tokens: torch.Tensor
+    call: hal.RecurrentKDACall, starting: torch.Tensor, rows: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the state after each sequence's `tokens`, which are `[N, 1 or 2]`."""
-    count, steps = len(tokens), UPDATES * tokens.shape[1] + RESCALINGS
-    q, k, v = (part[tokens] for part in (call.q, call.k, call.v))
-    q_square, k_square = (part.float().square().sum(-1) for part in (q[:, -1:], k))
-    log_q, log_k = ((square + NORM_EPS).log()[..., None] / 2 for square in (q_square, k_square))
-    betas = _in_three(call.raw_beta[tokens].float().sigmoid() / (k_square + NORM_EPS), k_square)
-    decays = log_k.new_zeros(count, steps, *k.shape[2:])
-    rescaling = pad(log_k[:, :-1], (0, 0, 0, 0, 1, 0)) - log_k
-    decays[:, :-RESCALINGS:UPDATES] = log_decay(call, call.raw_g[tokens].float()) + rescaling
-    decays[:, -RESCALINGS:] = torch.cat([log_k[:, -1:] - log_q, log_q], 1)
-    sources = (torch.arange(steps, device=call.device) // UPDATES).clamp(max=tokens.shape[1] - 1)
-
+    """The output and the state after each sequence's `rows`, which are `[N, tokens]`."""
+    count, steps = len(rows), UPDATES * rows.shape[1] + RESCALINGS
+    q, k, v, decays = (part.flatten(0, 1).contiguous() for part in _steps(call, rows))
     blocks = starting.new_empty(count * steps, *starting.shape[1:])  # the kernel wants as many as it takes steps
     blocks[:count] = starting
     out: torch.Tensor = torch.ops.npu.npu_recurrent_gated_delta_rule(
-        *(part[:, sources].flatten(0, 1).contiguous() for part in (q, k, v)),
+        *(part.bfloat16() for part in (q, k, v)),
         blocks,
-        beta=pad(betas, (0, 0, 0, RESCALINGS)).flatten(0, 1).contiguous(),
-        scale=k.shape[-1] ** -0.5,
+        beta=blocks.new_full(v.shape[:2], BETA),
+        scale=call.k.shape[-1] ** -0.5,
         actual_seq_lengths=torch.full((count,), steps, dtype=torch.int32, device=call.device),
         ssm_state_indices=torch.arange(count * steps, dtype=torch.int32, device=call.device) // steps,
-        gk=decays.flatten(0, 1),
+        gk=decays,
     )
-    return out[steps - RESCALINGS :: steps], blocks[:count]
+    return out[steps - 2 :: steps] * float(SHRINK ** (steps - 1)), blocks[:count, ..., :-1] * float(SHRINK**steps)
 
 
-def _in_three(beta: torch.Tensor, k_square: torch.Tensor) -> torch.Tensor:
-    """bf16 `[N, 3 * tokens, H]`: updates that together do one of `beta`. Each leaves `1 - its * k_square` to do."""
-    parts = []
-    for _ in range(UPDATES - 1):
-        parts.append((beta * SHORT_OF_IT).bfloat16())
-        beta = (beta - parts[-1]) / (1 - parts[-1] * k_square)
-    return torch.stack([*parts, beta.bfloat16()], 2).flatten(1, 2)
+def _steps(call: hal.RecurrentKDACall, rows: torch.Tensor) -> list[torch.Tensor]:
+    """q, k, v and the log of the decay, each `[N, steps, H, channels]`."""
+    inputs = call.q, call.k, call.v, call.raw_g, call.raw_beta[..., None]
+    is_idle = (rows == len(call.q))[..., None, None]  # its inputs may be NaN, which is in no range
+    q, k, v, raw_g, raw_beta = (x[rows.clamp(max=len(x) - 1)].float().masked_fill(is_idle, 0) for x in inputs)
+    (q, q_norm), (k, k_norm) = _below_one(q[:, -1:]), _below_one(k)
+    # In units of the first update. Without the added channel, the second is 1 - BETA * |k|^2 of them.
+    lacking = raw_beta.sigmoid() / (BETA * k_norm.square()) - 2 + BETA * k.square().sum(-1, keepdim=True)
+    kept = (lacking.abs() / BETA).log().clamp(min=FORGET)
+
+    keys = _in_turn(pad(k, (0, 1), value=1), torch.cat([k, -lacking.sign()], -1))
+    shrunk = float(SHRINK) ** -torch.arange(1, keys.shape[1] + 1, device=call.device).float()
+    values = _in_turn(v, v) * shrunk[:, None, None]
+    log_norms = torch.cat([k_norm.repeat_interleave(UPDATES, 1), q_norm, torch.ones_like(q_norm)], 1).log()
+    rescaling = pad(log_norms[:, :-1], (0, 0, 0, 0, 1, 0)) - log_norms
+    gates = _in_turn(log_decay(call, raw_g), torch.zeros_like(raw_g)) + rescaling
+    decays = torch.cat([gates, _in_turn(torch.full_like(kept, FORGET), kept)], -1) - math.log(SHRINK)
+    return [pad(q, (0, 1)).expand_as(keys), keys, values, decays]
+
+
+def _below_one(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x` and its norm, divided by the power of two that leaves a norm between a half and 1."""
+    norm = (x.square().sum(-1, keepdim=True) + NORM_EPS).sqrt()
+    factor = (-1 - norm.log2().floor()).exp2()
+    return x * factor, norm * factor
+
+
+def _in_turn(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """By step: those of each token's two updates, then zeros."""
+    return pad(torch.stack([first, second], 2).flatten(1, 2), (0, 0, 0, 0, 0, RESCALINGS))
 
 
 def _store(state: torch.Tensor, new: torch.Tensor, slots: torch.Tensor) -> None:

@@ -32,6 +32,14 @@ def near_the_epsilon(tensors: Tensors) -> None:
     tensors["k"].mul_(1e-4)[1] = 0
 
 
+def spikes(tensors: Tensors) -> None:
+    """One channel has most of each query and key, whose norms span many powers of two. Beta is near 1."""
+    for name in "qk":
+        tensors[name][..., 0] *= 100
+        tensors[name].mul_((8 * tensors[name][..., 1:2]).exp2())
+    tensors["raw_beta"].add_(6)
+
+
 def extreme_gates(tensors: Tensors) -> None:
     """Beyond the range of fp32's exponential, at a rate so slow that a softplus of 100 still leaves something."""
     tensors["raw_g"].mul_(40)
@@ -97,6 +105,7 @@ TABLE = {
     "size/no-tokens": BASE.but(lengths=[0, 0]),
     "size/no-slots": PLAIN.but(slots=[1, 0, -1], pool=0),
     "value/near-the-epsilon": EXACT.but(pattern=near_the_epsilon),
+    "value/spikes": EXACT.but(pattern=spikes),
     "value/extreme-softplus": EXACT.but(pattern=extreme_gates, lower_bound=None),
     "value/extreme-bounded": EXACT.but(pattern=lambda tensors: tensors["raw_g"].mul_(100)),
     "value/large-fp16": BASE.but(dtype=FP16, dtypes={"state": FP16}, pattern=lambda x: [x[n].mul_(999) for n in "qk"]),

@@ -1,4 +1,4 @@
-"""What the fused KDA leaves alone, and why it takes no more than one draft."""
+"""What the fused KDA leaves alone, and why it takes no more than two drafts."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from torch.nn.functional import normalize, softplus
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_simulator.stand_ins.recurrent import recurrent_gated_delta_rule
+from hal_conformance.recurrent_kda.cases import extreme_gates, near_the_epsilon
 from hal_conformance.recurrent_kda.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("only_on_a2")
@@ -25,7 +26,14 @@ def on_npu(problem):
 def misses(problem, outs):
     """The percentage of outputs that are out of bounds."""
     exact = problem.expected.out
-    return 100 * float(((outs.double() - exact.value).abs() > exact.error).double().mean())
+    return 100 * float((~((outs.double() - exact.value).abs() <= exact.error)).double().mean())
+
+
+def one_hot(tensors):
+    """Of a power of two, where the norm is on the edge between two scalings."""
+    for name in "qk":
+        tensors[name][..., 0] = (4 * tensors[name][..., 0]).round().exp2()
+        tensors[name][..., 1:] = 0
 
 
 @pytest.mark.parametrize("slots", [[0, 2, -1], [0, 0, 0]])
@@ -45,9 +53,22 @@ def test_slot_0_may_change_at_any_time(backend, slots):
     assert set(history) == {True}
 
 
+@pytest.mark.parametrize("size", [1, 2, 5, 128, 511])
+@pytest.mark.parametrize("pattern", [near_the_epsilon, extreme_gates, one_hot])
+def test_any_key_stays_within_the_vendors_ranges(backend, size, pattern):
+    recipe = DRAFTS.but(lengths=[3, 2, 3, 1] * 4, steps=3, sizes=(size, 16), pattern=pattern)
+    problem = recipe(np.random.default_rng(size))
+    assert misses(problem, backend.recurrent_kda(**on_npu(problem), kernel="aclnn").cpu()) == 0
+
+
+def test_the_widest_keys_leave_no_channel_to_work_with(backend):
+    arguments = on_npu(DRAFTS.but(lengths=[1], steps=1, sizes=(512, 8))(np.random.default_rng(0)))
+    assert "512 key channels" in backend.explain("recurrent_kda", **arguments, kernel="aclnn").reasons["aclnn"][0]
+
+
 def test_more_drafts_are_declined_with_the_reason(backend):
     choice = backend.explain("recurrent_kda", **on_npu(DRAFTS(np.random.default_rng(0))), kernel="aclnn")
-    assert "at most 2 tokens per sequence, got state_indices for 8: the vendor's" in choice.reasons["aclnn"][0]
+    assert "at most 3 tokens per sequence, got state_indices for 8: the vendor's" in choice.reasons["aclnn"][0]
 
 
 def test_the_vendors_own_way_misses_the_bounds():

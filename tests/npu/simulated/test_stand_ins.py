@@ -62,8 +62,8 @@ SCATTER = {
 UPDATE = {"input": half(4, 8), "indices": ints([1], [1]), "updates": half(2, 8)}
 MERGE = {"lse": [torch.zeros(3)] * 2, "local_out": [half(3, 8)] * 2, "update_type": 1}
 DELTA = {
-    "query": half(2, 1, 8), **both(half(2, 1, 8)), "state": half(9, 1, 8, 8), "beta": half(2, 1), "scale": 1.0,
-    "actual_seq_lengths": ints(2), "ssm_state_indices": ints(0, 1), "gk": torch.zeros(2, 1, 8),
+    "query": half(2, 1, 8), **both(half(2, 1, 8)), "state": half(9, 1, 8, 8), "beta": half(2, 1) + 0.5,
+    "scale": 1.0, "actual_seq_lengths": ints(2), "ssm_state_indices": ints(0, 1), "gk": -torch.ones(2, 1, 8),
 }  # fmt: skip
 
 
@@ -209,6 +209,12 @@ LIMITS = [
         "have 1 to 8": {"actual_seq_lengths": ints(2, 0)},
         "accepted must be": {"num_accepted_tokens": ints(3)},
         "must be a block": {"ssm_state_indices": ints(0, -1)},
+        "query and key must lie": {"query": half(2, 1, 8) + 2},
+        "between -1 and 1": {"key": half(2, 1, 8) - 2},
+        "g and gk must be": {"g": torch.zeros(2, 1)},
+        "gk must be below 0": {"gk": torch.zeros(2, 1, 8)},
+        "beta must lie": {"beta": half(2, 1)},
+        "strictly between": {"beta": half(2, 1) + 1},
     }),
 ]  # fmt: skip
 

@@ -28,6 +28,9 @@ def recurrent_gated_delta_rule(
     need(all(1 <= length <= 8 for length in lengths), "a sequence must have 1 to 8 tokens")
     need(all(1 <= count <= n for count, n in zip(accepted, lengths, strict=True)), "accepted must be 1 to the length")
     need(len(slots) == tokens and all(0 <= slot < len(state) for slot in slots), "each token's slot must be a block")
+    need((query.abs() <= 1).all() and (key.abs() <= 1).all(), "query and key must lie between -1 and 1")
+    need(all(decay is None or (decay < 0).all() for decay in (g, gk)), "g and gk must be below 0")
+    need(((beta > 0) & (beta < 1)).all(), "beta must lie strictly between 0 and 1")
 
     q, k = (x.float().repeat_interleave(heads // key_heads, 1) for x in (query, key))
     log_decay = torch.zeros(tokens, heads, key_size) + (0 if g is None else g[..., None]) + (0 if gk is None else gk)
