@@ -39,7 +39,7 @@ def quotient(a: Int32, b: Int32 | int) -> Int32:
 
 def ceil_div(a: Int32, b: int) -> Int32:
     """Without sign, which makes it a shift if `b` is a power of two."""
-    return Int32(Uint32(a + (b - 1)) // b)
+    return quotient(a + (b - 1), b)
 
 
 def quantize(x: Float32, scale: Float32, offset: Float32, most: int) -> Int32:

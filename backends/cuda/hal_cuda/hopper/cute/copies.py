@@ -6,13 +6,13 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from hal_cuda.attention.problem import Pages
+from hal_cuda.attention.sequences import UNBOUNDED
 from hal_cuda.dsl.block import lane, thread
 from hal_cuda.dsl.ptx import where
 from hal_cuda.hopper.cute import memory, pipeline
 from hal_cuda.hopper.cute.products import SWIZZLE, element, pack, tile
 from hal_cuda.hopper.design import CHUNK, GROUP, LINE, Design, chunks
 
-ANY_INDEX = 2**31 - 1
 SCALED_CHUNKS = 2  # that share a scale of an FP8 latent
 
 
@@ -27,7 +27,7 @@ def boxes_of(part: Pages, size: int, heads: Int32, D: Design) -> Boxes:
     """On the host. Only cells that were looked up are asked for, so tokens and pages need no bounds."""
     pointer = cute.make_ptr(element(D), part.pointer, cute.AddressSpace.gmem, assumed_align=16)
     strides = [cute.assume(where(stride > 0, stride, 8), divby=8) for stride in (part.token, part.head, part.page)]
-    many = where(heads > 0, Int32(ANY_INDEX), 1)  # as a constant, the DSL would multiply it out
+    many = where(heads > 0, Int32(UNBOUNDED), 1)  # as a constant, the DSL would multiply it out
     cells = cute.make_tensor(pointer, cute.make_layout((many, size, heads, many), stride=(strides[0], 1, *strides[1:])))
     box = cute.make_composed_layout(cute.make_swizzle(*SWIZZLE), 0, cute.make_layout((GROUP, CHUNK), stride=(CHUNK, 1)))
     return Boxes(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), cells, box, (GROUP, CHUNK)))

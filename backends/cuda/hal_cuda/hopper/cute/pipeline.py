@@ -8,6 +8,7 @@ in. It is empty once each warp of the teams has released it.
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from hal_cuda.dsl.block import thread
+from hal_cuda.dsl.ptx import quotient
 from hal_cuda.hopper.cute.memory import run_if, shared, uniform
 from hal_cuda.hopper.design import TEAM, Design, Ring
 
@@ -35,7 +36,7 @@ def as_barrier(address: Int32) -> cute.Pointer:
 
 
 def _lap(ring: Ring, turn: Int32) -> Int32:
-    return Int32(Uint32(turn) // ring.stages) & 1
+    return quotient(turn, ring.stages) & 1
 
 
 def _wait(barrier: Int32, parity: Int32) -> None:
