@@ -46,8 +46,10 @@ def for_many_queries(form: Form, dtype: torch.dtype, gpu: platform.Gpu) -> Tilin
 def for_few_queries(form: Form, dtype: torch.dtype, gpu: platform.Gpu, rows: int) -> Tiling:
     if dtype == torch.float32 or not form.aligned:
         tiling = PLAIN
+    elif rows <= 16:  # two buffers of FP8 take the room of one, and as many bytes must be under way
+        tiling = Tiling(16, 128, 4, 2 + form.fp8, once=True)
     else:
-        tiling = Tiling(16, 128, 4, 2, once=True) if rows <= 16 else Tiling(64, 64, 4, 2)
+        tiling = Tiling(64, 64, 4, 2)
     buffers = 1 if tiling.rows == 16 else tiling.stages + form.fp8  # Hopper's wide products hold theirs a stage longer
     return _fitted(tiling, form, dtype, gpu.shared_bytes // tiling.resident, buffers)
 
