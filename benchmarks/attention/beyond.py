@@ -19,8 +19,8 @@ def tables(run: Run) -> Iterator[Table]:
     yield Table("Beyond the grid", rows, [choice_floor(rows)])
 
 
-def _ragged(run: Run, kind: type[Attention], kv_lens: list[int], q_lens: list[int]) -> Attention:
-    shape = Shape(len(kv_lens), sum(kv_lens) // len(kv_lens) + 2 * Shape._field_defaults["page"])
+def _ragged(run: Run, kind: type[Attention], kv_lens: list[int], q_lens: list[int], **heads: int) -> Attention:
+    shape = Shape(len(kv_lens), sum(kv_lens) // len(kv_lens) + 2 * Shape._field_defaults["page"])._replace(**heads)
     workload = kind(shape, run.device, q_lens=q_lens, reach=max(*kv_lens, shape.keys))
     workload.deal(kv_lens)
     return workload
@@ -34,6 +34,10 @@ def _workloads(run: Run) -> Iterator[tuple[str, Attention]]:
     mixed = _ragged(run, ChunkedPrefill, [*contexts, long], [1] * many + [prompt])
     yield f"those, and a chunk of {prompt} over {long}", mixed
     yield f"a chunk of {short} over {4 * long}", ChunkedPrefill(Shape(1, 4 * long, short), run.device)
+    appended = _ragged(run, ChunkedPrefill, [*contexts, 4 * long, 2 * long], [1] * many + [short // 4, short // 2])
+    yield f"the {many} decodes, and chunks of {short // 4} over {4 * long} and {short // 2} over {2 * long}", appended
+    split = _ragged(run, ChunkedPrefill, [*contexts, 4 * long], [1] * many + [prompt // 4], heads=8, kv_heads=1)
+    yield f"the {many} decodes, and a chunk of {prompt // 4} over {4 * long}, 8 heads on 1", split
     for head_size, heads in [(64, 64), (256, 16)]:
         shape, what = Shape(few, long, heads=heads, head_size=head_size), f"{heads} heads of {head_size}"
         chunk = shape._replace(batch=1, queries=prompt)

@@ -1,9 +1,8 @@
-"""The Hopper kernels without a GPU: when they are chosen, that they fit and compile, and their list of jobs."""
+"""The Hopper kernels without a GPU: when they are chosen, and that they fit and compile."""
 
 import itertools
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -102,6 +101,7 @@ COMPILED = {
     "latents": ("mla_decode", {"heads": 128}),
     "transposed": ("sparse_mla", {"fp8": True}),
 }
+HELPERS = ("list_jobs", "join_cuts")
 
 
 @pytest.mark.parametrize("name", COMPILED)
@@ -112,9 +112,9 @@ def test_compiles_to_products_that_overlap(name, tmp_path, monkeypatch):
 
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     op, call = COMPILED[name]
-    *lists, unit = units_of(op, **call)
-    assert isinstance(unit, CuteUnit)
-    assert all(other.key.compile(GPUTarget("cuda", 90, 32)) for other in lists if other.name == "list_jobs")
+    units = units_of(op, **call)
+    (unit,) = (unit for unit in units if isinstance(unit, CuteUnit))
+    assert all(other.key.compile(GPUTarget("cuda", 90, 32)) for other in units if other.name in HELPERS)
 
     unit.compiler(unit.key).export_to_c(object_file_path=str(tmp_path / "kernel.o"), function_name="kernel")
     data = (tmp_path / "kernel.o").read_bytes()
@@ -124,36 +124,3 @@ def test_compiles_to_products_that_overlap(name, tmp_path, monkeypatch):
     assert len(re.findall("HGMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
     assert code.count("R2UR") < 70, "the products' addresses should stay in uniform registers"
     assert ("UTMALDG" in code) == unit.key.design.has_boxes
-
-
-def test_the_list_has_every_tile_once_and_the_longest_first(interpreting_python):
-    assert interpreting_python(Path(__file__)).split()[-1] == "listed"
-
-
-def check_list():
-    from hal_cuda.attention import paged
-    from hal_cuda.hopper import launch, ways
-
-    kv_lens, q_lens, kv_heads, few = [300, 9000, 50, 700, 40], [300, 1, 0, 130, 100], 10, 32
-    cache = hal.KVCache(*torch.zeros(2, 1, 16, kv_heads, 8, dtype=torch.bfloat16))
-    batch = hal.Batch.from_lengths(torch.zeros(5, 600, dtype=torch.int32), kv_lens, q_lens)
-    own = {"window": 200, "softcap": None, "alibi_slopes": None, "sinks": None, "causal": True}
-    q = torch.zeros(sum(q_lens), 2 * kv_heads, 8, dtype=torch.bfloat16)
-    call = OPERATIONS["chunked_prefill"].prepare(q=q, cache=cache, batch=batch, **own | USUAL)
-    lists = []
-    launch.launcher = lambda *_, **__: lambda grid, problem, listing: lists.append(listing.jobs.view(-1, 12).tolist())
-    ways.by_queries(paged.describe(call), paged.form_of(call), few, True)(paged.describe(call))
-
-    (drawn, total, *_), *jobs = lists[0]
-    expected = []
-    for b, band in itertools.product([3, 0, 4], [range(8), range(8, 10)]):
-        for row, head in itertools.product(reversed(range(0, 2 * q_lens[b], 128)), band):
-            first, last = (kv_lens[b] - q_lens[b] + min(r // 2, q_lens[b] - 1) for r in (row, row + 127))
-            blocks = [max(first - 199, 0) // 128, last // 128 + 1, kv_lens[b]] if last >= 0 else [0, 1, 0]
-            expected.append([*blocks, q_lens[b], sum(q_lens[:b]), row, head, b])
-    assert (drawn, [job[:8] for job in jobs[:total]]) == (0, expected)
-    return "listed"
-
-
-if __name__ == "__main__":
-    print(check_list())

@@ -17,7 +17,13 @@ pytestmark = [
 
 # Between them: every team, schedule and way to load a key, cut sequences, padding, and tops that rise.
 CASES = {
-    "chunked_prefill": ["chunk/rising", "chunk/size-256", "chunk/token-table", "mixed/chunks-and-decodes"],
+    "chunked_prefill": [
+        "chunk/rising",
+        "chunk/size-256",
+        "chunk/token-table",
+        "chunk/several-short",
+        "mixed/chunks-and-decodes",
+    ],
     "decode": ["split/window", "length/padding", "split/long-token-table", "tokens/40-group-7"],
     "mla_prefill": ["chunks/within-and-between-sequences", "chunks/rising-bf16"],
     "mla_decode": ["split/128-heads", "split/656-bytes", "tokens/2-of-16-heads", "fp8/656-bytes-128-heads"],

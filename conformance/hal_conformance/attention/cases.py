@@ -177,10 +177,17 @@ RUNS = list(range(2, 21))
 MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=(4, 1), padding=3)
 # Enough rows and keys for several of the largest tiles, and for whole blocks between the masked ones.
 CHUNK = Recipe([600, 40, 170], [280, 1, 30], heads=(2, 2))
+# So few tiles over so many keys that a kernel may share out each one's keys.
+SHORT = Recipe([1100, 90, 4500, 1300], [40, 1, 35, 90], heads=(2, 1), padding=2)
 PREFILLS = {
     "chunk/rising": CHUNK.but(pattern=rising, heads=(4, 2)),
     "chunk/rising-fp16": CHUNK.but(pattern=rising, dtype=FP16, size=80, causal=False),
     "chunk/short-over-long": Recipe([3000], [70], rising, heads=(4, 2), size=128, sinks=FP32),
+    "chunk/several-short": SHORT.but(pattern=rising, size=128, sinks=FP32),
+    "chunk/several-short-window": SHORT.but(pattern=tally, window=1050, paging=Paged(garbage=True)),
+    "chunk/several-short-shard": SHORT.but(pattern=tally, shard=Shard(1, 2, 64), causal=False),
+    "chunk/several-short-size-200": SHORT.but(size=200, dtype=FP16, heads=(6, 2), softcap=4.0, lse=False),
+    "chunk/one-head": Recipe([1200, 3], [1250, 1], heads=(1, 1)),
     "chunk/softcap": CHUNK.but(softcap=4.0, sinks=FP32),
     "chunk/softcap-wide": CHUNK.but(softcap=50.0),
     "chunk/size-128": CHUNK.but(size=128, heads=(10, 10), kv_lens=[400, 40, 170], q_lens=[150, 1, 2]),

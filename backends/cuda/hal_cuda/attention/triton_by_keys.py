@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from hal_cuda.attention.triton_keys import visible
-from hal_cuda.attention.triton_results import fill_padding, finish, load_part, save_part
+from hal_cuda.attention.triton_results import add_parts, fill_padding, finish, save_part
 from hal_cuda.attention.triton_sequences import locate
-from hal_cuda.attention.triton_tile import attend, finite, make_tile, no_sums
+from hal_cuda.attention.triton_tile import attend, make_tile, no_sums
 from hal_cuda.jit.language import await_previous_kernel, steps
 from hal_cuda.jit.shares import find_share, owner
 
@@ -111,27 +111,13 @@ def _join_rows(
 ) -> None:
     """This program's pieces of a sequence. Each is a run of channels in `ROWS` rows, added `PARTS` at a time."""
     first, count, share, later_parts = cut
-    lines = tl.arange(0, PARTS * ROWS)
     for piece in steps(tl.program_id(1), tl.cdiv(parts.rows, ROWS) * F.value_runs, tl.num_programs(1)):
         row, channel = piece // F.value_runs * ROWS, piece % F.value_runs * F.value_run
-        _, tile = _tile(p, (first, count, count), row + lines % ROWS, M)
-        totals, top, weight = no_sums(PARTS * ROWS, F)
-        total = totals[0]
-        for start in steps(0, later_parts + 1, PARTS):
-            index = start + lines // ROWS
-            rows = _part_rows(parts, 2 * (share + index) + tl.where(index == 0, 1, 0), row + lines % ROWS)
-            runs, tops, weights = load_part(parts.sums, rows, (index <= later_parts) & tile[3], channel, 1, F)
-            new_top = tl.maximum(top, tops)
-            shrink, shrinks = tl.exp2(top - finite(new_top)), tl.exp2(tops - finite(new_top))
-            total = total * shrink[:, None] + runs[0] * shrinks[:, None]
-            top, weight = new_top, weight * shrink + weights * shrinks
-        top, weight, total = (
-            top.reshape(PARTS, ROWS),
-            weight.reshape(PARTS, ROWS),
-            total.reshape(PARTS, ROWS, total.shape[1]),
-        )
-        shrink = tl.exp2(top - finite(tl.max(top, 0))[None, :])
-        sums = (tl.sum(total * shrink[:, :, None], 0),), tl.max(top, 0), tl.sum(weight * shrink, 0)
+        rows = row + tl.arange(0, PARTS * ROWS) % ROWS
+        _, tile = _tile(p, (first, count, count), rows, M)
+        step = 2 * tl.num_programs(0) * parts.rows
+        places = _part_rows(parts, 2 * share + 1, rows), _part_rows(parts, 2 * share, rows), step
+        sums = add_parts(parts.sums, places, tile[3], later_parts + 1, channel, PARTS, F)
         kv_head, tile = _tile(p, (first, count, count), row + tl.arange(0, ROWS), M)
         finish(p, kv_head, tile, sums, channel, F)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from hal_cuda.attention.triton_sequences import query_start
-from hal_cuda.attention.triton_tile import NEVER, finite, read_scale
+from hal_cuda.attention.triton_tile import NEVER, finite, no_sums, read_scale
 from hal_cuda.jit.language import LOG2_E, narrow, padded, read_float, spread, steps
 
 
@@ -88,3 +88,35 @@ def load_part(
     for index in tl.static_range(RUNS):
         totals += (tl.load(spread(cells + channel + index * F.value_run, 1, F.value_run, True), mask[:, None], 0.0),)
     return totals, tl.load(cells + F.value_width, mask, NEVER), tl.load(cells + F.value_width + 1, mask, 0.0)
+
+
+@triton.jit
+def add_parts(
+    scratch: tl.tensor,
+    places: tl.tuple,
+    real: tl.tensor,
+    count: tl.tensor,
+    channel: tl.tensor,
+    PARTS: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tuple:
+    """The sums of `count` parts for one run of channels. It loads `PARTS` at a time, for which the rows are repeated.
+
+    `places` has the rows of the first part, and then `rows` and `step`: those of a later part i are `rows + i * step`.
+    """
+    first_rows, rows, step = places
+    ROWS: tl.constexpr = rows.shape[0] // PARTS
+    totals, top, weight = no_sums(PARTS * ROWS, F)
+    total = totals[0]
+    for start in steps(0, count, PARTS):
+        index = start + tl.arange(0, PARTS * ROWS) // ROWS
+        own = tl.where(index == 0, first_rows, rows + index * step)
+        runs, tops, weights = load_part(scratch, own, (index < count) & real, channel, 1, F)
+        new_top = tl.maximum(top, tops)
+        shrink, shrinks = tl.exp2(top - finite(new_top)), tl.exp2(tops - finite(new_top))
+        total = total * shrink[:, None] + runs[0] * shrinks[:, None]
+        top, weight = new_top, weight * shrink + weights * shrinks
+    top, weight = top.reshape(PARTS, ROWS), weight.reshape(PARTS, ROWS)
+    shrink = tl.exp2(top - finite(tl.max(top, 0))[None, :])
+    total = tl.sum(total.reshape(PARTS, ROWS, total.shape[1]) * shrink[:, :, None], 0)
+    return (total,), tl.max(top, 0), tl.sum(weight * shrink, 0)

@@ -1,7 +1,7 @@
 """From a problem to the compiled kernel and its arguments."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ class Shares(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The schedule for the others. Only the rounds of expanded keys leave sums."""
+    """The schedule for the others. The sums are those of cut tiles, or those between the rounds of expanded keys."""
 
     sums: torch.Tensor
     jobs: torch.Tensor
@@ -44,14 +44,19 @@ class Key:
 
 
 Launch = Callable[[tuple[int, ...], Problem, Shares | Listing], None]
+_PLAIN = frozenset([int, Int32, float])
 
 
-def leaves(tree: tuple[Any, ...]) -> Iterator[Any]:
+def leaves(tree: tuple[Any, ...], found: list[Any]) -> list[Any]:
+    """Appends them, with each tensor as its address. Every eager call pays for this, so most take the first branch."""
     for part in tree:
-        if isinstance(part, tuple):
-            yield from leaves(part)
+        if type(part) in _PLAIN:
+            found.append(part)
+        elif isinstance(part, tuple):
+            leaves(part, found)
         else:
-            yield part
+            found.append(part.data_ptr() if isinstance(part, torch.Tensor) else part)
+    return found
 
 
 def _as_one_page(problem: Problem) -> Problem:
@@ -68,8 +73,7 @@ def launcher(problem: Problem, schedule: Shares | Listing, design: Design, unpag
     how = reading(arrange(problem), design, once)
 
     def launch(grid: tuple[int, ...], problem: Problem, schedule: Shares | Listing) -> None:
-        values = leaves((arrange(problem), schedule, how))
-        scalars = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values)
+        scalars = tuple(leaves((arrange(problem), schedule, how), []))
         compiled(scalars, *grid, schedule.cuts if isinstance(schedule, Shares) else schedule.jobs)
 
     return launch

@@ -75,7 +75,7 @@ def _few_rows(problem: Problem) -> int:
 def _paged(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
     problem, form, unpaged = paged.describe(call), paged.form_of(call), not call.cache.is_paged
     few, some_many, some_few = paged.divide_batch(call, _few_rows(problem))
-    steps = [ways.by_queries(problem, form, few, unpaged)] if some_many else []
+    steps = [ways.by_queries(problem, form, few, unpaged, call.workspace_bytes)] if some_many else []
     if some_few:
         steps.append(ways.by_keys(problem, form, few, unpaged, call.workspace_bytes))
     return in_turn(steps, paged.describe)
@@ -121,4 +121,4 @@ def hopper_sparse_mla(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
 
 @_declare("mla_prefill", options=(*OPTIONS, "fp8", "fp8_tiles", "layer", "noncausal"), declines=_declines_prefill)
 def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
-    return prefill.in_rounds(call, lambda problem: ways.by_queries(problem, prefill.form_of(call), 0, unpaged=False))
+    return prefill.in_rounds(call, lambda problem: ways.by_rounds(problem, prefill.form_of(call)))

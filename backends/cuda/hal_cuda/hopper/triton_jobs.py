@@ -1,7 +1,7 @@
 """The list of jobs for sequences with many queries, from the lengths on the device. `cute.jobs.Job` names the fields.
 
-The longest sequence comes first, and within it the last tile, so that the jobs left at the end are short. A band of
-cache heads passes all of a sequence's tiles before the next begins, so that its keys stay in L2.
+The sequence with the longest jobs comes first, and within it the last tile, so that the jobs left at the end are short.
+A band of cache heads passes all of a sequence's tiles before the next begins, so that its keys stay in L2.
 """
 
 import triton
@@ -12,6 +12,7 @@ from hal_cuda.attention.triton_results import fill_padding
 from hal_cuda.attention.triton_sequences import SEARCH, locate
 from hal_cuda.attention.ways import BAND as HEADS_OF_A_BAND
 from hal_cuda.hopper.design import JOB_BYTES
+from hal_cuda.hopper.triton_cuts import count_parts, cut, record
 from hal_cuda.jit.language import await_previous_kernel, divide, steps
 from hal_cuda.mla.triton_prefill import round_keys
 
@@ -20,8 +21,36 @@ RUN = tl.constexpr(128)  # jobs written in one step
 
 
 @triton.jit
-def _tiles(p: tl.tuple, few: tl.tensor, count: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    return tl.where(count > few, tl.cdiv(count * p.group.value, M), 0)
+def _measure(p: tl.tuple, few: tl.tensor, b: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of the sequences `b`: the tiles of a cache head, and the keys that a last tile sees."""
+    _, count, length, _ = locate(p.batch, b)
+    low, high = visible(p, length - tl.minimum(count, tl.cdiv(M, p.group.value)), length - 1, length)
+    return tl.where(count > few, tl.cdiv(count * p.group.value, M), 0), high - low
+
+
+@triton.jit
+def _place(p: tl.tuple, few: tl.tensor, slots: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Of this program's sequence: tiles, parts of each, and the jobs and slots before it. Then all jobs and slots."""
+    b = tl.program_id(0)
+    tiles, keys = _measure(p, few, b, M)
+    searched, work = tl.where((tiles > 0) | (b == 0), p.batch.size, 0), tl.zeros_like(b).to(tl.int64)
+    for start in steps(0, tl.where(slots > 0, searched, 0), SEARCH):
+        their_tiles, their_keys = _measure(p, few, start + tl.arange(0, SEARCH), M)
+        work += tl.sum(their_tiles.to(tl.int64) * their_keys) * p.kv_heads
+
+    parts, zero = count_parts(keys, work, slots), tl.zeros_like(b)
+    first_job, first_slot, all_jobs, all_slots = zero, zero, zero, zero
+    for start in steps(0, searched, SEARCH):
+        others = start + tl.arange(0, SEARCH)
+        their_tiles, their_keys = _measure(p, few, others, M)
+        their_parts = count_parts(their_keys, work, slots)
+        jobs, excess = their_tiles * p.kv_heads * their_parts, their_keys // their_parts - keys // parts
+        is_before = (excess > 0) | ((excess == 0) & (others < b))
+        first_job, all_jobs = first_job + tl.sum(tl.where(is_before, jobs, 0)), all_jobs + tl.sum(jobs)
+        if slots > 0:
+            taken = tl.where(their_parts > 1, jobs, 0)
+            first_slot, all_slots = first_slot + tl.sum(tl.where(is_before, taken, 0)), all_slots + tl.sum(taken)
+    return tiles, parts, first_job, first_slot, all_jobs, all_slots
 
 
 @triton.jit
@@ -30,6 +59,7 @@ def list_jobs(
     few: tl.tensor,
     listing: tl.tensor,
     room: tl.tensor,
+    cuts: tl.tuple,
     span: tl.tuple,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -40,26 +70,24 @@ def list_jobs(
     await_previous_kernel(OVERLAP)
     b = tl.program_id(0)
     first, count, length, home = locate(p.batch, b)
-    tiles, before, total = _tiles(p, few, count, M), tl.zeros_like(b), tl.zeros_like(b)
-    for start in steps(0, tl.where((tiles > 0) | (b == 0), p.batch.size, 0), SEARCH):
-        others = start + tl.arange(0, SEARCH)
-        _, counts, lengths, _ = locate(p.batch, others)
-        jobs = _tiles(p, few, counts, M) * p.kv_heads
-        before += tl.sum(tl.where((lengths > length) | ((lengths == length) & (others < b)), jobs, 0))
-        total += tl.sum(jobs)
+    tiles, parts, first_job, first_slot, all_jobs, all_slots = _place(p, few, cuts.slots, M)
     if (b == 0) & (tl.program_id(1) == 0):
         tl.store(listing, 0)
-        tl.store(listing + 1, tl.minimum(total, room))
+        tl.store(listing + 1, tl.minimum(all_jobs, room))
+        for start in steps(all_slots, cuts.slots, RUN):
+            record(cuts, start + tl.arange(0, RUN), (0, 0, 0, 0, 0, 0), start + tl.arange(0, RUN) < cuts.slots)
     if F.keys == "expanded":
         if (span[0] == 0) & (p.batch.q_starts.kind != 0):
             fill_padding(p, F)
         origin, opens, closes = round_keys(p.batch, b, span[0], span[1])
         home = origin.to(tl.int32)
 
-    for start in steps(tl.program_id(1) * RUN, tiles * p.kv_heads, tl.num_programs(1) * RUN):
+    jobs = tiles * p.kv_heads * parts
+    for start in steps(tl.program_id(1) * RUN, jobs, tl.num_programs(1) * RUN):
         index = start + tl.arange(0, RUN)
-        band = index // (tiles * BAND) * BAND
-        heads, within = tl.maximum(tl.minimum(p.kv_heads - band, BAND), 1), index - band * tiles
+        tile, part, is_there = index // parts, index % parts, (index < jobs) & (first_job + index < room)
+        band = tile // (tiles * BAND) * BAND
+        heads, within = tl.maximum(tl.minimum(p.kv_heads - band, BAND), 1), tile - band * tiles
         row, head = tl.maximum(tiles - 1 - within // heads, 0) * M, band + within % heads
         earliest = length - count + divide(row, p.group)
         low, high = visible(p, earliest, length - count + tl.minimum(divide(row + M - 1, p.group), count - 1), length)
@@ -72,8 +100,12 @@ def list_jobs(
         block = tl.where(high > low, low // N, 0)
         stop = tl.where(is_due, tl.where(high > low, (high - 1) // N + 1, 1), 0)
         # A tile that sees no key still has a block. Without a length, none of it is read.
-        seen, part = tl.where(high > low, length, 0), head * p.batch.tokens + first + row
-        fields = block, stop, seen, zero + count, zero + first, row, head, zero + home, part, resumes, saves, zero
-        cells = listing + (before + index + 1).to(tl.int64) * WORDS
+        seen, sums = tl.where(high > low, length, 0), head * p.batch.tokens + first + row
+        if parts > 1:
+            block, stop, used = cut(block, stop, part, parts)
+            saves, sums = (used > 1).to(tl.int32), (first_slot + index) * M
+            record(cuts, first_slot + index, (first, count, row, head, part, used), index < jobs)
+        fields = block, stop, seen, zero + count, zero + first, row, head, zero + home, sums, resumes, saves, zero
+        cells = listing + (first_job + index + 1).to(tl.int64) * WORDS
         for field in tl.static_range(len(fields)):
-            tl.store(cells + field, fields[field], mask=(index < tiles * p.kv_heads) & (before + index < room))
+            tl.store(cells + field, fields[field], mask=is_there)

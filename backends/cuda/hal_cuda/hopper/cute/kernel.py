@@ -22,7 +22,7 @@ from hal_cuda.hopper.launch import Arguments, Key, leaves
 def compile_key(key: Key) -> Callable[..., None]:
     """Needs no GPU. The result takes the leaves of `Arguments`, a grid, and an int32 vector that names the device."""
     kinds = {"i32": Int32, "fp32": Float32}
-    scalars = tuple(kinds.get(kind, Int64)(0) for kind in leaves(key.types))
+    scalars = tuple(kinds.get(kind, Int64)(0) for kind in leaves(key.types, []))
     rest = Int32(1), Int32(1), Int32(1), make_fake_tensor(Int32, (cute.sym_int(),), (1,))
     stream, options = make_fake_stream(use_tvm_ffi_env_stream=True), "--enable-tvm-ffi --gpu-arch sm_90a"
     compiled: Callable[..., None] = cute.compile(_launch, key, scalars, *rest, stream, options=options)

@@ -136,9 +136,7 @@ def rejoin_warp() -> None:
 
 @cute.jit
 def deliver(p: Problem, scratch: Int64, job: Job, corner: Corner, sums: Sums, D: Design) -> None:
-    if const_expr(D.listed and D.form.keys != "expanded"):
-        _finish(p, job, corner, sums, D)
-    elif job.saves != 0:
+    if job.saves != 0:
         _save(p, scratch, job, corner, sums, D)
     else:
         _finish(p, job, corner, sums, D)
