@@ -1,4 +1,4 @@
-"""What the grids lack: long-tailed lengths, and the 656-byte FP8 cache, on each of our kernels."""
+"""What the grids lack: long-tailed lengths, short chunks, and the 656-byte FP8 cache, on each of our kernels."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,15 @@ from benchmarks.driver import choice_floor
 from benchmarks.lengths import long_tailed
 from benchmarks.mla.run import Run, label
 from benchmarks.report import Row, Table
-from hal.bench.mla import Latent, MLADecode, Shape, SparseMLA
+from hal.bench.mla import Latent, MLADecode, MLAPrefill, Shape, SparseMLA
 
 
 def tables(run: Run) -> Iterator[Table]:
     shapes = [(kind, shape) for kind in (MLADecode, SparseMLA) for shape in kind.grid(run.device)]
     uneven = [_uneven(run, heads) for heads in sorted({shape.heads for _, shape in shapes})]
     yield Table("Decodes of long-tailed lengths", uneven, [choice_floor(uneven)])
+    short = [_short(run, queries) for queries in (128, 512)]
+    yield Table("Short chunks over a long context", short, [choice_floor(short)])
     fp8 = [_fp8(run, kind, shape) for kind, shape in shapes]
     yield Table("An FP8 cache", fp8, [choice_floor(fp8)])
 
@@ -23,6 +25,11 @@ def _uneven(run: Run, heads: int) -> Row:
     workload = MLADecode(Shape(heads, batch, max(lengths)), run.device)
     workload.batch.update_(kv_lens=lengths)
     return {"heads": heads, "batch": batch, "median keys": median, **run.by_kernel(workload, run.peers.time)}
+
+
+def _short(run: Run, queries: int) -> Row:
+    shape = Shape(16, 1, *run.fit(32768, queries))
+    return {**label(shape), **run.by_kernel(MLAPrefill(shape, run.device), run.peers.time)}
 
 
 def _fp8(run: Run, kind: type[Latent], shape: Shape) -> Row:

@@ -25,7 +25,7 @@ CASES = {
         "mixed/chunks-and-decodes",
     ],
     "decode": ["split/window", "length/padding", "split/long-token-table", "tokens/40-group-7"],
-    "mla_prefill": ["chunks/within-and-between-sequences", "chunks/rising-bf16"],
+    "mla_prefill": ["chunks/within-and-between-sequences", "chunks/rising-bf16", "chunks/few-tiles"],
     "mla_decode": ["split/128-heads", "split/656-bytes", "tokens/2-of-16-heads", "fp8/656-bytes-128-heads"],
     "sparse_mla": ["split/2048", "split/2048-of-128-heads", "positions/outside"],
 }

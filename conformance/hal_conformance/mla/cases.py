@@ -252,6 +252,12 @@ CHUNKS = {
     "one-scale": CUT.but(fp8="tensor", fp8_rope=True),
     "shard": CUT.but(shard=Shard(1, 2, 64), pattern=tally),
 }
+# Rounds so long, and tiles so few, that a kernel may also share out a round's keys.
+FEW_TILES = CUT.but(kv_lens=[1300, 0, 9000], q_lens=[3, 1, 140], heads=1, pattern=rising)
+SHARED_OUT = {
+    "few-tiles": FEW_TILES,
+    "few-tiles-shard": FEW_TILES.but(kv_lens=[2600, 0, 18_000], shard=Shard(1, 2, 64), pattern=tally, hints="none"),
+}
 OWN = {"mla_decode": DECODES, "sparse_mla": SPARSES, "mla_prefill": PREFILLS}
 
 # For the clauses that every operation shares.
@@ -305,6 +311,8 @@ def _chunks() -> Iterator[Case]:
     fit = functools.partial(_fit, "mla_prefill")
     for name, recipe in CHUNKS.items():
         yield Case(f"chunks/{name}", [fit(recipe)], within(CHUNKED_WORKSPACE))
+    for name, recipe in SHARED_OUT.items():
+        yield Case(f"chunks/{name}", [fit(recipe)], within(8 * CHUNKED_WORKSPACE))
     replays = [fit(CUT.but(kv_lens=[1900, 0, 1100], q_lens=[9, 1, 3], varied=True))] * 3
     yield Case("chunks/capture", replays, within(CHUNKED_WORKSPACE, functools.partial(clauses.capture, exact=False)))
     alike = batches.neighbours(fit(BASE.but(kv_lens=[1000])), 9, decode=False)

@@ -86,7 +86,8 @@ def by_keys(
             bounds = low, high, plain_low, plain_high if F.keys != "picked" else plain_low  # any may be skipped
             sums = attend(p, home, kv_head, tile, no_sums(M, F), bounds, N, F)
             if started | goes_on:
-                save_part(parts.sums, _part_rows(parts, 2 * share + tl.where(started, 0, 1), rows), tile[3], sums, F)
+                own = _part_rows(parts, 2 * share + tl.where(started, 0, 1), rows)
+                save_part(parts.sums, own, tile[3], sums, 0, F)
             else:
                 finish(p, kv_head, tile, sums, 0, F)
             if goes_on & ~started:

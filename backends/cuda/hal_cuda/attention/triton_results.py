@@ -70,10 +70,14 @@ def _part(scratch: tl.tensor, rows: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def save_part(scratch: tl.tensor, rows: tl.tensor, mask: tl.tensor, sums: tl.tuple, F: tl.constexpr) -> None:
+def save_part(
+    scratch: tl.tensor, rows: tl.tensor, mask: tl.tensor, sums: tl.tuple, channel: tl.tensor, F: tl.constexpr
+) -> None:
+    """The sums' first run starts at `channel`."""
     cells = _part(scratch, rows, F)
-    for index in tl.static_range(tl.constexpr(F.value_runs)):
-        tl.store(spread(cells + index * F.value_run, 1, F.value_run, True), sums[0][index], mask=mask[:, None])
+    for index in tl.static_range(len(sums[0])):
+        pointers = spread(cells + channel + index * F.value_run, 1, F.value_run, True)
+        tl.store(pointers, sums[0][index], mask=mask[:, None])
     tl.store(cells + F.value_width, sums[1], mask=mask)
     tl.store(cells + F.value_width + 1, sums[2], mask=mask)
 

@@ -20,7 +20,7 @@ CHUNK = 64  # channels. A tile is stored as its chunks in turn
 LINE = 128  # bytes of a row in a chunk
 GROUP = 16  # rows that the loader copies in one step, and the keys of one TMA box
 JOB_BYTES, JOB_SLOTS = 48, 4
-CUT_WORDS = 6  # in the record of a part of a cut tile
+CUT_WORDS = 7  # in the record of a part of a cut tile
 JOINING_BLOCKS = 4  # on a multiprocessor
 SMALL_BYTES = 1 << 10  # for barriers and the like
 

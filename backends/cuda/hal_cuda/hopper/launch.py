@@ -23,7 +23,7 @@ class Shares(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The schedule for the others. The sums are those of cut tiles, or those between the rounds of expanded keys."""
+    """The schedule for the others. The sums are those of `ways.Cuts`."""
 
     sums: torch.Tensor
     jobs: torch.Tensor

@@ -121,4 +121,4 @@ def hopper_sparse_mla(call: hal.MLACall) -> Callable[[hal.MLACall], None]:
 
 @_declare("mla_prefill", options=(*OPTIONS, "fp8", "fp8_tiles", "layer", "noncausal"), declines=_declines_prefill)
 def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
-    return prefill.in_rounds(call, lambda problem: ways.by_rounds(problem, prefill.form_of(call)))
+    return prefill.in_rounds(call, functools.partial(ways.by_list, form=prefill.form_of(call)))

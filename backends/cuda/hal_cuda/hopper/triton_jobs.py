@@ -12,45 +12,60 @@ from hal_cuda.attention.triton_results import fill_padding
 from hal_cuda.attention.triton_sequences import SEARCH, locate
 from hal_cuda.attention.ways import BAND as HEADS_OF_A_BAND
 from hal_cuda.hopper.design import JOB_BYTES
-from hal_cuda.hopper.triton_cuts import count_parts, cut, record
+from hal_cuda.hopper.triton_cuts import count_parts, cut, leave_unused, record
 from hal_cuda.jit.language import await_previous_kernel, divide, steps
-from hal_cuda.mla.triton_prefill import round_keys
+from hal_cuda.mla.triton_prefill import keys_in_round, round_keys
 
 BAND, WORDS = tl.constexpr(HEADS_OF_A_BAND), tl.constexpr(JOB_BYTES // 4)
 RUN = tl.constexpr(128)  # jobs written in one step
 
 
 @triton.jit
-def _measure(p: tl.tuple, few: tl.tensor, b: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Of the sequences `b`: the tiles of a cache head, and the keys that a last tile sees."""
-    _, count, length, _ = locate(p.batch, b)
-    low, high = visible(p, length - tl.minimum(count, tl.cdiv(M, p.group.value)), length - 1, length)
-    return tl.where(count > few, tl.cdiv(count * p.group.value, M), 0), high - low
+def _tiles(p: tl.tuple, few: tl.tensor, count: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    return tl.where(count > few, tl.cdiv(count * p.group.value, M), 0)
 
 
 @triton.jit
-def _place(p: tl.tuple, few: tl.tensor, slots: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Of this program's sequence: tiles, parts of each, and the jobs and slots before it. Then all jobs and slots."""
-    b = tl.program_id(0)
-    tiles, keys = _measure(p, few, b, M)
-    searched, work = tl.where((tiles > 0) | (b == 0), p.batch.size, 0), tl.zeros_like(b).to(tl.int64)
-    for start in steps(0, tl.where(slots > 0, searched, 0), SEARCH):
-        their_tiles, their_keys = _measure(p, few, start + tl.arange(0, SEARCH), M)
-        work += tl.sum(their_tiles.to(tl.int64) * their_keys) * p.kv_heads
+def _measure(
+    p: tl.tuple, few: tl.tensor, b: tl.tensor, passed: tl.tensor, span: tl.tuple, M: tl.constexpr, F: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Of a run of sequences: the tiles of a cache head, and the keys that a last tile sees. Then the new `passed`."""
+    _, count, length, _ = locate(p.batch, b)
+    if F.keys == "expanded":
+        keys, passed = keys_in_round(p.batch, b, passed, span)
+    else:
+        low, high = visible(p, length - tl.minimum(count, tl.cdiv(M, p.group.value)), length - 1, length)
+        keys = high - low
+    return _tiles(p, few, count, M), keys, passed
 
-    parts, zero = count_parts(keys, work, slots), tl.zeros_like(b)
+
+@triton.jit
+def _place(
+    p: tl.tuple, few: tl.tensor, count: tl.tensor, slots: tl.tensor, span: tl.tuple, M: tl.constexpr, F: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Of this program's sequence: the parts of a tile, and the jobs and the slots before its own. Then all of both."""
+    b = tl.program_id(0)
+    searched, zero = tl.where((count > few) | (b == 0), p.batch.size, 0), tl.zeros_like(b)
+    own_keys, work, passed = zero, zero.to(tl.int64), zero
+    for start in steps(0, searched, SEARCH):
+        others = start + tl.arange(0, SEARCH)
+        tiles, keys, passed = _measure(p, few, others, passed, span, M, F)
+        own_keys += tl.sum(tl.where(others == b, keys, 0))
+        work += tl.sum(tiles.to(tl.int64) * keys) * p.kv_heads
+
+    own_parts, passed = count_parts(own_keys, work, slots), zero
     first_job, first_slot, all_jobs, all_slots = zero, zero, zero, zero
     for start in steps(0, searched, SEARCH):
         others = start + tl.arange(0, SEARCH)
-        their_tiles, their_keys = _measure(p, few, others, M)
-        their_parts = count_parts(their_keys, work, slots)
-        jobs, excess = their_tiles * p.kv_heads * their_parts, their_keys // their_parts - keys // parts
+        tiles, keys, passed = _measure(p, few, others, passed, span, M, F)
+        parts = count_parts(keys, work, slots)
+        jobs, excess = tiles * p.kv_heads * parts, keys // parts - own_keys // own_parts
         is_before = (excess > 0) | ((excess == 0) & (others < b))
         first_job, all_jobs = first_job + tl.sum(tl.where(is_before, jobs, 0)), all_jobs + tl.sum(jobs)
         if slots > 0:
-            taken = tl.where(their_parts > 1, jobs, 0)
+            taken = tl.where(parts > 1, jobs, 0)
             first_slot, all_slots = first_slot + tl.sum(tl.where(is_before, taken, 0)), all_slots + tl.sum(taken)
-    return tiles, parts, first_job, first_slot, all_jobs, all_slots
+    return own_parts, first_job, first_slot, all_jobs, all_slots
 
 
 @triton.jit
@@ -61,8 +76,8 @@ def list_jobs(
     room: tl.tensor,
     cuts: tl.tuple,
     span: tl.tuple,
-    M: tl.constexpr,
     N: tl.constexpr,
+    M: tl.constexpr,
     F: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -70,18 +85,18 @@ def list_jobs(
     await_previous_kernel(OVERLAP)
     b = tl.program_id(0)
     first, count, length, home = locate(p.batch, b)
-    tiles, parts, first_job, first_slot, all_jobs, all_slots = _place(p, few, cuts.slots, M)
+    parts, first_job, first_slot, all_jobs, all_slots = _place(p, few, count, cuts.slots, span, M, F)
     if (b == 0) & (tl.program_id(1) == 0):
         tl.store(listing, 0)
         tl.store(listing + 1, tl.minimum(all_jobs, room))
-        for start in steps(all_slots, cuts.slots, RUN):
-            record(cuts, start + tl.arange(0, RUN), (0, 0, 0, 0, 0, 0), start + tl.arange(0, RUN) < cuts.slots)
+        leave_unused(cuts, all_slots)
     if F.keys == "expanded":
         if (span[0] == 0) & (p.batch.q_starts.kind != 0):
             fill_padding(p, F)
         origin, opens, closes = round_keys(p.batch, b, span[0], span[1])
         home = origin.to(tl.int32)
 
+    tiles = _tiles(p, few, count, M)
     jobs = tiles * p.kv_heads * parts
     for start in steps(tl.program_id(1) * RUN, jobs, tl.num_programs(1) * RUN):
         index = start + tl.arange(0, RUN)
@@ -92,19 +107,22 @@ def list_jobs(
         earliest = length - count + divide(row, p.group)
         low, high = visible(p, earliest, length - count + tl.minimum(divide(row + M - 1, p.group), count - 1), length)
         zero = tl.zeros_like(index)
-        resumes, saves, is_due = zero, zero, zero == 0
+        resumes, goes_on, is_due = zero, zero, zero == 0
         if F.keys == "expanded":
-            resumes, saves = ((opens > 0) & (high > 0)).to(tl.int32), ((closes < high) & (high > 0)).to(tl.int32)
+            carried = 1 + cuts.slots * M + head * p.batch.tokens + first + row  # as in `Job.resumes`
+            resumes = tl.where((opens > 0) & (high > 0) & (part == 0), carried, 0)
+            goes_on = tl.where((closes < high) & (high > 0), carried, 0)
             is_due = (opens < tl.minimum(closes, high)) | ((high == 0) & (span[0] == 0))
             low, high = zero + opens.to(tl.int32), tl.minimum(tl.maximum(closes, 0), high).to(tl.int32)
         block = tl.where(high > low, low // N, 0)
         stop = tl.where(is_due, tl.where(high > low, (high - 1) // N + 1, 1), 0)
         # A tile that sees no key still has a block. Without a length, none of it is read.
-        seen, sums = tl.where(high > low, length, 0), head * p.batch.tokens + first + row
+        seen, sums = tl.where(high > low, length, 0), goes_on - 1
         if parts > 1:
             block, stop, used = cut(block, stop, part, parts)
-            saves, sums = (used > 1).to(tl.int32), (first_slot + index) * M
-            record(cuts, first_slot + index, (first, count, row, head, part, used), index < jobs)
+            sums = tl.where(used > 1, (first_slot + index) * M, sums)
+            record(cuts, first_slot + index, (used, part, first, count, row, head, goes_on), index < jobs)
+        saves = (sums >= 0).to(tl.int32)
         fields = block, stop, seen, zero + count, zero + first, row, head, zero + home, sums, resumes, saves, zero
         cells = listing + (first_job + index + 1).to(tl.int64) * WORDS
         for field in tl.static_range(len(fields)):

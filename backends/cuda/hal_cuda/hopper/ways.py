@@ -1,7 +1,6 @@
 """The two schedules, as steps like those of `attention.ways`."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from hal_cuda.mla.prefill import Round
 HEAD_ROWS, LATENT_ROWS = (TEAM_ROWS, 2 * TEAM_ROWS), (16, 32, TEAM_ROWS)  # that a tile can have
 LISTED_ROWS = HEAD_ROWS[-1]
 JOINED_BY_ONE = 2048  # floats of a part, by a block of the join
-JOINING_PROGRAMS, JOINED_LINES = 2, 64  # of `join_cuts`: for each slot, and the rows that one loads at a time
+JOINING_PROGRAMS = 2  # of `join_cuts`, for each slot
 LISTED_BY_ONE = 512  # jobs, by a program of `list_jobs`, if the sequences are alike
 
 
@@ -57,72 +56,54 @@ def _picks_overlap(problem: Problem) -> bool:
 class Cuts(NamedTuple):
     """Scratch memory for the parts of cut tiles. Each has a slot."""
 
-    sums: torch.Tensor
+    sums: torch.Tensor  # the slots', and then those that go from round to round
     records: torch.Tensor
     slots: Int32
 
 
-ListedStep = Callable[[Problem, torch.Tensor, Cuts, tuple[int, int]], None]  # with sums, and a round's span of blocks
-
-
-def _cuts(slots: int, form: Form, device: torch.device) -> Cuts:
-    sums = torch.empty(slots * LISTED_ROWS * form.part_width, dtype=torch.float32, device=device)
-    return Cuts(sums, torch.empty(slots * CUT_WORDS, dtype=torch.int32, device=device), Int32(slots))
-
-
-def _listed(problem: Problem, form: Form, few: int, unpaged: bool, slots: int) -> ListedStep:
-    """Lists the jobs and runs them."""
-    from hal_cuda.hopper.triton_jobs import list_jobs
-
-    design, batch, device = _design(problem, form, LISTED_ROWS, listed=True), problem.batch, problem.q.pointer.device
-    tiles = batch.tokens * problem.group.value // design.rows + min(batch.size, batch.tokens // (few + 1))
-    room, no_cuts = tiles * problem.kv_heads + slots, _cuts(0, form, device)
-
-    def allocate() -> torch.Tensor:
-        return torch.empty((1 + room) * JOB_BYTES // 4, dtype=torch.int32, device=device)
-
-    arguments = problem, Int32(), allocate(), Int32(), no_cuts, (Int32(), Int32())
-    constants = {"M": design.rows, "N": design.keys, "F": form, "OVERLAP": platform.gpu(device).overlaps_launches}
-    write_list = launcher(Specialization.of(list_jobs, arguments, constants), device)
-    attend = launch.launcher(problem, Listing(no_cuts.sums, allocate()), design, unpaged, once=False)
-    programs = min(math.ceil((1 + room) / batch.size / LISTED_BY_ONE), 64)
-    blocks = max(1, min(room, platform.gpu(device).multiprocessors))
-
-    def run(problem: Problem, sums: torch.Tensor, cuts: Cuts, span: tuple[int, int]) -> None:
-        jobs = allocate()
-        write_list((batch.size, programs, 1), problem, few, jobs, room, cuts, span)
-        attend((blocks, 1, 1), problem, Listing(sums, jobs))
-
-    return run
-
-
-def by_rounds(problem: Problem, form: Form) -> Round:
-    """For expanded keys, whose tiles are not cut."""
-    attend, no_cuts = _listed(problem, form, few=0, unpaged=False, slots=0), _cuts(0, form, problem.q.pointer.device)
-    return lambda problem, sums, first_block, blocks: attend(problem, sums, no_cuts, (first_block, blocks))
-
-
-def _slots(problem: Problem, form: Form, few: int, workspace_bytes: int) -> int:
+def _count_slots(problem: Problem, form: Form, few: int, spare_bytes: int) -> int:
     """0 if every sequence has so many tiles that `count_parts` would not cut them."""
     each = 4 * (LISTED_ROWS * form.part_width + CUT_WORDS) + JOB_BYTES
-    slots = min(2 * platform.gpu(problem.q.pointer.device).multiprocessors, workspace_bytes // each)
-    fewest = few + 1 if problem.batch.q_starts.kind else problem.batch.each
+    slots = min(2 * platform.gpu(problem.q.pointer.device).multiprocessors, spare_bytes // each)
+    batch = problem.batch
+    fewest = few + 1 if batch.q_starts.kind else batch.each
     return slots if 3 * problem.kv_heads * math.ceil(fewest * problem.group.value / LISTED_ROWS) <= slots else 0
 
 
-def by_queries(problem: Problem, form: Form, few: int, unpaged: bool, workspace_bytes: int) -> ways.Step:
-    """For the sequences with more than `few` queries."""
+def by_list(problem: Problem, spare_bytes: int, *, form: Form, few: int = 0, unpaged: bool = False) -> Round:
+    """For the sequences with more than `few` queries: it lists their jobs, runs those, and joins the cut tiles."""
     from hal_cuda.hopper.triton_cuts import join_cuts
+    from hal_cuda.hopper.triton_jobs import list_jobs
 
-    device, slots = problem.q.pointer.device, _slots(problem, form, few, workspace_bytes)
-    attend, no_cuts = _listed(problem, form, few, unpaged, slots), _cuts(0, form, device)
-    constants = {"M": LISTED_ROWS, "LINES": JOINED_LINES, "F": form, "OVERLAP": platform.gpu(device).overlaps_launches}
-    join = launcher(Specialization.of(join_cuts, [problem, no_cuts], constants), device)
+    design, batch, device = _design(problem, form, LISTED_ROWS, listed=True), problem.batch, problem.q.pointer.device
+    gpu, slots = platform.gpu(device), _count_slots(problem, form, few, spare_bytes)
+    tiles = batch.tokens * problem.group.value // design.rows + min(batch.size, batch.tokens // (few + 1))
+    room = tiles * problem.kv_heads + slots
 
-    def step(problem: Problem) -> None:
-        cuts = _cuts(slots, form, device) if slots else no_cuts
-        attend(problem, cuts.sums, cuts, (0, 0))
+    def allocate(sums: torch.Tensor) -> tuple[torch.Tensor, Cuts]:
+        jobs = sums.new_empty((1 + room) * JOB_BYTES // 4, dtype=torch.int32)
+        return jobs, Cuts(sums, jobs.new_empty(slots * CUT_WORDS), Int32(slots))
+
+    jobs, cuts = allocate(torch.empty(0, dtype=torch.float32, device=device))
+    arguments = problem, Int32(), jobs, Int32(), cuts, (Int32(), Int32())
+    constants = {"M": design.rows, "F": form, "OVERLAP": gpu.overlaps_launches}
+    write_list = launcher(Specialization.of(list_jobs, arguments, {"N": design.keys, **constants}), device)
+    attend = launch.launcher(problem, Listing(cuts.sums, jobs), design, unpaged, once=False)
+    join = launcher(Specialization.of(join_cuts, [problem, cuts], constants), device)
+    programs = min(math.ceil((1 + room) / batch.size / LISTED_BY_ONE), 64)
+    blocks = max(1, min(room, gpu.multiprocessors))
+
+    def run(problem: Problem, sums: torch.Tensor, first_block: int, block_count: int) -> None:
+        jobs, cuts = allocate(sums)
+        write_list((batch.size, programs, 1), problem, few, jobs, room, cuts, (first_block, block_count))
+        attend((blocks, 1, 1), problem, Listing(sums, jobs))
         if slots:
             join((slots, JOINING_PROGRAMS, 1), problem, cuts)
 
-    return step
+    return Round(run, slots * design.rows * form.part_width)
+
+
+def by_queries(problem: Problem, form: Form, few: int, unpaged: bool, workspace_bytes: int) -> ways.Step:
+    """Keys in a cache take a single round."""
+    attend, floats = by_list(problem, workspace_bytes, form=form, few=few, unpaged=unpaged)
+    return lambda problem: attend(problem, problem.q.pointer.new_empty(floats, dtype=torch.float32), 0, 0)

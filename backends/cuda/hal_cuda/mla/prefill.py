@@ -59,7 +59,13 @@ class Weight(NamedTuple):
 
 
 Expansion = Callable[[hal.MLAPrefillCall, Scratch], torch.Tensor]
-Round = Callable[[Problem, torch.Tensor, int, int], None]  # then the partial sums, the first block and their number
+
+
+class Round(NamedTuple):
+    """The attention to a round's keys."""
+
+    attend: Callable[[Problem, torch.Tensor, int, int], None]  # then the partial sums, the first block and their number
+    own_floats: int = 0  # that it wants before the partial sums
 
 
 def _cache(call: hal.MLAPrefillCall) -> Cache:
@@ -195,16 +201,17 @@ def declines(call: hal.MLAPrefillCall) -> Iterator[str]:
         yield "cannot promise batch_invariant=True for a layer as kv_b_proj: pass its weight"
 
 
-def in_rounds(call: hal.MLAPrefillCall, make_round: Callable[[Problem], Round]) -> Callable[[hal.MLAPrefillCall], None]:
-    """`make_round` gives the attention to a round's keys, for all problems like one."""
+def in_rounds(
+    call: hal.MLAPrefillCall, make_round: Callable[[Problem, int], Round]
+) -> Callable[[hal.MLAPrefillCall], None]:
+    """`make_round` takes a problem like all that will come, and the bytes that it may have for itself."""
+    problem = _describe(call, _cache(call).batch, _scratch(call, 0), call.q.new_empty(1, call.kv_b_proj.shape[0]))
+    attend, own_floats = make_round(problem, (call.workspace_bytes - _block_bytes(call)) // 8)
     total = len(call.batch) * max(1, math.ceil(call.batch.most_keys(call.cache) / BLOCK))
-    rounds = math.ceil(total / min(call.workspace_bytes // _block_bytes(call), MOST_BLOCKS))
+    rounds = math.ceil(total / min((call.workspace_bytes - 4 * own_floats) // _block_bytes(call), MOST_BLOCKS))
     blocks, is_layer = math.ceil(total / rounds), not isinstance(call.kv_b_proj, torch.Tensor)
     gather, expand = _gathering(call), _by_layer if is_layer else _by_weight(call)
-    attend = make_round(
-        _describe(call, _cache(call).batch, _scratch(call, 0), call.q.new_empty(1, call.kv_b_proj.shape[0]))
-    )
-    floats = (rounds > 1) * math.prod(call.out.shape[:2]) * form_of(call).part_width
+    floats = own_floats + (rounds > 1) * math.prod(call.out.shape[:2]) * form_of(call).part_width
 
     def run(call: hal.MLAPrefillCall) -> None:
         cache, scratch = _cache(call), _scratch(call, blocks)
@@ -226,7 +233,7 @@ def _round(problem: Problem, form: Form) -> Round:
     attend = launcher(
         Specialization.of(attend_round, arguments, tiles.constants(form), tiles.warps, tiles.stages), q.device
     )
-    return lambda problem, *rest: attend(grid, problem, band, *rest)
+    return Round(lambda problem, *rest: attend(grid, problem, band, *rest))
 
 
 @hal.kernel(
@@ -241,4 +248,4 @@ def _round(problem: Problem, form: Form) -> Round:
     batch_invariant=True,
 )
 def mla_prefill(call: hal.MLAPrefillCall) -> Callable[[hal.MLAPrefillCall], None]:
-    return in_rounds(call, lambda problem: _round(problem, form_of(call)))
+    return in_rounds(call, lambda problem, _: _round(problem, form_of(call)))

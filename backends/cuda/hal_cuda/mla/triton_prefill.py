@@ -42,6 +42,15 @@ def round_keys(batch: tl.tuple, b: tl.tensor, first_block: tl.tensor, blocks: tl
 
 
 @triton.jit
+def keys_in_round(batch: tl.tuple, b: tl.tensor, passed: tl.tensor, span: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """In whole blocks, of a run of sequences after `passed` blocks. Also the blocks up to the run's end."""
+    own = _blocks(batch, b)
+    ends = passed + tl.cumsum(own)
+    inside = tl.minimum(ends - span[0], span[1]) - tl.maximum(ends - own - span[0], 0)
+    return tl.maximum(inside, 0) * BLOCK, tl.max(ends)
+
+
+@triton.jit
 def _find_block(batch: tl.tuple, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Its sequence, which may be past the last, and that one's first block."""
     b, first, passed = tl.zeros_like(block), tl.zeros_like(block), tl.zeros_like(block)
@@ -150,6 +159,6 @@ def attend_round(
         bounds = low.to(tl.int32), tl.maximum(high, 0).to(tl.int32), plain_low, plain_high
         sums = attend(p, origin.to(tl.int32), head, tile, sums, bounds, N, F)
         if (high < stop) & (stop > 0):
-            save_part(parts, rows, real, sums, F)
+            save_part(parts, rows, real, sums, 0, F)
         else:
             finish(p, head, tile, sums, 0, F)

@@ -25,9 +25,9 @@ class Job(NamedTuple):
     row: Int32  # the tile's first
     head: Int32  # of the cache
     home: Int32
-    part: Int32  # the first of the tile's rows of partial sums
-    resumes: Int32  # whether it starts from those
-    saves: Int32  # and whether it ends there
+    part: Int32  # the first of the rows for its partial sums
+    resumes: Int32  # 1 more than the first of those that it starts from, or 0
+    saves: Int32  # whether it ends in its part
     in_boxes: Int32  # as in `Reading`; the loader fills it in
 
 

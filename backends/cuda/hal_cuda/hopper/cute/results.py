@@ -58,7 +58,7 @@ def _save(p: Problem, scratch: Int64, job: Job, corner: Corner, sums: Sums, D: D
 def _restore(p: Problem, scratch: Int64, job: Job, first_row: Int32, sums: Sums, D: Design) -> None:
     own = 2 * memory.quad()
     for row, index in enumerate(jobs.own_rows(first_row)):
-        cells, is_real = part_row(scratch, job.part + index, D), jobs.row_of(p, job, index).is_real
+        cells, is_real = part_row(scratch, job.resumes - 1 + index, D), jobs.row_of(p, job, index).is_real
         for j, i in enumerate(elements(sums.totals, row)[::2]):
             words = memory.load_or(0, is_inside(is_real, 8 * j, 8, own, D), cells + Int64(4 * own) + 32 * j, 2)
             sums.totals[i], sums.totals[i + 1] = (word.bitcast(Float32) for word in words)
