@@ -23,7 +23,7 @@ from torch.nn.functional import pad
 
 import hal
 from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous
-from hal_reference.recurrent_kda import NORM_EPS, log_decay, schedule
+from hal_reference.recurrent_kda import NORM_EPS, log_decay, of_heads, pieces
 
 UPDATES, RESCALINGS, MAX_STEPS = 2, 2, 8
 MAX_TOKENS = (MAX_STEPS - RESCALINGS) // UPDATES
@@ -58,15 +58,15 @@ def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
     declines=_declines,
 )
 def recurrent_kda(call: hal.RecurrentKDACall) -> None:
-    count, heads, values, keys = call.state.shape
-    each = heads * (BYTES_PER_ELEMENT * values * (keys + 1) + BYTES_PER_CHANNEL * max(values, keys + 1))
-    height = max(1, call.workspace_bytes // each)
+    count, _, values, keys = call.state.shape
+    each = BYTES_PER_ELEMENT * values * (keys + 1) + BYTES_PER_CHANNEL * max(values, keys + 1)
     out = call.out.new_zeros(len(call.out) + 1, *call.out.shape[1:])
-    for origins, rows, slots in zip(*(part.split(height) for part in schedule(call)), strict=True):
-        starting = pad(call.state[origins.masked_fill(origins == 0, count - 1)], (0, 1))  # idle results are dropped
+    for heads, (origins, rows, slots) in pieces(call, each):
+        own = of_heads(call, heads)
+        starting = pad(own.state[origins.masked_fill(origins == 0, count - 1)], (0, 1))  # idle results are dropped
         for last in range(rows.shape[1]):
-            out[rows[:, last]], states = _advance(call, starting, rows[:, : last + 1])
-            _store(call.state, states, slots[:, last])
+            out[:, heads][rows[:, last]], states = _advance(own, starting, rows[:, : last + 1])
+            _store(call.state, states, slots[:, last], heads.start)
     call.out.copy_(out[:-1])
 
 
@@ -75,7 +75,12 @@ def _advance(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the state after each sequence's `rows`, which are `[N, tokens]`."""
     count, steps = len(rows), UPDATES * rows.shape[1] + RESCALINGS
-    q, k, v, decays = (part.flatten(0, 1).contiguous() for part in _steps(call, rows))
+    inputs = call.q, call.k, call.v, call.raw_g, call.raw_beta[..., None]
+    is_idle = (rows == len(call.q))[..., None, None]  # its inputs may be NaN, which is in no range
+    q, *others = (x[rows.clamp(max=len(x) - 1)].float().masked_fill(is_idle, 0) for x in inputs)
+    is_lost = ~(q[:, -1].square().sum(-1, keepdim=True) < math.inf)  # a norm that would spoil the state too
+    by_step = _steps(call, q[:, -1].masked_fill(is_lost, 0)[:, None], *others)
+    q, k, v, decays = (part.flatten(0, 1).contiguous() for part in by_step)
     blocks = starting.new_empty(count * steps, *starting.shape[1:])  # the kernel wants as many as it takes steps
     blocks[:count] = starting
     out: torch.Tensor = torch.ops.npu.npu_recurrent_gated_delta_rule(
@@ -87,15 +92,14 @@ def _advance(
         ssm_state_indices=torch.arange(count * steps, dtype=torch.int32, device=call.device) // steps,
         gk=decays,
     )
-    return out[steps - 2 :: steps] * float(SHRINK ** (steps - 1)), blocks[:count, ..., :-1] * float(SHRINK**steps)
+    out = out[steps - RESCALINGS :: steps] * float(SHRINK ** (steps - 1))
+    return out.masked_fill(is_lost, math.nan), blocks[:count, ..., :-1] * float(SHRINK**steps)
 
 
-def _steps(call: hal.RecurrentKDACall, rows: torch.Tensor) -> list[torch.Tensor]:
-    """q, k, v and the log of the decay, each `[N, steps, H, channels]`."""
-    inputs = call.q, call.k, call.v, call.raw_g, call.raw_beta[..., None]
-    is_idle = (rows == len(call.q))[..., None, None]  # its inputs may be NaN, which is in no range
-    q, k, v, raw_g, raw_beta = (x[rows.clamp(max=len(x) - 1)].float().masked_fill(is_idle, 0) for x in inputs)
-    (q, q_norm), (k, k_norm) = _below_one(q[:, -1:]), _below_one(k)
+def _steps(call: hal.RecurrentKDACall, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    """From the last q and every token's other inputs: q, k, v and the log of the decay, `[N, steps, H, channels]`."""
+    q, k, v, raw_g, raw_beta = inputs
+    (q, q_norm), (k, k_norm) = _below_one(q), _below_one(k)
     # In units of the first update. Without the added channel, the second is 1 - BETA * |k|^2 of them.
     lacking = raw_beta.sigmoid() / (BETA * k_norm.square()) - 2 + BETA * k.square().sum(-1, keepdim=True)
     kept = (lacking.abs() / BETA).log().clamp(min=FORGET)
@@ -122,9 +126,8 @@ def _in_turn(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return pad(torch.stack([first, second], 2).flatten(1, 2), (0, 0, 0, 0, 0, RESCALINGS))
 
 
-def _store(state: torch.Tensor, new: torch.Tensor, slots: torch.Tensor) -> None:
+def _store(state: torch.Tensor, new: torch.Tensor, slots: torch.Tensor, first_head: int) -> None:
     """A slot is a page, and a head a token. Only the paired cache write skips rows, so the state is both its caches."""
-    heads = state.shape[1]
-    cells = slots[:, None] * heads + torch.arange(heads, device=state.device)
+    cells = slots[:, None] * state.shape[1] + first_head + torch.arange(new.shape[1], device=state.device)
     cells, rows = cells.masked_fill_(slots[:, None] == 0, -1).flatten(), new.flatten(0, 1)
     torch.ops.npu.npu_scatter_pa_kv_cache(rows, rows, state, state, cells, cache_mode="Norm")

@@ -1,8 +1,10 @@
 """Recurrent KDA, one token of many sequences at a time.
 
 Every sequence takes every step, as dropping those that have ended would sync. Their outputs go to a spare row, and
-in place of a state they store in slot 0 what it holds already. There is no matrix product, which might run in TF32.
+they repeat another's store of its state. There is no matrix product, which might run in TF32.
 """
+
+from collections.abc import Iterator
 
 import torch
 from torch.nn.functional import softplus
@@ -17,16 +19,29 @@ NORM_EPS = 1e-6
 @kernel("recurrent_kda", options=["dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"], batch_invariant=False)
 def recurrent_kda(call: hal.RecurrentKDACall) -> None:
     _, heads, values, keys = call.state.shape
-    height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * heads * (values + 2) * (keys + 2)))
     with torch.inference_mode():
-        plan = schedule(call)
         out = call.out.new_zeros(len(call.out) + 1, heads, values)
-        for piece in zip(*(part.split(height) for part in plan), strict=True):
-            _advance(call, out, *piece)
+        for own, plan in pieces(call, BYTES_PER_ELEMENT * (values + 2) * (keys + 2)):
+            _advance(of_heads(call, own), out[:, own], *plan)
         call.out.copy_(out[:-1])
 
 
-def schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def pieces(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tuple[slice, tuple[torch.Tensor, ...]]]:
+    """Some heads and the schedule of some sequences, as many as fit the workspace."""
+    heads, fitting = call.state.shape[1], max(1, call.workspace_bytes // head_bytes)
+    for plan in zip(*(part.split(max(1, fitting // heads)) for part in _schedule(call)), strict=True):
+        yield from ((slice(first, first + fitting), plan) for first in range(0, heads, fitting))
+
+
+def of_heads(call: hal.RecurrentKDACall, heads: slice) -> hal.RecurrentKDACall:
+    """With views of the inputs and the state."""
+    views = {name: getattr(call, name)[:, heads] for name in ("q", "k", "v", "raw_g", "raw_beta", "state")}
+    return call._replace(
+        **views, A_log=call.A_log[heads], dt_bias=None if call.dt_bias is None else call.dt_bias[heads]
+    )
+
+
+def _schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each sequence's starting slot, and for each step its token, or T for none, and its slot, or 0 for none."""
     tokens, slots = len(call.q), call.state_indices.long()
     slots = slots.masked_fill((slots < 0) | (slots >= len(call.state)), 0)
@@ -54,7 +69,16 @@ def _advance(
         update = raw_beta.sigmoid()[..., None] * (v - (state * k).sum(-1))
         state.addcmul_(update[..., None], k)
         out[row] = (state * q).sum(-1).to(out.dtype)
-        call.state[slot] = state.to(call.state.dtype).where((slot > 0)[:, None, None, None], call.state[0])
+        _store(call.state, state, slot)
+
+
+def _store(pool: torch.Tensor, states: torch.Tensor, slots: torch.Tensor) -> None:
+    """If all slots are null, a device has no store to repeat, and so stores in slot 0 what that holds already."""
+    is_live = slots > 0
+    if pool.device.type == "cpu" and not is_live.any():
+        return
+    sources = torch.arange(len(slots), device=pool.device).where(is_live, is_live.int().argmax(0, keepdim=True))
+    pool[slots[sources]] = states.to(pool.dtype)[sources].where(is_live[sources, None, None, None], pool[0])
 
 
 def _unit(x: torch.Tensor) -> torch.Tensor:

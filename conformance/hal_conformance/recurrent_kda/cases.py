@@ -129,6 +129,7 @@ TABLE = {
 GOLDEN = ["plain_softplus", "plain_bounded", "spec_softplus", "spec_bounded"]
 SAMPLE = BASE.but(lengths=2, steps=2)
 FAR_ABOVE_WORKSPACE = PLAIN.but(lengths=[1] * 70, heads=2, sizes=(128, 128))
+MANY_HEADS = PLAIN.but(lengths=[1], heads=96, sizes=(128, 128), dtypes={"state": BF16})
 
 
 @st.composite
@@ -162,6 +163,7 @@ def _cases() -> Iterator[Case]:
         "graph-replay/strided-pool", [STRIDED_POOL, STRIDED_POOL.but(slots=[0, 7, -1, 1, 2])], clauses.graph_replay
     )
     yield Case("bounded-memory/70-sequences", [FAR_ABOVE_WORKSPACE], clauses.bounded_memory)
+    yield Case("bounded-memory/96-heads", [MANY_HEADS], clauses.bounded_memory)
     yield property_case("property/bf16", _recipes())
 
 

@@ -36,8 +36,8 @@ def one_hot(tensors):
         tensors[name][..., 1:] = 0
 
 
-@pytest.mark.parametrize("slots", [[0, 2, -1], [0, 0, 0]])
-def test_slot_0_may_change_at_any_time(backend, slots):
+@pytest.mark.parametrize(("kernel", "slots"), [("aclnn", [0, 2, -1]), ("aclnn", [0, 0, 0]), ("vanilla", [0, 2, -1])])
+def test_slot_0_may_change_at_any_time(backend, kernel, slots):
     arguments = on_npu(DRAFTS.but(lengths=[1] * 3, steps=None, slots=slots)(np.random.default_rng(0)))
     null, history = arguments["state"][0], []
 
@@ -49,7 +49,7 @@ def test_slot_0_may_change_at_any_time(backend, slots):
             return result
 
     with OtherStream():  # past the simulator's audit, as looking at the slot syncs
-        type(backend).recurrent_kda.__wrapped__(backend, **arguments, kernel="aclnn")
+        type(backend).recurrent_kda.__wrapped__(backend, **arguments, kernel=kernel)
     assert set(history) == {True}
 
 
@@ -59,6 +59,15 @@ def test_any_key_stays_within_the_vendors_ranges(backend, size, pattern):
     recipe = DRAFTS.but(lengths=[3, 2, 3, 1] * 4, steps=3, sizes=(size, 16), pattern=pattern)
     problem = recipe(np.random.default_rng(size))
     assert misses(problem, backend.recurrent_kda(**on_npu(problem), kernel="aclnn").cpu()) == 0
+
+
+def test_an_infinite_query_spoils_only_its_own_output(backend):
+    problem = DRAFTS.but(lengths=[2], steps=2)(np.random.default_rng(0))
+    usual, spoilt = on_npu(problem), on_npu(problem)
+    spoilt["q"][0, 1, 5] = float("inf")
+    _, out = (backend.recurrent_kda(**arguments, kernel="aclnn").cpu() for arguments in (usual, spoilt))
+    assert out.isnan().any(2).nonzero().tolist() == [[0, 1]]
+    torch.testing.assert_close(spoilt["state"].cpu(), usual["state"].cpu(), equal_nan=True)
 
 
 def test_the_widest_keys_leave_no_channel_to_work_with(backend):
