@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from hal.errors import InvalidInput
 from hal.model.presets import PRESETS
-from hal.ops.arguments import FP8, integer, real
+from hal.ops.arguments import FP8, as_path, integer, real
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float8_e4m3fn": FP8}
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -71,7 +70,7 @@ def read(config: object) -> Fields:
 
 
 def _load(where: str | os.PathLike[str]) -> object:
-    path = Path(where).expanduser()
+    path = as_path("config", where)
     try:
         if isinstance(where, str) and where.lower() in PRESETS and not path.exists():
             return PRESETS[where.lower()]

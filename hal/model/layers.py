@@ -122,14 +122,24 @@ def _deepseek_v3(config: Fields, tp: int) -> Layers:
     return (_mla if config.get("index_topk") is None else _sparse_mla)(config, tp)
 
 
+def _kda(config: Fields, tp: int) -> KDA:
+    """A checkpoint has these fields in a section, and transformers' own class has them at the top."""
+    linear = config.section("linear_attn_config")
+    if (bound := linear.number("gate_lower_bound")) is not None and bound >= 0:
+        raise InvalidInput(f"{linear.name('gate_lower_bound')} must be below 0, got {bound}")
+    if linear.get("num_heads") is None and config.get("linear_num_heads") is not None:
+        return KDA(_share(config, "linear_num_heads", tp), config.size("linear_head_dim"), bound)
+    return KDA(_share(linear, "num_heads", tp), linear.size("head_dim"), bound)
+
+
 def _kimi(config: Fields, tp: int) -> Layers:
-    linear, depth = config.section("linear_attn_config"), config.size("num_hidden_layers")
-    full = linear.items("full_attn_layers")  # counted from 1
+    depth = config.size("num_hidden_layers")
+    full = config.section("linear_attn_config").items("full_attn_layers")  # counted from 1
+    if full is None and (kinds := config.items("layer_types")):
+        full = [n for n, kind in enumerate(kinds, 1) if kind != "linear_attention"]
     layers = _mla(config, tp) if full is None or any(n in full for n in range(1, depth + 1)) else {}
     if full is None or any(n not in full for n in range(1, depth + 1)):
-        if (bound := linear.number("gate_lower_bound")) is not None and bound >= 0:
-            raise InvalidInput(f"{linear.name('gate_lower_bound')} must be below 0, got {bound}")
-        layers["kda"] = KDA(_share(linear, "num_heads", tp), linear.size("head_dim"), bound)
+        layers["kda"] = _kda(config, tp)
     if size := config.size("attn_res_block_size", 0, least=0):
         layers["attn_res"] = AttnRes(math.ceil(depth / size), size, config.number("rms_norm_eps") or 1e-5)
     return layers

@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -115,6 +117,15 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidInput(f"{name} must be True or False, got {value!r}")
     return value
+
+
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidInput(f"{name} must be a path, got {value!r}")
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        raise InvalidInput(f"{name} starts with a home folder that does not exist: {str(value)!r}") from None
 
 
 def reject(name: str, values: torch.Tensor, wrong: torch.Tensor, allowed: str, unit: str | None = None) -> None:

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from hal.choice import choose
 from hal.declarations import Kernel, Platform, Preference
 from hal.model.spec import ModelSpec
 from hal.ops import Call
-from hal.ops.arguments import check_instance, integer
+from hal.ops.arguments import as_path, check_instance, integer
 from hal.ops.catalogue import OPERATIONS
 from hal.settings import Settings
 from hal.warmup import search, spaces, watch
@@ -54,7 +53,7 @@ class Warmer:
     ) -> WarmupReport:
         check_instance("spec", spec, ModelSpec)
         start, name = time.perf_counter(), self.platform.name
-        folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+        folder = None if cache_dir is None else as_path("cache_dir", cache_dir).absolute()
         jobs = _cores() if jobs is None else integer("jobs", jobs, 1)
         named = functools.partial(self._fingerprint, spec, device)
         prepared: list[Prepared] = []

@@ -60,6 +60,19 @@ def test_an_object_of_transformers_and_the_file_that_it_saves(preset, tmp_path):
     assert read(config) == read(tmp_path) == read(preset)
 
 
+def test_kimi_linear_as_transformers_spells_it(tmp_path):
+    kind = pytest.importorskip("transformers").KimiLinearConfig
+    kind().save_pretrained(tmp_path)
+    assert read(kind()).kda == read(tmp_path).kda == read("kimi-linear-48b-a3b").kda
+    assert read(kind()).mla == read("kimi-linear-48b-a3b").mla
+    assert read(kind(num_hidden_layers=3)).mla is None
+
+
+def test_a_home_that_does_not_exist():
+    with pytest.raises(hal.InvalidInput, match="config starts with a home folder"):
+        read("~nobody-at-all/config.json")
+
+
 def test_a_nested_config_takes_what_it_lacks_from_outside():
     outer = {"model_type": "kimi_k3", "dtype": "float16", "hidden_size": 1}
     assert read(outer | {"text_config": KIMI}) == read(KIMI, dtype="fp16")

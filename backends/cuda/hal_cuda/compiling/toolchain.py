@@ -5,5 +5,7 @@ import shutil
 
 
 def c_compiler() -> str | None:
-    """The one that Triton takes."""
-    return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    """The one that Triton takes, if it exists."""
+    if named := os.environ.get("CC"):
+        return shutil.which(named)
+    return shutil.which("gcc") or shutil.which("clang")
