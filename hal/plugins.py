@@ -77,7 +77,8 @@ class Plugins:
                 self.failures.append(PluginFailure(name, summarize(error)))
         for name, kernels in owners.items():
             for backend in sorted({kernel.backend for kernel in kernels} - self.platforms.keys()):
-                self.failures.append(PluginFailure(name, f"has kernels for backend {backend!r}, which no plugin adds"))
+                reason = f"has kernels for backend {backend!r}, which no plugin adds (all else of it is in use)"
+                self.failures.append(PluginFailure(name, reason))
 
     def _add(self, name: str, plugin: object) -> list[Kernel]:
         needed = getattr(plugin, "HAL_CONTRACT", 1)

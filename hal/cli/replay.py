@@ -7,6 +7,7 @@ from typing import Any
 
 import hal
 from hal.cli import output
+from hal.errors import summarize
 from hal.replay.comparison import device_name
 
 AUTOMATIC = "automatic"
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 if the kernel agrees with the reference, and 1 if it does not."""
+    """0 if the kernel agrees with the reference, and 1 if it does not, or raises."""
     saved = hal.load_call(args.file)
     _say(f"{saved.op}, saved from kernel {saved.kernel} on {saved.backend} ({saved.device}): {saved.finding}")
     backend = _backend(args.backend, saved)
@@ -62,6 +63,10 @@ def _compare(backend: hal.Backend, op: str, arguments: dict[str, Any]) -> str | 
             getattr(backend, op)(**arguments)
         except hal.Mismatch as mismatch:
             return mismatch.finding
+        except hal.Error:
+            raise
+        except Exception as error:
+            return f"the call raised {summarize(error)}"
     return None
 
 

@@ -72,6 +72,9 @@ def test_replay_tells_a_wrong_kernel_from_a_mended_one(file, twin, install, caps
     install("twin", twin("decode", lambda call: [fault(call) for fault in faults]))
     assert cli.main(["replay", str(file)]) == 1
     assert "kernel mine on twin (cpu) disagrees with the reference: out: expected" in capsys.readouterr().out
+    faults[:] = [lambda _: 1 / 0]
+    assert cli.main(["replay", str(file)]) == 1
+    assert "the call raised ZeroDivisionError" in capsys.readouterr().out
     faults.clear()
     assert cli.main(["replay", str(file), "--backend", "twin", "--kernel", "automatic"]) == 0
     assert "kernel mine on twin (cpu) agrees with the reference" in capsys.readouterr().out
