@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.attention.run import Run
 from benchmarks.driver import choice_floor
@@ -19,7 +20,7 @@ def tables(run: Run) -> Iterator[Table]:
     yield Table("Beyond the grid", rows, [choice_floor(rows)])
 
 
-def _ragged(run: Run, kind: type[Attention], kv_lens: list[int], q_lens: list[int], **heads: int) -> Attention:
+def _ragged(run: Run, kind: type[Attention], kv_lens: list[int], q_lens: list[int], **heads: Any) -> Attention:
     shape = Shape(len(kv_lens), sum(kv_lens) // len(kv_lens) + 2 * Shape._field_defaults["page"])._replace(**heads)
     workload = kind(shape, run.device, q_lens=q_lens, reach=max(*kv_lens, shape.keys))
     workload.deal(kv_lens)

@@ -28,7 +28,8 @@ def _uneven(run: Run, heads: int) -> Row:
 
 
 def _short(run: Run, queries: int) -> Row:
-    shape = Shape(16, 1, *run.fit(32768, queries))
+    keys, queries = run.fit(32768, queries)
+    shape = Shape(16, 1, keys, queries)
     return {**label(shape), **run.by_kernel(MLAPrefill(shape, run.device), run.peers.time)}
 
 

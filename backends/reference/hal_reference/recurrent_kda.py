@@ -29,19 +29,18 @@ def recurrent_kda(call: hal.RecurrentKDACall) -> None:
 def pieces(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tuple[slice, tuple[torch.Tensor, ...]]]:
     """Some heads and the schedule of some sequences, as many as fit the workspace."""
     heads, fitting = call.state.shape[1], max(1, call.workspace_bytes // head_bytes)
-    for plan in zip(*(part.split(max(1, fitting // heads)) for part in _schedule(call)), strict=True):
+    for plan in zip(*(part.split(max(1, fitting // heads)) for part in schedule(call)), strict=True):
         yield from ((slice(first, first + fitting), plan) for first in range(0, heads, fitting))
 
 
 def of_heads(call: hal.RecurrentKDACall, heads: slice) -> hal.RecurrentKDACall:
     """With views of the inputs and the state."""
     views = {name: getattr(call, name)[:, heads] for name in ("q", "k", "v", "raw_g", "raw_beta", "state")}
-    return call._replace(
-        **views, A_log=call.A_log[heads], dt_bias=None if call.dt_bias is None else call.dt_bias[heads]
-    )
+    bias = None if call.dt_bias is None else call.dt_bias[heads]
+    return call._replace(**views, A_log=call.A_log[heads], dt_bias=bias)
 
 
-def _schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def schedule(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each sequence's starting slot, and for each step its token, or T for none, and its slot, or 0 for none."""
     tokens, slots = len(call.q), call.state_indices.long()
     slots = slots.masked_fill((slots < 0) | (slots >= len(call.state)), 0)
