@@ -212,6 +212,7 @@ SPARSES = {
 MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=2, padding=3)
 PREFILLS = {
     "shape/glm-5": FULL.but(head_sizes=(192, 256)),
+    "projection/53-heads": BASE.but(kv_lens=[140], q_lens=[2], heads=53),
     "projection/rounded": BASE.but(coarse=False),
     "projection/rounded-real": FULL.but(coarse=False),
     "projection/rounded-fp16": BASE.but(coarse=False, dtype=FP16),

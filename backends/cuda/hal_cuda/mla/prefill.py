@@ -32,6 +32,7 @@ from hal_cuda.mla.absorbed import OPTIONS, declines_sizes
 
 BLOCK = 128  # keys
 GATHERED_ROWS = 16  # by one program
+BAND = 4096  # rows of the weight that pass all blocks before the next do, so that they stay in L2
 MOST_BLOCKS = 1 << 20  # in a round, so that its rows count in 32 bits
 
 
@@ -130,13 +131,14 @@ def _by_weight(call: hal.MLAPrefillCall) -> Expansion:
     aligned = is_aligned(weight.pointer) and weight.rows % 8 == size % 8 == 0
     columns, depth = (128, 64) if aligned and call.q.dtype != torch.float32 else (32, 16)
     constants = {"N": columns, "K": depth, "SIZE": size, "ALIGNED": aligned}
-    key = Specialization.of(expand, [_scratch(call, 0), weight, call.q], constants, stages=3)
-    launch, runs = launcher(key, call.device), math.ceil(weight.rows / columns)
+    key = Specialization.of(expand, [_scratch(call, 0), weight, call.q, Int32()], constants, stages=3)
+    launch, bands = launcher(key, call.device), math.ceil(weight.rows / BAND)
+    runs = math.ceil(weight.rows / bands / columns)
 
     def run(call: hal.MLAPrefillCall, scratch: Scratch) -> torch.Tensor:
         weight = _weight(call)
         expanded = scratch.latent.new_empty(len(scratch.latent), weight.rows)
-        launch((len(scratch.used) * runs, 1, 1), scratch, weight, expanded)
+        launch((len(scratch.used) * runs, bands, 1), scratch, weight, expanded, runs)
         return expanded
 
     return run

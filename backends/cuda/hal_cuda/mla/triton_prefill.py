@@ -113,15 +113,15 @@ def expand(
     scratch: tl.tuple,
     weight: tl.tuple,
     expanded: tl.tensor,
+    runs: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     SIZE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`N` columns of one block of `latent @ weight.T`."""
-    runs = tl.cdiv(weight.rows, N)
-    block, first = tl.program_id(0) // runs, tl.program_id(0) % runs * N
-    if tl.load(scratch.used + block) != 0:
+    """`N` columns of one block of `latent @ weight.T`. A row of programs takes a band of `runs * N` columns."""
+    block, first = tl.program_id(0) // runs, (tl.program_id(1) * runs + tl.program_id(0) % runs) * N
+    if (tl.load(scratch.used + block) != 0) & (first < weight.rows):
         rows, columns = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK), first + tl.arange(0, N)
         count = weight.rows // 8 * 8 if ALIGNED else weight.rows  # no change, but the compiler learns that vectors fit
         weights = weight.pointer + tl.minimum(columns, count - 1).to(tl.int64) * weight.row
