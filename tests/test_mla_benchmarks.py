@@ -26,7 +26,7 @@ def benchmark_mla(short_timings, monkeypatch, tmp_path):
 def test_every_section_runs_and_absent_peers_leave_the_floors_open(benchmark_mla):
     status, results = benchmark_mla()
     assert (status, results["failures"]) == (0, [])
-    *versus, against_bf16, _, fp8 = results["tables"]
+    *versus, against_bf16, _, _, fp8 = results["tables"]
     assert [floor["verdict"] for table in versus for floor in table["floors"]] == ["not measured"] * 10
     assert all(row["hal µs"] > 0 for table in results["tables"] if table is not against_bf16 for row in table["rows"])
     assert [row["operation"] for row in against_bf16["rows"] if row["speed-up"] > 0] == ["mla_decode", "sparse_mla"]

@@ -68,9 +68,7 @@ def divide_batch(call: hal.AttentionCall, ragged_rows: int) -> tuple[int, bool, 
     if call.op == "decode" and each * group <= DECODE_ROWS and not call.batch_invariant:
         return max(each, 1), call.batch.q_starts is not None and call.batch.host_q_lens is None, True
     few = max(1, ragged_rows // group)
-    if call.batch.q_starts is None:
-        return few, each > few, each <= few
-    return few, len(call.q) > few, True
+    return (few, True, True) if call.batch.q_starts is not None else (few, each > few, each <= few)
 
 
 def _specialize(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:

@@ -75,7 +75,9 @@ def _few_rows(problem: Problem) -> int:
 def _paged(call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
     problem, form, unpaged = paged.describe(call), paged.form_of(call), not call.cache.is_paged
     few, some_many, some_few = paged.divide_batch(call, _few_rows(problem))
-    steps = [ways.by_queries(problem, form, few, unpaged, call.workspace_bytes)] if some_many else []
+    steps = []
+    if some_many and len(call.q) > few:
+        steps.append(ways.by_queries(problem, form, few, unpaged, call.workspace_bytes))
     if some_few:
         steps.append(ways.by_keys(problem, form, few, unpaged, call.workspace_bytes))
     return in_turn(steps, paged.describe)
