@@ -91,6 +91,22 @@ def test_the_cute_merge_compiles(arch, rows, count, tmp_path):
     assert f"-arch sm_{arch}".encode() in (tmp_path / "kernel.o").read_bytes()
 
 
+@needs_dsl
+@pytest.mark.parametrize("op", ["topk", "merge_topk"])
+def test_a_launch_passes_the_arguments_that_were_compiled_for(op, monkeypatch):
+    """Their number is checked before the tensors' device, so no GPU is needed."""
+    monkeypatch.setattr(platform, "gpu", lambda device: GPUS[90])
+    monkeypatch.setattr(launch, "load", launch._compile)
+    if op == "topk":
+        whole_rows = {"starts": None, "ends": None, "next_n": 1, "max_len": None, "stable": True}
+        call = prepare(op, scores=torch.zeros(2, 99), k=8, order="any", out=None, **whole_rows)
+        run = launch.specialize(call, clustered=False)
+    else:
+        run = launch.specialize_merge(call := merge_call(torch.zeros(2, 1, 99, 2), 8))
+    with pytest.raises(ValueError, match="expected device_type=cuda"):
+        run(call)
+
+
 def test_sizes_and_options_cause_no_compilation():
     packs = [{}, {"rows": 1, "k": 1}, {"shard": (0, 3, 64), "out": meta(64, 2048, 3)[..., 1:]}]
     assert len({pack_key(**arguments) for arguments in [*packs, {"starts": meta(64, dtype=torch.int64)}]}) == 1

@@ -10,7 +10,8 @@ from hal_cuda.topk.cute.sizes import THREADS, Plan, Variant
 
 def compile_launch(launch: Callable[..., None], variant: Variant, *arguments: object) -> Callable[..., None]:
     """`launch` takes the variant, the arguments, whether the result is ordered, a plan and a stream."""
-    rest = Boolean(False), Plan(*[Int32(0)] * len(Plan._fields)), make_fake_stream()
+    stream = make_fake_stream(use_tvm_ffi_env_stream=True)  # torch's current one, and so no argument
+    rest = Boolean(False), Plan(*[Int32(0)] * len(Plan._fields)), stream
     options = f"--enable-tvm-ffi --gpu-arch sm_{variant.arch}{'a' if variant.arch >= 90 else ''}"
     compiled: Callable[..., None] = cute.compile(launch, variant, *arguments, *rest, options=options)
     return compiled
