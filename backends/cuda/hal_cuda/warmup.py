@@ -13,7 +13,6 @@ from hal_cuda import platform
 from hal_cuda.compiling import store, units
 from hal_cuda.compiling.store import Store
 from hal_cuda.compiling.units import Need, Unit
-from hal_cuda.jit.cache import TritonUnit
 
 NEEDS = "needs.pickle"
 
@@ -76,7 +75,6 @@ def _build(wanted: Sequence[Unit], disk: Store, arch: int, call: hal.WarmupCall)
     call.progress(0, len(missing))
     with disk.turn(f"{call.spec} on {arch}"):
         left = [unit for unit in missing if not unit.is_stored(disk)]
-        left.sort(key=lambda unit: isinstance(unit, TritonUnit))  # the DSL's take longest, so they start first
         call.progress(done := len(missing) - len(left), len(missing))
         with contextlib.closing(pool.build(left, disk, call.jobs, arch)) as results:
             for count, built in enumerate(results, done + 1):
