@@ -1,5 +1,6 @@
 """The processes that build, with units that only leave marks in a folder."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -45,7 +46,10 @@ class Deadly(Quick):
 
     def build(self, disk):
         if os.getpid() != int((self.marks / "caller").read_text()):
-            os.kill(os.getpid() if self.name == "worker" else os.getppid(), signal.SIGKILL)
+            if self.name == "worker":
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif (foreman := multiprocessing.parent_process().pid) == os.getppid():  # an orphan's parent is not ours
+                os.kill(foreman, signal.SIGKILL)
         super().build(disk)
 
 
