@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import stat
 import sys
 import tempfile
 from pathlib import Path
@@ -216,6 +217,10 @@ def test_writers_that_take_no_turns_leave_whole_entries(tmp_path):
         assert all(pool.map(write_and_read, versions * 9))
 
 
+@pytest.mark.skipif(
+    os.getuid() == 0 and not all(folder.stat().st_mode & stat.S_IXOTH for folder in Path(triton.__file__).parents),
+    reason="root runs this as nobody, who cannot reach Triton's files",
+)
 def test_a_cache_that_can_only_be_read_serves(units, full):
     def as_nobody():
         if os.getuid() == 0:  # whom no mode stops
