@@ -157,6 +157,8 @@ def chunked_prefill(call: AttentionCall) -> None:
     other is visible. Lengths and positions stay global, so a table's capacity of n keys covers `shard.to_global(n)`.
 
     With `batch_invariant`, a sequence's bits do not depend on the other sequences, the maxima or the table's width.
+    Except in `mla_prefill`, a token's bits are also the same whichever other queries of its sequence are in the call:
+    in a whole prompt, in a chunk, and in a decode.
     """
 
 

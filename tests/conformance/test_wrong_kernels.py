@@ -97,6 +97,7 @@ DECODE = [
     ("serves_64_heads_of_a_group", "shape/group-71", "out"),
     ("plans_once_per_batch", "known/replay", "graph replay"),
     ("rounds_by_batch_size", "batch-invariance/one-query", "batch invariance"),
+    ("rounds_by_query_count", "batch-invariance/cuts-small", "batch invariance"),
 ]
 WRITE_KV = [
     ("padding_goes_to_the_last_slot", "slots/only-padding", "other slots"),
@@ -264,7 +265,7 @@ KINDS = {
     "options that must act once": "counts_the_sink_per_split one_scale_for_all_heads leaves_fp8_rope_unscaled",
     "an option ignored": "ignores_next_n ignores_order always_causal ignores_table_rows always_rounds_the_scale",
     "graph safety falsely claimed": "plans_once_per_batch",
-    "batch invariance falsely claimed": "ties_vary_by_batch rounds_by_batch_size",
+    "batch invariance falsely claimed": "ties_vary_by_batch rounds_by_batch_size rounds_by_query_count",
     "LSEs and empty parts": "lse_in_base_2 reads_lses_in_base_2 plus_inf_wins reads_parts_alike",
     "sparse padding": "clamps_padding_to_the_first_key trusts_positions",
     "padded rows and writes in place": "takes_the_size_for_the_stride updates_a_copy writes_to_a_copy",

@@ -30,7 +30,8 @@ def make_call(op, *, tokens=2, heads=16, size=128, page=64, dtype=torch.bfloat16
 
     batch = hal.Batch(empty(2, 8, dtype=torch.int32), empty(2, dtype=torch.int32), shard=shard)
     if op in ("decode", "chunked_prefill"):
-        own = {"q": empty(tokens, heads, size), "cache": hal.KVCache(*(empty(4, page, 8, size) for _ in "kv"))}
+        keys = empty(4, page, 8, size, dtype=torch.float8_e4m3fn if fp8 else dtype)
+        own = {"q": empty(tokens, heads, size), "cache": hal.KVCache(keys, keys, *[0.5] * 2 * fp8)}
         own |= dict.fromkeys(["window", "softcap", "alibi_slopes", "sinks"])
     else:
         own = {
@@ -64,7 +65,6 @@ def units_of(op, **call):
         ("sm90", {"size": 264}, "needs head sizes of at most 256, got 264"),
         ("sm90", {"scale": -1.0}, "needs a scale above 0, got -1.0"),
         ("sm90", {"softcap": 3e38}, "needs a softcap of at most"),
-        ("sm90", {"batch_invariant": True}, "batch_invariant"),
     ],
 )
 def test_declines_with_the_reason(arch, call, reason):
@@ -77,16 +77,25 @@ def test_declines_with_the_reason(arch, call, reason):
 def test_every_size_that_is_taken_fits_shared_memory():
     heads = itertools.product(range(64, 257, 64), (0, 64, 128), range(64, 257, 64), (64, 128), [False])
     latents = [(size, 64, size, rows, True) for size in range(128, 513, 64) for rows in (16, 32, 64)]
-    for key_size, rope_size, value_size, rows, latent in [*heads, *latents]:
+    narrow = itertools.product(range(64, 257, 64), [0], range(64, 257, 64), (16, 32, 64, 128), [False])
+    in_fp8 = [(*shape, True) for shape in (*narrow, *latents) if shape[3] < 128 or shape[2] <= 128]
+    for key_size, rope_size, value_size, rows, latent, fp8 in [*((*s, False) for s in (*heads, *latents)), *in_fp8]:
         keys = "expanded" if rope_size and not latent else "cached"
         traits = Traits(
             keys=keys, key_size=key_size, rope_size=rope_size, value_size=value_size, aligned=True, biased=False
         )
         config = Sm90Config(
-            traits=traits, dtype=torch.bfloat16, tile_m=rows, latent=latent, persistent=False, sharded=False
+            traits=traits,
+            dtype=torch.bfloat16,
+            tile_m=rows,
+            latent=latent,
+            persistent=False,
+            sharded=False,
+            stores_fp8=fp8,
         )
         memory = config.memory
         assert memory.keys.stages >= 2
+        assert config.tile_n % 64 == 0 or not config.transposed
         assert memory.end - SMALL_BYTES < memory.scheduler.scratch + 24 <= memory.end
         assert all(pipe.offset % 1024 == 0 for pipe in memory[:3] if pipe.stages), "a swizzle repeats every 1024 bytes"
         assert config.tile_n == 64 if latent else keys == "cached" or 128 % config.tile_n == 0
@@ -103,6 +112,7 @@ COMPILED = {
     "decode": ("decode", {"size": 256, "dtype": torch.float16}),
     "expanded": ("mla_prefill", {}),
     "latents": ("mla_decode", {"heads": 128}),
+    "fp8": ("decode", {"fp8": True, "heads": 512, "softcap": 30.0}),
     "transposed": ("sparse_mla", {"fp8": True}),
 }
 HELPERS = ("build_work_queue", "combine_tiles")

@@ -1,5 +1,6 @@
-"""The Hopper kernels under compute-sanitizer, for which this file runs as a script."""
+"""The Hopper kernels on a GPU: beyond the suite, and under compute-sanitizer, which runs this file as a script."""
 
+import functools
 import sys
 
 import pytest
@@ -25,8 +26,10 @@ CASES = {
         "chunk/several-short",
         "mixed/chunks-and-decodes",
         "broken/pages",
+        "chunk/fp8",
+        "fp8/size-256",
     ],
-    "decode": ["split/window", "length/padding", "split/long-token-table", "tokens/40-group-7"],
+    "decode": ["split/fp8", "split/window", "length/padding", "split/long-token-table", "tokens/40-group-7"],
     "mla_prefill": ["chunks/within-and-between-sequences", "chunks/rising-bf16", "chunks/few-tiles"],
     "mla_decode": [
         "split/128-heads",
@@ -34,8 +37,15 @@ CASES = {
         "tokens/2-of-16-heads",
         "fp8/656-bytes-128-heads",
         "ragged/chunks-and-decodes",
+        "fp8/one-scale-128-heads",
     ],
-    "sparse_mla": ["split/2048", "split/2048-of-128-heads", "positions/outside", "broken/pages"],
+    "sparse_mla": [
+        "split/2048",
+        "split/2048-of-128-heads",
+        "positions/outside",
+        "fp8/656-bytes-chunks",
+        "broken/pages",
+    ],
 }
 
 
@@ -43,6 +53,32 @@ CASES = {
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_sanitizer_finds_nothing(assert_sanitized, tool, op):
     assert_sanitized(tool, __file__, op)
+
+
+def prompt(tokens, dtype, *scales):
+    """Return the queries and the cache of one sequence, and a function that describes its first tokens."""
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(tokens, 8, 128, device="cuda").bfloat16(), torch.randn(2, 100, 16, 2, 128, device="cuda")
+    table = torch.randperm(100, device="cuda", dtype=torch.int32)[None]
+    return q, hal.KVCache(k.to(dtype), v.to(dtype), *scales), functools.partial(hal.Batch.from_lengths, table)
+
+
+@pytest.mark.parametrize("kernel", ["hopper", "triton"])
+def test_a_decode_has_the_bits_of_the_prefill(kernel):
+    backend, options = hal.get_backend("cuda"), {"batch_invariant": True, "kernel": kernel}
+    q, cache, batch_of = prompt(1500, torch.bfloat16)
+    whole = backend.chunked_prefill(q, cache, batch_of([1500], [1500]), **options)
+    steps = [backend.decode(q[n : n + 1], cache, batch_of([n + 1]), **options) for n in range(1500)]
+    assert torch.equal(torch.cat(steps), whole)
+
+
+@pytest.mark.parametrize("queries", [1, 300])
+@pytest.mark.parametrize("k_scale", [-0.7, 0.0])
+def test_a_scale_on_the_device_may_have_any_sign(queries, k_scale):
+    q, cache, batch_of = prompt(queries, torch.float8_e4m3fn, *torch.tensor([k_scale, -1.3], device="cuda"))
+    got = hal.get_backend("cuda").chunked_prefill(q, cache, batch_of([1000], [queries]), kernel="hopper")
+    expected = hal.get_backend("reference", device="cuda").chunked_prefill(q, cache, batch_of([1000], [queries]))
+    torch.testing.assert_close(got, expected, atol=4e-3, rtol=1e-2)
 
 
 if __name__ == "__main__":

@@ -55,13 +55,16 @@ def _attend(call: Attention, step: Step, tiles: Tiles, q: torch.Tensor) -> tuple
 
     can_read_lengths = call.device.type == "cpu" and call.positions is None
     length = int(tiles.keys.max()) if can_read_lengths else most_keys(call, step.queries)
-    for first in range(0, length, step.keys):
+    # With `batch_invariant`, blocks begin at fixed keys, and not where a tile's window does.
+    skipped = tiles.first_key % step.keys if call.batch_invariant and call.window is not None else None
+    for first in range(0, length if skipped is None else length + step.keys - 1, step.keys):
         end = first + step.keys if call.batch_invariant else min(first + step.keys, length)
         offsets = torch.arange(first, end, device=call.device)
+        offsets = offsets if skipped is None else offsets - skipped
         slots, missing = _locate(call, tiles, offsets)
         lacks_a_page |= missing.any(1, keepdim=True)
         k, v = call.read(slots)
-        scores = q.new_empty(*q.shape[:-1], len(offsets))
+        scores = q.new_empty(*q.shape[:-1], end - first)
         torch.bmm(_matrices(q), k.mT, out=_matrices(scores))  # with `out`, autocast leaves it in fp32
         _bias_and_mask_(call, tiles, offsets, slots.hidden, scores)
         old_max, row_max = row_max, row_max.maximum(scores.amax(-1, keepdim=True))
@@ -82,8 +85,9 @@ def _attend(call: Attention, step: Step, tiles: Tiles, q: torch.Tensor) -> tuple
 def _locate(call: Attention, tiles: Tiles, offsets: torch.Tensor) -> tuple[CacheSlots, torch.Tensor]:
     """Return the cache slots at `offsets` into each tile's keys, or into its query's sparse positions."""
     if call.positions is None:
-        hidden = offsets >= tiles.keys
-        local = (tiles.first_key + offsets.minimum(tiles.keys - 1)).masked_fill(tiles.keys == 0, 0)
+        nearest = offsets.clamp(min=0).minimum(tiles.keys - 1)
+        hidden = (nearest != offsets) | (tiles.keys == 0)
+        local = (tiles.first_key + nearest).masked_fill(tiles.keys == 0, 0)
     else:
         tokens, k = call.positions.shape
         local = call.shard.to_local(call.positions[tiles.token.clamp(0, tokens - 1), offsets.clamp(max=k - 1)].long())

@@ -1,13 +1,13 @@
 """Batches that every kind of attention is tested on. Each function returns variants of a recipe of that kind."""
 
 import itertools
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
 from hal import Shard
 from hal_conformance.attention.paging import Paged, Unpaged
-from hal_conformance.attention.patterns import counting, tally
+from hal_conformance.attention.patterns import by_position, counting, tally
 from hal_conformance.attention.recipe import Sequences
 
 Kind = TypeVar("Kind", bound=Sequences)
@@ -68,6 +68,15 @@ def neighbours(alone: Kind, queries: int, decode: bool) -> list[Kind]:
         alone.but(kv_lens=[keys, *range(30, 30 + others), keys], q_lens=[queries, *short, queries], hints="none"),
         alone.but(kv_lens=[keys, 2 * keys, keys], q_lens=[queries, short[0], queries], hints="maxima"),
     ]
+
+
+def cuts(prompt: Kind, decode: bool) -> list[Kind]:
+    """Return a sequence, and batches in which some of its queries come as chunks, as decodes and with draft tokens."""
+    [keys], [queries] = prompt.kv_lens, cast(list[int], prompt.q_lens)
+    prompt, first = prompt.but(pattern=by_position, batch_invariant=True), keys - queries
+    ends = [keys, first + queries // 2, first + 5]
+    chunks = [] if decode else [prompt.but(kv_lens=ends, q_lens=[queries // 3, queries // 4, 1], padding=2)]
+    return [prompt, prompt.but(kv_lens=ends, q_lens=1), prompt.but(kv_lens=ends, q_lens=3, hints="none"), *chunks]
 
 
 def regrouped(base: Kind) -> list[Kind]:

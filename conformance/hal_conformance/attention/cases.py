@@ -2,8 +2,9 @@
 
 - `known/`: faults that have hurt users, on inputs whose answers can be worked out by hand.
 - `option/`, `window/`: each option alone and with the others; windows with garbage in the table before them.
-- `shape/`: 1 to 130 query heads per KV head; head sizes from 16 to 256, odd and unequal ones too.
+- `shape/`: 1 to 130 query heads per KV head; head sizes from 16 to 512, odd and unequal ones too.
 - `cache/`: pages of 1 to 544 tokens, `table_rows`, unpaged keys, FP8 with each form of scale.
+- `fp8/`: FP8 caches with each tile height and head size, and queries and scales that 16 bits could not hold together.
 - `layout/`, `offset/`: head-major, interleaved, misaligned and strided tensors; int64 indices; offsets past 2^31 and
   2^32.
 - `length/`: tile edges, no keys, more queries than keys, padding.
@@ -29,7 +30,7 @@ from typing import Any
 import torch
 
 from hal import Shard
-from hal_conformance.attention import batches, broken_bounds, golden, known_faults, patterns
+from hal_conformance.attention import batches, broken_bounds, golden, invariance, known_faults, patterns
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import counting, rising, tally
 from hal_conformance.attention.recipe import Recipe
@@ -98,6 +99,7 @@ SHAPES = {
     "size-192-128": LEAN.but(size=192, value_size=128),
     "size-256": LEAN.but(size=256),
     "size-256-fp32": EXACT.but(size=256),
+    "size-512": LEAN.but(size=512, heads=(8, 1)),
     "size-odd": EXACT.but(size=27, value_size=41, fp8="tensor"),
 }
 CACHES = {
@@ -111,6 +113,18 @@ CACHES = {
     **{f"fp8-{form}": FP8.but(fp8=form) for form in ("float", "tensor", "per-head")},
     "fp8-every-value": FP8.but(pattern=patterns.every_fp8, heads=(2, 1)),
     "fp8-unpaged": FP8.but(paging=Unpaged(), heads=(2, 1)),
+}
+# Kernels may multiply FP8 keys in fp16, on other tiles than 16-bit keys, or widen a long chunk's keys first.
+LONGER = FP8.but(kv_lens=[700, 37, 300], fp8="per-head")
+FP8S = {
+    "group-24": LONGER.but(heads=(48, 2), pattern=rising, sinks=FP32),
+    "group-40": LONGER.but(heads=(40, 1), window=200, paging=Paged(3, garbage=True)),
+    "group-130": LONGER.but(heads=(130, 1), q_lens=[3, 1, 5]),
+    "size-64": LONGER.but(size=64, heads=(16, 2), q_lens=[70, 1, 9]),
+    "size-208-80": LONGER.but(size=208, value_size=80, dtype=FP16, softcap=4.0, heads=(16, 2), q_lens=[70, 1, 9]),
+    "size-256": LONGER.but(size=256, heads=(16, 2), q_lens=[70, 1, 9]),
+    "uneven-queries": LONGER.but(pattern=patterns.uneven_queries, fp8=(1e-6, 1.3), heads=(16, 2), q_lens=[70, 1, 9]),
+    "long": FP8.but(kv_lens=[20_000, 9000], q_lens=[9, 1], heads=(16, 1), pattern=tally),
 }
 VECTORS = ("batch.kv_lens", "batch.page_table", "batch.table_rows", "batch.q_starts")
 LAYOUTS = {
@@ -217,6 +231,9 @@ PREFILLS = {
     "chunk/shard": CHUNK.but(kv_lens=[900, 40, 170], shard=Shard(1, 2, 64), pattern=tally),
     "chunk/head-major": CHUNK.but(views=dict.fromkeys(["cache.k", "cache.v"], swapped(1, 2))),
     "offset/chunk-heads": CHUNK.but(views={"cache.k": spread(1024, 64, 2**31 + 512, 1)}),
+    "chunk/fp8": SHORT.but(fp8="per-head", size=128, heads=(16, 2), pattern=rising, sinks=FP32),
+    "chunk/fp8-window": CHUNK.but(fp8="float", size=128, heads=(8, 2), window=290, paging=Paged(48, garbage=True)),
+    "chunk/fp8-shard": CHUNK.but(fp8="float", size=128, heads=(8, 2), shard=Shard(1, 2, 64), paging=Unpaged(gaps=True)),
     "chunk/stride-0": CHUNK.but(views={"cache.v": broadcast(2)}),
     "mixed/chunks-and-decodes": MIXED,
     "mixed/no-hints": MIXED.but(hints="none", pattern=tally),
@@ -257,6 +274,13 @@ SAMPLES = {
 }
 FAR_ABOVE_WORKSPACE = Recipe([36_000, 100], [32, 1], heads=(4, 2), paging=Paged(64))
 MANY_PARTS = Recipe([600] * 16, [2] * 16, heads=(32, 2), size=128)
+TOO_LONG_TO_WIDEN = FP8.but(kv_lens=[200, 36_000, 100], q_lens=[64, 64, 1], heads=(8, 1), paging=Paged(64))
+PROMPTS = {
+    "cuts": Recipe([1500], [1500], heads=(8, 2), size=128),
+    "cuts-small": Recipe([200], [40], heads=(2, 1)),
+    "cuts-window": Recipe([8400], [400], heads=(2, 1), size=80, dtype=FP16, window=600, sinks=FP32),
+    "cuts-fp8": FP8.but(kv_lens=[700], q_lens=[300], heads=(4, 1)),
+}
 PROPERTIES = {"bf16": SHARDED, "fp32-softcap-alibi": EXACT.but(softcap=6.0, alibi=FP32)}
 
 
@@ -279,6 +303,7 @@ def _broken(decode: bool) -> Iterator[Case]:
         variants["noncausal"] = {"causal": False}
         variants["short-runs"] = {"q_lens": [3, 1, 2, 4, 1]}
         variants["chunks"] = {"q_lens": [150, 1, 70, 200, 2], "size": 128, "heads": (8, 2)}
+        variants["fp8-chunks"] = variants["chunks"] | {"fp8": "per-head"}
     return broken_bounds.cases(
         broken_bounds.sound(LEAN.but(decode=decode), 3 if decode else 40, decode), decode, variants
     )
@@ -286,7 +311,7 @@ def _broken(decode: bool) -> Iterator[Case]:
 
 def _cases(decode: bool) -> Iterator[Case]:
     yield from known_faults.cases(decode)
-    groups = {"option": OPTIONS, "window": WINDOWS, "shape": SHAPES, "cache": CACHES, "layout": LAYOUTS}
+    groups = {"option": OPTIONS, "window": WINDOWS, "shape": SHAPES, "cache": CACHES, "fp8": FP8S, "layout": LAYOUTS}
     for group, table in (groups | {"offset": OFFSETS, "length": LENGTHS, "value": VALUES, "split": SPLITS}).items():
         yield from _table(group, table, decode)
     yield from _table("shard", SHARDS, decode)
@@ -312,6 +337,10 @@ def _cases(decode: bool) -> Iterator[Case]:
         *([] if decode else [("chunk", LEAN.but(kv_lens=[5000], heads=(1, 1)), 300)]),
     ]:
         yield Case(f"batch-invariance/{name}", batches.neighbours(alone, queries, decode), clauses.batch_invariance)
+    for name, prompt in PROMPTS.items():
+        yield Case(f"batch-invariance/{name}", batches.cuts(prompt, decode), invariance.same_in_any_cut)
+    if not decode:
+        yield Case("bounded-memory/fp8-chunks", [TOO_LONG_TO_WIDEN], clauses.bounded_memory)
     for name, recipe in {"long": FAR_ABOVE_WORKSPACE, "many-parts": MANY_PARTS}.items():
         yield Case(f"bounded-memory/{name}", [fit(recipe)], clauses.bounded_memory)
     for name, base in PROPERTIES.items():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 
@@ -21,6 +22,18 @@ Pattern: TypeAlias = Callable[[Tokens], object]
 def peaked(tokens: Tokens) -> None:
     """Let a few keys dominate each softmax. Every third query is zero, so that its LSE counts the keys it sees."""
     tokens.q.mul_(3).flatten(0, 1)[2::3] = 0
+
+
+def by_position(tokens: Tokens) -> None:
+    """Make each token's values depend on its position alone, so that all sequences are prefixes of one prompt.
+
+    The scores rise along the keys, at a rate that differs between rows, so that rows raise their max at other blocks.
+    """
+    length = len(tokens.k)
+    for seed, part in enumerate(tokens):
+        values = np.random.default_rng(seed).standard_normal((length, *part.shape[1:]), np.float32)
+        part[:] = torch.from_numpy(values[length - len(part) :])
+    tokens.k[..., 0] = torch.arange(length)[:, None] % 4096 / 16
 
 
 def counting(tokens: Tokens) -> None:
@@ -65,6 +78,13 @@ def every_fp8(tokens: Tokens) -> None:
     k, v = ((pool * 1e4).long().to(torch.uint8).view(torch.float8_e4m3fn) for pool in (tokens.k, tokens.v))
     tokens.k[:], tokens.v[:] = k.float().nan_to_num(), v.float().nan_to_num()  # `v` may be a view of `k`
     tokens.q.mul_(0.03)
+
+
+def uneven_queries(tokens: Tokens) -> None:
+    """Make some rows of queries far larger than fp16 can hold, and their neighbours far smaller."""
+    rows = tokens.q.flatten(0, 1)
+    rows[::2] *= 2e6
+    rows[1::4] *= 1e-30
 
 
 def stated(logits: list[float], values: list[float]) -> Pattern:

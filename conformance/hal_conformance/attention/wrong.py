@@ -310,3 +310,9 @@ def plans_once_per_batch(call: AttentionCall) -> None:
 def rounds_by_batch_size(call: AttentionCall) -> None:
     """Every answer is within bounds. Only its claim of batch invariance is false."""
     _right(call, scale=call.scale * (1 + 2**-22 * (len(call.batch) > 8)))
+
+
+@_decode
+def rounds_by_query_count(call: AttentionCall) -> None:
+    """A sequence's bits are the same in any batch of decodes, but a whole prompt's are others."""
+    _right(call, scale=call.scale * (1 + 2**-22 * (len(call.q) > 30 * len(call.batch))))

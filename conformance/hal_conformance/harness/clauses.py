@@ -231,10 +231,7 @@ def batch_invariance(ctx: RunContext, problems: Sequence[Problem]) -> None:
 
     The first problem is that sequence alone. Each other problem begins and ends with it.
     """
-    if ctx.target.kernel is None:
-        raise NotRun("only a named kernel claims batch invariance")
-    if not ctx.target.kernel.batch_invariant:
-        raise Declined("does not claim to be batch-invariant")
+    needs_batch_invariance(ctx)
     alone, *batches = (problem.canonical(ctx.guarded_call(problem).run()) for problem in problems)
     for batch in batches:
         first = {name: batch[name][: len(out)] for name, out in alone.items()}
@@ -262,6 +259,13 @@ def _is_simulated(ctx: RunContext) -> bool:
 def _needs_real_streams(ctx: RunContext) -> None:
     if _is_simulated(ctx):
         raise NotRun("a simulated device does all work at once, whatever its stream")
+
+
+def needs_batch_invariance(ctx: RunContext) -> None:
+    if ctx.target.kernel is None:
+        raise NotRun("only a named kernel claims batch invariance")
+    if not ctx.target.kernel.batch_invariant:
+        raise Declined("does not claim to be batch-invariant")
 
 
 def needs_graph_safety(ctx: RunContext) -> None:

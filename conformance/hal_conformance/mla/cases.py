@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from hal import Shard
-from hal_conformance.attention import batches, broken_bounds, patterns
+from hal_conformance.attention import batches, broken_bounds, invariance, patterns
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import counting, rising, tally
 from hal_conformance.harness import clauses
@@ -87,6 +87,9 @@ FP8 = {
     "one-scale": ONE_SCALE,
     "one-scale-tensor": ONE_SCALE.but(fp8="tensor", packed=False, gain=64),
     "one-scale-every-value": ONE_SCALE.but(pattern=patterns.every_fp8),
+    "one-scale-16-heads": ONE_SCALE.but(**REAL, heads=16, paging=Paged(64), pattern=rising),
+    "one-scale-24-heads": ONE_SCALE.but(**REAL, heads=24, q_lens=[3, 1], dtype=FP16),
+    "one-scale-128-heads": FEW.but(heads=128, fp8="tensor", fp8_rope=True),
     "one-scale-float-rope": ONE_SCALE.but(fp8_rope=False, packed=False, dtype=FP16),
 }
 VECTORS = ("batch.kv_lens", "batch.page_table", "batch.table_rows", "batch.q_starts", "positions")
@@ -174,6 +177,7 @@ DECODES = {
     "split/rising-long": GAPPED.but(kv_lens=[20_000, 70], pattern=rising),
     "split/656-bytes": GAPPED.but(**REAL, fp8="ue8m0", heads=16, paging=Paged(64)),
     "split/128-heads": Recipe([1100, 70], heads=128, **REAL),
+    "split/one-scale": GAPPED.but(**REAL, fp8="tensor", fp8_rope=True, heads=16, paging=Paged(64)),
     "split/batch-invariant": GAPPED.but(batch_invariant=True),
     "split/one-long-many-short": LONG,
     "split/long-last": LONG.but(kv_lens=LONG.kv_lens[::-1], pattern=tally, hints="maxima"),
@@ -184,6 +188,10 @@ DECODES = {
 SPARSE = BASE.but(q_lens=[3, 1, 2], heads=4, k=77)
 ASSORTED = SPARSE.but(picks=[picks.holes, picks.outside, picks.repeats, picks.only_last, picks.stated()])
 TOP_2048 = Recipe([5000, 300], [2, 1], heads=16, k=2048, paging=Paged(64), **REAL)
+# The queries select each key so often that a kernel may widen the keys first.
+REREAD = TILES.but(
+    kv_lens=[190, 0, 70], q_lens=[30, 1, 4], padding=2, heads=16, k=256, picks=ASSORTED.picks, hints="maxima"
+)
 SPARSES = {
     **{f"positions/k-{k}": SPARSE.but(k=k) for k in (0, 1, 63, 64, 65, 129)},
     "positions/holes": SPARSE.but(picks=[picks.holes]),
@@ -213,6 +221,8 @@ SPARSES = {
     "split/2048": TOP_2048,
     "split/2048-656-bytes": TOP_2048.but(fp8="ue8m0", sinks=FP32, picks=ASSORTED.picks),
     "split/2048-of-128-heads": TOP_2048.but(kv_lens=[2500], q_lens=1, heads=128),
+    "fp8/656-bytes-chunks": REREAD,
+    "fp8/656-bytes-chunks-shard": REREAD.but(shard=Shard(1, 2, 64), hints="none"),
     "fp8/656-bytes-96-heads": FEW.but(fp8="ue8m0", heads=96),
     "fp8/656-bytes-128-heads": FEW.but(fp8="ue8m0", heads=128),
     "split/sink-counts-once": SPARSE.but(kv_lens=[4096], q_lens=1, k=4096, pattern=tally, sinks=math.log(4096)),
@@ -297,6 +307,11 @@ SAMPLES = {
 }
 FAR_ABOVE_WORKSPACE = Recipe([30_000, 100], [32, 1], heads=2, paging=Paged(64), k=10_000)
 MANY_PARTS = Recipe([600] * 8, [1] * 8, heads=16, k=600, fp8="ue8m0", **REAL)
+PROMPTS = {
+    "cuts": Recipe([300], [24], heads=16),
+    "cuts-128-heads": Recipe([300], [12], heads=128, **REAL),
+    "cuts-one-scale": Recipe([300], [24], heads=16, fp8="float", fp8_rope=True, **REAL),
+}
 LARGE_WEIGHT = Recipe([100], [2], heads=16, **REAL)
 
 
@@ -330,6 +345,9 @@ def _clauses(op: str) -> Iterator[Case]:
         yield Case(
             f"batch-invariance/{name}", batches.neighbours(fit(alone), queries, not prefill), clauses.batch_invariance
         )
+    if decode:
+        for name, prompt in PROMPTS.items():
+            yield Case(f"batch-invariance/{name}", batches.cuts(prompt, decode=False), invariance.same_in_any_cut)
     own = {"large-weight": LARGE_WEIGHT} if prefill else {"many-parts": MANY_PARTS}
     for name, recipe in {"long": FAR_ABOVE_WORKSPACE, **own}.items():
         yield Case(f"bounded-memory/{name}", [fit(recipe)], clauses.bounded_memory)
@@ -368,6 +386,8 @@ def _broken(op: str) -> Iterator[Case]:
         variants["layer"] = {"layer": Quantized, "unused": math.nan}  # a broken sequence must not feed NaN to the layer
     else:
         variants["128-heads"] = {**REAL, "heads": 128, "q_lens": 1, "padding": 0, "paging": Paged(64)}
+    if op == "sparse_mla":
+        variants["656-bytes-chunks"] = variants["656-bytes"] | {"q_lens": 40, "padding": 0}
     variants |= {"sinks": {"sinks": FP32}} if op == "sparse_mla" else {"noncausal": {"causal": False}}
     for case in broken_bounds.cases(base, decode, variants):
         yield case

@@ -21,6 +21,7 @@ class Layout:
         self.binder = binder or Binder(call.device, params, (*SCRATCH, NAN_KEY))
         self.kv_heads, self.group = int(params.kv_heads), int(params.group.value)
         self.partial_bytes = 4 * traits.partial_width  # of one row's partial result
+        self.scaled = traits.fp8 and not params.tile_scales  # `k_scale` and `v_scale` apply
         self.is_ragged = bool(params.batch.q_starts.kind)
 
 

@@ -7,7 +7,7 @@ import torch
 import hal
 from hal_cuda.attention import mla
 from hal_cuda.attention.layout import NAN_KEY, SCRATCH, Layout
-from hal_cuda.common.arguments import KINDS, Int32, Vector, int64, pointer_to
+from hal_cuda.common.arguments import Int32, pointer_to, scratch_vector
 from hal_cuda.common.sequences import BatchSizes, batch_sizes
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Stage
@@ -50,7 +50,7 @@ class ShortRuns:
         from hal_cuda.attention.short_runs import divide_into_runs
 
         params, self._queries = mla.describe(call), max(1, RUN_ROWS // call.out.shape[1])
-        vectors: dict[str, Any] = {name: Vector(int64(name), 4, Int32(KINDS[torch.int32])) for name in Runs._fields}
+        vectors: dict[str, Any] = {name: scratch_vector(name) for name in Runs._fields}
         binder = Binder(call.device, params, (*SCRATCH, NAN_KEY, *Runs._fields))
         self.layout = Layout(call, params._replace(batch=params.batch._replace(**vectors)), mla.traits_of(call), binder)
         runs = Runs._make(pointer_to(name, torch.int32) for name in Runs._fields)

@@ -13,7 +13,6 @@ from hal_cuda.attention.params import AttentionParams, Bias, Traits, allows_vect
 from hal_cuda.common.arguments import Int32, divisor, field, vector_of
 from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, describe_sequences, int32_view
 
-MAX_HEAD_SIZE = 256
 DECODE_ROWS = 256  # a decode uses split-KV up to this many rows (queries times heads) for each KV head
 
 
@@ -64,8 +63,7 @@ class Division(NamedTuple):
 
 def divide_batch(call: hal.AttentionCall, sizes: BatchSizes, group: int, short_rows: int) -> Division:
     """Outside a decode, a sequence is short if it has at most `short_rows` rows for each KV head."""
-    # With `batch_invariant`, a sequence's schedule and tiles must follow from its own length alone.
-    if call.op == "decode" and sizes.q_len * group <= DECODE_ROWS and not call.batch_invariant:
+    if call.op == "decode" and sizes.q_len * group <= DECODE_ROWS:
         return Division(max(sizes.q_len, 1), False, True)
     max_short = max(1, short_rows // group)
     if call.batch.q_starts is not None:
@@ -73,6 +71,6 @@ def divide_batch(call: hal.AttentionCall, sizes: BatchSizes, group: int, short_r
     return Division(max_short, sizes.q_len > max_short, sizes.q_len <= max_short)
 
 
-def declines(call: hal.AttentionCall) -> Iterator[str]:
-    if (size := max(call.cache.k.shape[-1], call.cache.v.shape[-1])) > MAX_HEAD_SIZE:
-        yield f"needs head sizes of at most {MAX_HEAD_SIZE}, got {size}"
+def declines(call: hal.AttentionCall, max_head_size: int) -> Iterator[str]:
+    if (size := max(call.cache.k.shape[-1], call.cache.v.shape[-1])) > max_head_size:
+        yield f"needs head sizes of at most {max_head_size}, got {size}"

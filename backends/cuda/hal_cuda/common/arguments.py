@@ -87,6 +87,11 @@ def vector_of(values: Field, broadcast: bool = False) -> Vector:
     return Vector(values.address, stride, Int32(KINDS[tensor.dtype]))
 
 
+def scratch_vector(name: str) -> Vector:
+    """Describe a scratch buffer of int32."""
+    return Vector(int64(name), 4, Int32(KINDS[torch.int32]))
+
+
 class Divisor(NamedTuple):
     """A divisor for device code: `n // value` is `(n * magic) >> (31 + bits)` for every n from 0 to 2^31 - 1."""
 

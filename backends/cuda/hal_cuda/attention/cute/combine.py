@@ -109,8 +109,10 @@ def _steps(first: Int32, step: Int32, count: int) -> list[Int32]:
     return [first + i * step for i in range(count)]
 
 
-def _write(p: AttentionParams, row: work_tiles.Row, channel: Int32, acc: cute.Tensor, config: CuteConfig) -> None:
-    factor = output.finalize_row(p, row, acc[5], acc[4], channel == 0)
+def _write(
+    p: AttentionParams, row: work_tiles.Row, channel: Int32, acc: cute.Tensor, v_scale: Float32, config: CuteConfig
+) -> None:
+    factor = output.finalize_row(p, row, acc[5], acc[4], channel == 0) * v_scale
     words = [pack(acc[i] * factor, acc[i + 1] * factor, config) for i in (0, 2)]
     memory.store(work_tiles.address_of(p.out, row) + Int64(2 * channel), words, row.is_real)
 
@@ -122,7 +124,7 @@ def _combine(p: AttentionParams, split_kv: SplitKVParams, record: SplitRecord, c
     work: WorkTile = work_tiles.empty_tile()._replace(
         q_len=record.q_len, q_start=record.q_start, first_row=row, kv_head=head
     )
-    columns = config.traits.value_size // 4
+    columns, v_scale = config.traits.value_size // 4, output.value_scale(p, head, config)
     vectors = clamp(record.q_len * p.group.value - row, config.tile_m) * columns
     each = 8 * ceil_div(quotient(vectors + record.splits - 1, record.splits), 8)
     begin = (cute.arch.block_idx()[1] - record.first_split) * each
@@ -154,7 +156,7 @@ def _combine(p: AttentionParams, split_kv: SplitKVParams, record: SplitRecord, c
             for halving in cutlass.range(halvings, unroll=1):
                 _add_from_lane(acc, width << halving)
         target = work_tiles.row_of(p, work, index)._replace(is_real=(own < end) & (own_split == 0))
-        _write(p, target, channel, acc, config)
+        _write(p, target, channel, acc, v_scale, config)
         cute.arch.sync_warp()
 
 

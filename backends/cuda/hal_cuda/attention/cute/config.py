@@ -26,6 +26,7 @@ class CuteConfig(abc.ABC):
     traits: Traits
     dtype: torch.dtype  # of the queries and the output
     tile_m: int  # rows of a work tile
+    scaled: bool = False  # `k_scale` and `v_scale` apply
 
     @property
     @abc.abstractmethod

@@ -89,9 +89,9 @@ def store_transposed(address: Int32, words: Sequence[Int32]) -> None:
     cute.arch.inline_ptx(code, read_only_args=[address, *words])
 
 
-def load_fragment(address: Int32) -> list[Int32]:
-    """Load a 16x16 A fragment with `ldmatrix`. Each lane gives the address of 8 channels of one row."""
-    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_operands('w', 4)}, [{{$r0}}];"
+def load_fragment(address: Int32, transposed: bool = False) -> list[Int32]:
+    """Load four 8x8 matrices, such as an A fragment, with `ldmatrix`. Each lane gives the address of one row."""
+    code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_operands('w', 4)}, [{{$r0}}];"
     return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[address]))
 
 

@@ -22,6 +22,11 @@ def finite(row_max: Float32) -> Float32:
     return where(row_max == NEG_INF, Float32(0), row_max)
 
 
+def magnitude(scale: Float32) -> Float32:
+    """Return the absolute value of a scale of the scores, but never 0, which would turn a masked -inf into NaN."""
+    return cute.arch.fmax(cute.math.absf(scale), 2.0**-126, nan=True)
+
+
 def element(config: CuteConfig) -> type[cute.Numeric]:
     """Return the DSL's type for the config's dtype."""
     kind: type[cute.Numeric] = torch2cute_dtype_map[config.dtype]
@@ -33,3 +38,12 @@ def pack(low: Float32, high: Float32, config: CuteConfig) -> Int32:
     kind = "bf16x2" if element(config) == cutlass.BFloat16 else "f16x2"
     code = f"cvt.rn.{kind}.f32 {{$w0}}, {{$r1}}, {{$r0}};"
     return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[low, high])
+
+
+def unpack(word: Int32, config: CuteConfig) -> tuple[Float32, Float32]:
+    """Undo `pack`."""
+    if element(config) == cutlass.BFloat16:
+        return (word << 16).bitcast(Float32), (word & -(1 << 16)).bitcast(Float32)
+    code = "{ .reg .b16 a, b; mov.b32 { a, b }, {$r0}; cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
+    low, high = cute.arch.inline_ptx(code, write_only_types=[Float32] * 2, read_only_args=[word])
+    return low, high

@@ -7,7 +7,7 @@ from hal_cuda.attention.cute import memory, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, exp2, finite
 from hal_cuda.attention.cute.sequences import query_start
-from hal_cuda.attention.params import AttentionParams
+from hal_cuda.attention.params import AttentionParams, Scale
 from hal_cuda.common.arguments import Vector
 from hal_cuda.common.ptx import where
 
@@ -34,6 +34,15 @@ def _read_float(values: Vector, index: Int32, wanted: Boolean) -> Float32:
 
 def _read(kind: type[cute.Numeric], address: Int64) -> Float32:
     return Float32(cute.make_tensor(cute.make_ptr(kind, address, AddressSpace.gmem), 1)[0])
+
+
+def read_scale(scale: Scale, kv_head: Int32) -> Float32:
+    return scale.number * where(scale.heads.kind != 0, _read_float(scale.heads, kv_head, Boolean(True)), 1)
+
+
+def value_scale(p: AttentionParams, kv_head: Int32, config: CuteConfig) -> Float32 | float:
+    """Return the scale of a head's values, which partial results do not include."""
+    return read_scale(p.v_scale, kv_head) if config.scaled else 1.0
 
 
 def _sink(p: AttentionParams, row: work_tiles.Row) -> Float32:

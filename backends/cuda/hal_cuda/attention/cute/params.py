@@ -13,7 +13,7 @@ class SplitKVParams(NamedTuple):
 
     partials: torch.Tensor  # partial results in fp32
     records: torch.Tensor  # a record for each end of each KV split, which says how to combine its partial result
-    rows: Int32  # of each partial result
+    rows: Int32  # of each partial result; 0 if no sequence may be split
     rule: SplitRule
 
 

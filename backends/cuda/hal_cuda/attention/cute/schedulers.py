@@ -142,10 +142,13 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
     while (begin < end) & (seq_begin < end):
         q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in locate(p.batch, b))
         block, cost = _block_range(p, split_kv.rule, q_len, kv_len, config)
-        side, is_split = Int32(seq_begin >= begin), (seq_begin < begin) | (seq_begin + cost > end)
-        blocks = block + maximum(begin - seq_begin, 0), block + minimum(end - seq_begin, cost)
+        low, high = maximum(begin - seq_begin, 0), minimum(end - seq_begin, cost)
+        # A sequence that may not be split goes whole to the KV split in which it begins.
+        high = where(split_kv.rows == 0, where(low == 0, cost, 0), high)
+        side, is_split = Int32(seq_begin >= begin), (split_kv.rows != 0) & (high - low < cost)
+        blocks = block + low, block + high
         partial_row = where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
-        if (cost > 0) & (row < q_len * p.group.value):
+        if (low < high) & (row < q_len * p.group.value):
             work = WorkTile(*blocks, kv_len, q_len, q_start, row, head, table_row, partial_row, none, none, none)
             progress = load(work, progress)
         if is_split:

@@ -6,8 +6,8 @@ from hal_cuda.attention.cute.config import WARPGROUP_THREADS
 from hal_cuda.attention.cute.memory import run_if, uniform
 from hal_cuda.common.cute_block import thread
 
-PRODUCER_BARRIER, CONSUMER_BARRIER = 1, 2
-TURN_BARRIERS = 3  # and the next: one for each consumer
+PRODUCER_BARRIER, BOTH_CONSUMERS_BARRIER = 1, 2
+TURN_BARRIERS, CONSUMER_BARRIERS = 3, 5  # and the next: one for each consumer
 
 
 def warp_in_warpgroup() -> Int32:
@@ -18,25 +18,25 @@ def sync_producer() -> None:
     cute.arch.barrier(barrier_id=PRODUCER_BARRIER, number_of_threads=WARPGROUP_THREADS)
 
 
-def sync_consumer() -> None:
-    """Synchronize the consumer warpgroup of a kernel that has only one."""
-    cute.arch.barrier(barrier_id=CONSUMER_BARRIER, number_of_threads=WARPGROUP_THREADS)
+def sync_consumer(consumer: Int32) -> None:
+    """Synchronize one consumer warpgroup."""
+    cute.arch.barrier(barrier_id=CONSUMER_BARRIERS + consumer, number_of_threads=WARPGROUP_THREADS)
 
 
-def any_in_warpgroup(flag: Boolean) -> Boolean:
-    """Return whether any thread of the warpgroup has set `flag`. This is also a barrier."""
+def any_in_warpgroup(flag: Boolean, consumer: Int32 | int = 0) -> Boolean:
+    """Return whether any thread of the warpgroup has set `flag`. This is also that consumer's barrier."""
     found = cute.arch.inline_ptx(
         "{ .reg .pred own, found; setp.ne.b32 own, {$r0}, 0;"
-        f"bar.red.or.pred found, {CONSUMER_BARRIER}, {WARPGROUP_THREADS}, own; selp.b32 {{$w0}}, 1, 0, found; }}",
+        f"bar.red.or.pred found, {{$r1}}, {WARPGROUP_THREADS}, own; selp.b32 {{$w0}}, 1, 0, found; }}",
         write_only_types=[Int32],
-        read_only_args=[Int32(flag)],
+        read_only_args=[Int32(flag), Int32(CONSUMER_BARRIERS + consumer)],
     )
     return cute.arch.vote_any_sync(found != 0)
 
 
 def sync_both_consumers() -> None:
     """Synchronize two consumer warpgroups. They arrive from different code, which `bar.sync` does not allow."""
-    cute.arch.inline_ptx(f"barrier.sync {CONSUMER_BARRIER}, {2 * WARPGROUP_THREADS};")
+    cute.arch.inline_ptx(f"barrier.sync {BOTH_CONSUMERS_BARRIER}, {2 * WARPGROUP_THREADS};")
 
 
 def wait_for_turn(consumer: Int32, wanted: Boolean | None = None) -> None:

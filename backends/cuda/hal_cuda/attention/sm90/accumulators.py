@@ -50,7 +50,7 @@ def _store_carry(carry: Int64, acc: Accumulator, layout: Layout) -> None:
 def new_carry(config: Sm90Config) -> Int64:
     """Reserve local memory for a thread's accumulator: each row's max, sum and O."""
     if config.transposed:
-        return memory.reserve_local(config.tile_m // 4 * (2 + 2 * config.value_chunks))
+        return memory.reserve_local(config.consumer_rows // 4 * (2 + 2 * config.value_chunks))
     chunks = config.value_chunks - config.value_chunks // 2 if config.latent else config.value_chunks
     return memory.reserve_local(2 * (2 + chunks * CHUNK // 4))
 

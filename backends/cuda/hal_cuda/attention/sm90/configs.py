@@ -42,7 +42,8 @@ class Memory(NamedTuple):
     queries: Pipeline
     keys: Pipeline
     values: Pipeline
-    probs: int  # MLA only: one block's P and four floats per row, for the second consumer or a transposed GEMM
+    probs: int  # one block's P, for MLA's second consumer or a transposed GEMM
+    row_values: int  # and after it, four floats for each row
     flags: int  # a word per stage and producer warp, with a bit for each sparse key that is valid
     scheduler: SchedulerMemory
     end: int
@@ -53,16 +54,42 @@ class Sm90Config(CuteConfig):
     latent: bool  # the keys are the values
     persistent: bool  # it uses the persistent scheduler, and not split-KV
     sharded: bool
+    stores_fp8: bool = False  # K and V are FP8 in shared memory; see `fp8`
 
     @property
     def transposed(self) -> bool:
-        """Whether the kernel computes S and O transposed, because the tile has fewer rows than a WGMMA."""
-        return self.tile_m < WGMMA_ROWS
+        """Whether the kernel computes S and O transposed; see `consumer_transposed`."""
+        return self.tile_m < WGMMA_ROWS or self.stores_fp8
 
     @property
     def consumers(self) -> int:
         """The number of consumer warpgroups."""
-        return 2 if self.tile_m > WGMMA_ROWS or (self.latent and not self.transposed) else 1
+        is_divided = self.latent or self.stores_fp8
+        return 2 if self.tile_m > WGMMA_ROWS or (self.tile_m == WGMMA_ROWS and is_divided) else 1
+
+    @property
+    def consumer_rows(self) -> int:
+        """The rows of each consumer, and so N, in a transposed GEMM."""
+        return self.tile_m // self.consumers
+
+    @property
+    def of_operands(self) -> "Sm90Config":
+        """This config with the dtype of the GEMMs' operands."""
+        return dataclasses.replace(self, dtype=torch.float16) if self.stores_fp8 else self
+
+    @property
+    def wgmma_batch(self) -> int:
+        """The WGMMAs that are issued together if A is in registers. Each takes four, and two batches are held."""
+        return 4 if self.consumers == 2 or self.consumer_rows * self.value_chunks > 128 else 8
+
+    @property
+    def cache_itemsize(self) -> int:
+        """The bytes of an element of K or V in shared memory."""
+        return 1 if self.stores_fp8 else 2
+
+    def stored_chunks(self, channels: int) -> int:
+        """Return the chunks of shared memory that these channels of K or V take. An FP8 chunk has 128."""
+        return math.ceil(channels * self.cache_itemsize / CHUNK_BYTES)
 
     @property
     def can_use_tma(self) -> bool:
@@ -85,7 +112,9 @@ class Sm90Config(CuteConfig):
     @property
     def registers(self) -> tuple[int, int]:
         """The registers per thread of the producer and of each of two consumers. They average the 168 at launch."""
-        return (88, 208) if self.traits.fp8 else (56, 224) if self.latent else (40, 232)
+        if self.traits.fp8 and not self.stores_fp8:
+            return 88, 208
+        return (56, 224) if self.latent and not self.stores_fp8 else (40, 232)
 
     @functools.cached_property
     def memory(self) -> Memory:
@@ -96,7 +125,7 @@ class Sm90Config(CuteConfig):
     @property
     def tile_n(self) -> int:
         """The number of keys in a KV block."""
-        return self.memory.keys.size // (self.key_chunks * CHUNK_BYTES)
+        return self.memory.keys.size // self._key_bytes
 
     @property
     def scheduler_memory(self) -> SchedulerMemory:
@@ -105,15 +134,21 @@ class Sm90Config(CuteConfig):
     @property
     def boost(self) -> int:
         """The power of two by which P is scaled during the main loop."""
-        return FP16_BOOST if self.dtype == torch.float16 else 0
+        return FP16_BOOST if self.of_operands.dtype == torch.float16 else 0
 
     @property
     def segment_blocks(self) -> int:
         """The most KV blocks that go into one WGMMA accumulator."""
-        return keys_per_accumulator(self.dtype == torch.float16) // self.tile_n
+        return keys_per_accumulator(self.of_operands.dtype == torch.float16) // self.tile_n
+
+    @property
+    def _key_bytes(self) -> int:
+        return CHUNK_BYTES * (self.stored_chunks(self.traits.key_size) + self.stored_chunks(self.traits.rope_size))
 
     def _most_keys(self) -> int:
         """Return the largest `tile_n` to try."""
+        if self.stores_fp8:
+            return 64 if self.latent or self.consumer_rows * self.value_chunks > 64 else 128
         if self.tile_m <= WGMMA_ROWS:
             return 128 if self.key_chunks == self.value_chunks == 1 else 64
         if self.key_chunks <= 3 and self.value_chunks <= 2:
@@ -122,12 +157,16 @@ class Sm90Config(CuteConfig):
 
     def _lay_out(self, keys: int, stages: int) -> Memory:
         shapes = [
-            (self.tile_m * CHUNK_BYTES * self.key_chunks, 2 if self.transposed else 1),
-            (keys * CHUNK_BYTES * self.key_chunks, stages),
-            (keys * CHUNK_BYTES * self.value_chunks, 0 if self.latent else stages),
+            (
+                self.tile_m * CHUNK_BYTES * self.key_chunks,
+                2 if self.transposed and not (self.latent and self.consumers == 2) else 1,
+            ),
+            (keys * self._key_bytes, stages),
+            (keys * CHUNK_BYTES * self.stored_chunks(self.traits.value_size), 0 if self.latent else stages),
         ]
-        probs = sum(size * count for size, count in shapes)
-        small = probs + (self.tile_m * (CHUNK_BYTES + 16) if self.latent else 0)
+        probs, rows = sum(size * count for size, count in shapes), self.tile_m * (self.latent or self.transposed)
+        row_values = probs + rows * CHUNK_BYTES * chunks(keys)
+        small = row_values + 16 * rows
         pipelines, offset, barriers = [], 0, small
         for size, count in shapes:
             pipelines.append(Pipeline(offset, size, count, barriers))
@@ -135,4 +174,4 @@ class Sm90Config(CuteConfig):
         flags = barriers + WORK_TILE_SLOTS * WORK_TILE_BYTES
         faults = flags + 16 * stages
         scheduler = SchedulerMemory(barriers, faults, faults + 4 * WORK_TILE_SLOTS)
-        return Memory._make([*pipelines, probs, flags, scheduler, small + SMALL_BYTES])
+        return Memory._make([*pipelines, probs, row_values, flags, scheduler, small + SMALL_BYTES])

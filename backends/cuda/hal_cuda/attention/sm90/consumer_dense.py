@@ -8,16 +8,24 @@ WGMMAs. Without the barriers, that overlap would depend on how they happen to st
 import cutlass
 from cutlass import Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import work_tiles
+from hal_cuda.attention.cute import output, work_tiles
+from hal_cuda.attention.cute.numerics import magnitude
 from hal_cuda.attention.cute.warpgroups import pass_turn, wait_for_turn
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90 import accumulators, epilogue, masks, mma, pipeline, softmax
 from hal_cuda.attention.sm90.configs import CHUNK, WGMMA_ROWS, Sm90Config
 
 
+def _with_key_scale(p: AttentionParams, kv_head: Int32, config: Sm90Config) -> AttentionParams:
+    """Fold the scale of widened keys into that of the scores. Its sign is in the keys already."""
+    if not config.scaled:
+        return p
+    return p._replace(scale=p.scale._replace(number=magnitude(p.scale.number * output.read_scale(p.k_scale, kv_head))))
+
+
 @cute.jit
 def _run_work_tile(
-    p: AttentionParams,
+    params: AttentionParams,
     scratch: Int64,
     carry: Int64,
     consumer: Int32,
@@ -28,6 +36,7 @@ def _run_work_tile(
     """Run one work tile's main loop and epilogue. Return the next iteration of the K and V pipelines."""
     first_row = consumer * WGMMA_ROWS
     work, queries = work_tiles.fetch(work_index, config), mma.q_operand(first_row, config)
+    p = _with_key_scale(params, work.kv_head, config)
     if const_expr(config.q_in_registers):
         pipeline.consumer_release(config.memory.queries, work_index)
     acc = softmax.new_accumulator(mma.new_fragment_c(config.value_chunks * CHUNK))

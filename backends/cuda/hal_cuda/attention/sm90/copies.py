@@ -1,5 +1,6 @@
 """The producer's three copies into shared memory: by TMA, by `cp.async`, and through registers to dequantize FP8."""
 
+import math
 from typing import NamedTuple
 
 from cutlass import AddressSpace, Float32, Int32, Int64, cute
@@ -71,17 +72,17 @@ def _own_piece(target: Int32) -> Int32:
 
 
 def copy_cp_async(target: Int32, address: Int64, rows: int, size: int, policy: Int64) -> None:
-    """Gather rows with `cp.async`. A row with the address 0 becomes zeros, as do the channels past `size`."""
-    target, channel = _own_piece(target), 8 * (thread() & 7)
+    """Gather rows of `size` bytes with `cp.async`. One with the address 0 becomes zeros, as does a chunk's rest."""
+    target, own = _own_piece(target), 16 * (thread() & 7)
     for group in range(rows // GROUP):
         row = _from_owner(address, group)
-        count, source = where(row != 0, Int32(16), 0), row + Int64(2 * channel)
-        for chunk in range(chunks(size)):
-            left, offset = size - chunk * CHUNK, (chunk * rows + group * GROUP) * CHUNK_BYTES
+        count, source = where(row != 0, Int32(16), 0), row + Int64(own)
+        for chunk in range(math.ceil(size / CHUNK_BYTES)):
+            left, offset = size - chunk * CHUNK_BYTES, (chunk * rows + group * GROUP) * CHUNK_BYTES
             cute.arch.inline_ptx(
                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B "
                 f"[{{$r0}} + {offset}], [{{$r1}} + {chunk * CHUNK_BYTES}], 16, {{$r2}}, {{$r3}};",
-                read_only_args=[target, source, count if left >= CHUNK else where(channel < left, count, 0), policy],
+                read_only_args=[target, source, count if left >= CHUNK_BYTES else where(own < left, count, 0), policy],
             )
 
 

@@ -79,10 +79,10 @@ def _add_earlier_round(
 
 
 def _store_output(p: AttentionParams, work: WorkTile, origin: Origin, acc: Accumulator, config: Sm90Config) -> None:
-    own = 8 * memory.lane_in_quad()
+    own, v_scale = 8 * memory.lane_in_quad(), output.value_scale(p, work.kv_head, config)
     for half, index in enumerate(mma.own_rows(origin.row)):
         row = work_tiles.row_of(p, work, index)
-        factor = output.finalize_row(
+        factor = v_scale * output.finalize_row(
             p, row, acc.row_max[half], acc.row_sum[half], own == 0 if origin.channel == 0 else None
         )
         values = [acc.acc_o[i] * factor for i in elements(acc.acc_o, half)]

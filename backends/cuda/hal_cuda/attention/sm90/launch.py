@@ -20,6 +20,8 @@ def bind(layout: Layout, tile_m: int, schedule: SplitKVParams | WorkQueue) -> tu
         latent=not params.v,
         persistent=isinstance(schedule, WorkQueue),
         sharded=bool((params.sparse_batch or params.batch).shard),
+        scaled=layout.scaled,
+        stores_fp8=layout.scaled and layout.traits.fp8,
     )
     arguments = Arguments(params, schedule, LoadPolicy(Int32(allows_tma(params, layout.traits)), int64("l2_policy")))
     return layout.binder.bind(cute_cache.load(_compile, Key(config, types_of(arguments))), arguments), config

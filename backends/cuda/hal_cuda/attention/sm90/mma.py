@@ -4,6 +4,10 @@ Of each 8 columns of an accumulator, a thread has two in each of its two rows: e
 lane_in_quad + e` of its row h. Packed in pairs, that is also the register layout of an A operand.
 """
 
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 from cutlass import AddressSpace, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack.sm90_utils import make_tiled_mma
@@ -109,7 +113,7 @@ def gemm_pv(acc_o: cute.Tensor, probs: cute.Tensor, values: Int32, config: Sm90C
 
 
 def new_transposed_fragment(chunks: int, config: Sm90Config) -> cute.Tensor:
-    return cute.make_rmem_tensor(((2, 2, config.tile_m // 8), chunks, 1), Float32)
+    return cute.make_rmem_tensor(((2, 2, config.consumer_rows // 8), chunks, 1), Float32)
 
 
 def gemm_qk_transposed(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:
@@ -141,6 +145,47 @@ def gemm_pv_transposed(acc_o: cute.Tensor, probs: Int32, values: Int32, config: 
         _step(mma, acc_o, a[None, None, step], b[None, None, step], True)
     warpgroup.commit_group()
     wait_wgmma()
+
+
+class Step(NamedTuple):
+    """One WGMMA of a transposed GEMM."""
+
+    acc: cute.Tensor
+    m: int  # which 64 rows of `acc`
+    k: int  # which 16 columns of B
+    accumulate: bool
+
+
+StepPair = tuple[list[Int32], list[Step]]
+"""Two WGMMAs, and the four words that were loaded for their A operands."""
+
+
+def gemm_from_registers(
+    pairs: Iterator[StepPair],
+    to_fragments: Callable[[list[Int32]], list[Int32]],
+    b_start: Int32,
+    b_chunks: int,
+    config: Sm90Config,
+) -> None:
+    """Run WGMMAs on a consumer's rows of Q or P, and wait for them. `to_fragments` makes a pair's A operands.
+
+    They go in batches. While one batch runs, the next is converted, and the one after that is loaded.
+    """
+    operands = config.of_operands
+    mma = make_tiled_mma(element(operands), "K", "K", config.consumer_rows, "RS")
+    b = _operand_b(mma, tile(b_start, config.consumer_rows, b_chunks, operands, config.tile_m))
+    batch = list(itertools.islice(pairs, config.wgmma_batch // 2))
+    while batch:
+        steps, held = [step for _, both in batch for step in both], new_fragment_a(2 * WGMMA_K * len(batch))
+        for i, word in enumerate(word for words, _ in batch for word in to_fragments(words)):
+            held[i] = word
+        batch = list(itertools.islice(pairs, config.wgmma_batch // 2))
+        warpgroup.fence()
+        for i, step in enumerate(steps):
+            acc = cute.make_tensor(step.acc[None, step.m, 0].iterator, ((2, 2, config.consumer_rows // 8), 1, 1))
+            _step(mma, acc, _from_registers(held, i, operands), b[None, None, step.k], step.accumulate)
+        warpgroup.commit_group()
+        wait_wgmma(pending=1 if batch else 0)
 
 
 def wait_wgmma(pending: int = 0) -> None:

@@ -22,7 +22,7 @@ from hal_cuda.attention.sm90.configs import CHUNK_BYTES, Pipeline, Sm90Config, c
 from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.load_policy import NORMAL, LoadPolicy
 from hal_cuda.common.cute_block import lane
-from hal_cuda.common.ptx import ceil_div, minimum, quotient, where
+from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 
 
 class ProducerArgs(NamedTuple):
@@ -44,7 +44,8 @@ class CacheTensor(NamedTuple):
 def cache_tensors(p: AttentionParams, config: Sm90Config) -> list[CacheTensor]:
     found = [CacheTensor(p.k, config.traits.key_size, False, 0, config.latent)]
     if p.k_rope:
-        found.append(CacheTensor(p.k_rope, config.traits.rope_size, False, chunks(config.traits.key_size), True))
+        first_chunk = config.stored_chunks(config.traits.key_size)
+        found.append(CacheTensor(p.k_rope, config.traits.rope_size, False, first_chunk, True))
     if p.v:
         found.append(CacheTensor(p.v, config.traits.value_size, True, 0, False))
     return found
@@ -93,13 +94,13 @@ def _gather(
     p, pipe = args.params, _pipeline(is_value, config)
     target = pipeline.buffer(pipe, iteration)
     for tensor in cache_tensors(p, config):
-        if tensor.is_value == is_value and not (config.traits.fp8 and tensor.pages is p.k):
-            address = lookups.key_address(tensor.pages, work.kv_head, cursor)
+        if tensor.is_value == is_value and not (p.tile_scales and tensor.pages is p.k):
+            address = lookups.key_address(tensor.pages, work.kv_head, cursor, config.cache_itemsize)
             copies.copy_cp_async(
                 target + tensor.chunk * config.tile_n * CHUNK_BYTES,
                 address,
                 config.tile_n,
-                tensor.size,
+                tensor.size * config.cache_itemsize,
                 args.load_policy.policy,
             )
     if p.tile_scales:
@@ -155,14 +156,18 @@ def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config:
     for queries, size in [(p.q, config.traits.key_size), (p.q_rope, config.traits.rope_size)]:
         if queries:
             copies.copy_cp_async(
-                target, where(row.is_real, work_tiles.address_of(queries, row), 0), config.tile_m, size, Int64(NORMAL)
+                target,
+                where(row.is_real, work_tiles.address_of(queries, row), 0),
+                config.tile_m,
+                2 * size,
+                Int64(NORMAL),
             )
             target += chunks(size) * config.tile_m * CHUNK_BYTES
     pipeline.producer_commit_cp_async(pipe, work_index)
 
 
 def _prefetch(p: AttentionParams, work: WorkTile, cursor: Cursor, config: Sm90Config) -> None:
-    """Prefetch FP8 keys into L2. They pass through registers, which would otherwise wait out the DRAM latency."""
+    """Prefetch keys with tile scales into L2. They pass through registers, which would wait out the DRAM latency."""
     if p.tile_scales:
         copies.prefetch_row(lookups.key_address(p.k, work.kv_head, cursor, 1), config.traits.key_size)
         copies.prefetch_row(lookups.key_address(p.tile_scales, work.kv_head, cursor, 4), 1)
@@ -197,10 +202,17 @@ def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config
 
 @cute.jit
 def load(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Config) -> Progress:
-    """Load a work tile for the consumers, in segments if it is long. `accumulators` says why."""
-    segment = Int32(0)
-    for block in cutlass.range(work.block_begin, work.block_end, config.segment_blocks, unroll=1):
-        stop = memory.uniform(minimum(block + config.segment_blocks, work.block_end))
+    """Load a work tile for the consumers, in segments if it is long. `accumulators` says why.
+
+    In the persistent schedule, segments end at fixed keys, so that a row's bits do not depend on its tile's window.
+    """
+    segment, length = Int32(0), config.segment_blocks
+    first = quotient(work.block_begin, length) * length if const_expr(config.persistent) else work.block_begin
+    for start in cutlass.range(
+        where(work.block_begin < work.block_end, first, work.block_end), work.block_end, length, unroll=1
+    ):
+        block = memory.uniform(maximum(start, work.block_begin))
+        stop = memory.uniform(minimum(start + length, work.block_end))
         segment |= where(stop < work.block_end, Int32(BEFORE_SEGMENT), 0)
         progress = _load_segment(args, _segment_of(work, block, stop, segment), progress, config)
         segment = Int32(AFTER_SEGMENT)

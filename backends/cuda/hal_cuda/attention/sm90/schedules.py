@@ -11,15 +11,13 @@ from hal_cuda.attention.layout import Layout, count_splits
 from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT, Span, SplitRule
 from hal_cuda.attention.records import SPLIT_RECORD_WORDS, WORK_TILE_BYTES
 from hal_cuda.attention.sm90 import launch
-from hal_cuda.attention.sm90.configs import COMBINE_CTAS_PER_SM, WGMMA_ROWS
+from hal_cuda.attention.sm90.configs import CHUNK, COMBINE_CTAS_PER_SM, WGMMA_ROWS
 from hal_cuda.attention.sm90.load_policy import EVICT_FIRST, NORMAL
-from hal_cuda.common.arguments import Int32, int32, pointer_to
+from hal_cuda.common.arguments import Int32, Vector, int32, pointer_to, vector
 from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.compile import launch as triton_launch
 from hal_cuda.compile.binding import BoundKernel, Stage
 
-DENSE_TILES, MLA_TILES = (WGMMA_ROWS, 2 * WGMMA_ROWS), (16, 32, WGMMA_ROWS)  # the rows that a tile can have
-PERSISTENT_ROWS = DENSE_TILES[-1]
 FLOATS_PER_COMBINE_CTA = 2048  # of one partial result
 COMBINE_PROGRAMS = 2  # of `combine_tiles`, for each slot
 TILES_PER_QUEUE_PROGRAM = 512  # of `build_work_queue`, if the sequences are alike
@@ -29,30 +27,51 @@ RULE = SplitRule(int32("max_short"), int32("min_keys"))
 NO_ROUND = Span(Int32(0), Int32(0), Int32(0))
 
 
+def tile_heights(layout: Layout) -> tuple[int, ...]:
+    """Return the rows that a tile can have. The persistent schedule uses the most."""
+    if not layout.params.v:
+        return 16, 32, WGMMA_ROWS
+    if not layout.traits.fp8:
+        return WGMMA_ROWS, 2 * WGMMA_ROWS
+    heights = 16, 32, WGMMA_ROWS, 2 * WGMMA_ROWS
+    return heights if layout.traits.value_size <= 2 * CHUNK else heights[:-1]  # a transposed O needs the registers
+
+
 class SplitKV:
     """Equal splits of all sequences' keys, and a kernel that combines their partial results and fills the padding."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._tiles = layout, DENSE_TILES if layout.params.v else MLA_TILES
+    def __init__(self, layout: Layout, batch_invariant: bool = False) -> None:
+        self._layout, self._tiles, self._batch_invariant = layout, tile_heights(layout), batch_invariant
         self._kernels: dict[int, BoundKernel] = {}
 
     def plan(
-        self, sizes: BatchSizes, sequences: int, max_short: int, *, min_keys: int = 0, rereads_keys: bool = False
+        self,
+        sizes: BatchSizes,
+        sequences: int,
+        max_short: int,
+        *,
+        min_keys: int = 0,
+        rereads_keys: bool = False,
+        spare_bytes: int | None = None,
     ) -> Stage:
         """Plan for those of `sequences` that have at most `max_short` queries, and `min_keys` keys or more.
 
-        L2 keeps the keys only if `rereads_keys`.
+        L2 keeps the keys only if `rereads_keys`. `spare_bytes` is by default the whole workspace.
         """
         layout, all_rows = self._layout, max_short * self._layout.group
-        tile_m = min([rows for rows in self._tiles if rows >= all_rows], default=self._tiles[-1])
+        # Tiles of different heights round differently, so with `batch_invariant` only the heads choose the height.
+        least = layout.group if self._batch_invariant else all_rows
+        tile_m = min([rows for rows in self._tiles if rows >= least], default=self._tiles[-1])
         if tile_m not in self._kernels:
             schedule = SplitKVParams(PARTIALS, RECORDS, int32("rows"), RULE)
             self._kernels[tile_m], _ = launch.bind(layout, tile_m, schedule)
         head_tiles, rows = layout.kv_heads * math.ceil(all_rows / tile_m), min(all_rows, tile_m)
+        rows *= not self._batch_invariant
         split_bytes = 2 * head_tiles * rows * layout.partial_bytes  # a partial result for each end of a split
-        most = min(layout.gpu.multiprocessors // head_tiles, layout.workspace_bytes // (split_bytes + 32))
+        spare_bytes = layout.workspace_bytes if spare_bytes is None else spare_bytes
+        most = min(layout.gpu.multiprocessors // head_tiles, spare_bytes // (split_bytes + 32))
         splits = count_splits(most, sequences)
-        combining = min(math.ceil(rows * layout.traits.value_size / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM)
+        combining = min(math.ceil(rows * layout.traits.value_size / FLOATS_PER_COMBINE_CTA) or 1, COMBINE_CTAS_PER_SM)
         values = sizes._asdict()
         values.update(
             rows=rows, max_short=max_short, min_keys=min_keys, l2_policy=NORMAL if rereads_keys else EVICT_FIRST
@@ -69,11 +88,22 @@ class TileSplits(NamedTuple):
     slots: Int32
 
 
+class Selection(NamedTuple):
+    """The sequences that a persistent launch takes, beside its `SplitRule`: those whose flag is `wanted`."""
+
+    flags: Vector  # without them, it takes all
+    wanted: Int32
+
+
+EVERY_SEQUENCE = Selection(vector(None), Int32(0))
+
+
 class Persistent:
     """One kernel builds a queue of work tiles, a CTA on each SM works through it, and a third combines split tiles."""
 
-    def __init__(self, layout: Layout, span: Span = NO_ROUND) -> None:
-        self._layout, self._span = layout, span
+    def __init__(self, layout: Layout, span: Span = NO_ROUND, selection: Selection = EVERY_SEQUENCE) -> None:
+        self._selection = selection
+        self._layout, self._span, self.tile_m = layout, span, tile_heights(layout)[-1]
 
     @functools.cached_property
     def _kernels(self) -> tuple[BoundKernel, BoundKernel, BoundKernel]:
@@ -82,9 +112,9 @@ class Persistent:
 
         layout, queue = self._layout, pointer_to("work_queue", torch.int32)
         splits = TileSplits(PARTIALS, RECORDS, int32("slots"))
-        attend, config = launch.bind(layout, PERSISTENT_ROWS, WorkQueue(PARTIALS, queue))
+        attend, config = launch.bind(layout, self.tile_m, WorkQueue(PARTIALS, queue))
         constants = {"M": config.tile_m, "TRAITS": layout.traits, "OVERLAP": layout.gpu.overlaps_launches}
-        arguments = layout.params, RULE, queue, int32("queue_size"), splits, self._span
+        arguments = layout.params, (RULE, self._selection), queue, int32("queue_size"), splits, self._span
         build = triton_launch.bind(layout.binder, build_work_queue, arguments, {"N": config.tile_n, **constants})
         return build, attend, triton_launch.bind(layout.binder, combine_tiles, (layout.params, splits), constants)
 
@@ -97,7 +127,7 @@ class Persistent:
         layout, (build, attend, combine) = self._layout, self._kernels
         slots = self._count_slots(sizes, max_short, spare_bytes) if longest >= MIN_KEYS_TO_SPLIT else 0
         sequences = min(sizes.sequences, sizes.tokens if min_keys else sizes.tokens // (max_short + 1))
-        tiles = sizes.tokens * layout.group // PERSISTENT_ROWS + sequences
+        tiles = sizes.tokens * layout.group // self.tile_m + sequences
         queue_size = tiles * layout.kv_heads + slots
         programs = min(math.ceil((1 + queue_size) / sizes.sequences / TILES_PER_QUEUE_PROGRAM), 64)
         values = sizes._asdict()
@@ -109,7 +139,7 @@ class Persistent:
         if slots:
             launches.append(combine.at((slots, COMBINE_PROGRAMS, 1), values))
         scratch = {
-            "partials": slots * PERSISTENT_ROWS * layout.partial_bytes,
+            "partials": slots * self.tile_m * layout.partial_bytes,
             "records": slots * SPLIT_RECORD_WORDS * 4,
             "work_queue": (1 + queue_size) * WORK_TILE_BYTES,
         }
@@ -121,7 +151,7 @@ class Persistent:
     def _count_slots(self, sizes: BatchSizes, max_short: int, spare_bytes: int) -> int:
         """Return two slots for each SM, or 0 if every sequence has so many tiles that none would be split."""
         layout = self._layout
-        slot_bytes = PERSISTENT_ROWS * layout.partial_bytes + 4 * SPLIT_RECORD_WORDS + WORK_TILE_BYTES
+        slot_bytes = self.tile_m * layout.partial_bytes + 4 * SPLIT_RECORD_WORDS + WORK_TILE_BYTES
         slots = min(2 * layout.gpu.multiprocessors, spare_bytes // slot_bytes)
         fewest_rows = (max_short + 1 if layout.is_ragged else sizes.q_len) * layout.group
-        return slots if 3 * layout.kv_heads * math.ceil(fewest_rows / PERSISTENT_ROWS) <= slots else 0
+        return slots if 3 * layout.kv_heads * math.ceil(fewest_rows / self.tile_m) <= slots else 0

@@ -4,17 +4,21 @@
 current `row_max`, which saves the max reduction and the rescaling of O. Only if the block's P then adds up to more than
 2^HEADROOM does a warp raise `row_max` and exponentiate the block again. That costs no precision, as `row_max` is never
 above the highest score. In fp16 it is set `Sm90Config.boost` below that, so that small probabilities do not underflow.
+
+Only the rows that need it are raised, so a row's bits do not depend on the tile's other rows.
 """
 
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 
 from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, exp2, finite, pack
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90.configs import Sm90Config
+from hal_cuda.common.cute_block import lane
+from hal_cuda.common.ptx import where
 
 HEADROOM = 15  # 2^15 is the largest power of two in fp16
 
@@ -79,13 +83,19 @@ def rescale_rows(acc_o: cute.Tensor, factors: Sequence[Float32]) -> None:
 
 
 def update_with_new_max(
-    p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
+    p: AttentionParams,
+    scores: cute.Tensor,
+    acc: Accumulator,
+    probs: cute.Tensor,
+    config: Sm90Config,
+    raised: Sequence[Boolean] = (),
 ) -> tuple[Float32, Float32]:
-    """Raise the row max, fill `probs` and update the row sum. Return each row's rescale factor, for the caller's O."""
+    """Raise the max of the `raised` rows, or of both. Fill `probs`, update the sums, and return O's rescale factors."""
     old_max = [acc.row_max[0], acc.row_max[1]]
     for row in (0, 1):
         block_max = _max_of_row([scores[i] for i in elements(scores, row)])
-        acc.row_max[row] = cute.arch.fmax(cute.math.fma(block_max, _factor(p), Float32(-config.boost)), old_max[row])
+        new_max = cute.arch.fmax(cute.math.fma(block_max, _factor(p), Float32(-config.boost)), old_max[row])
+        acc.row_max[row] = where(raised[row], new_max, old_max[row]) if raised else new_max
     offsets = [finite(acc.row_max[row]) for row in (0, 1)]
     rescales = exp2(old_max[0] - offsets[0]), exp2(old_max[1] - offsets[1])
     for row, added in enumerate(_exponentiate(p, scores, offsets, probs, config)):
@@ -98,6 +108,11 @@ def _add_row_sums(acc: Accumulator, added: Sequence[Float32]) -> None:
         acc.row_sum[row] += added[row]
 
 
+def _overflowing_rows(added: Sequence[Float32]) -> list[Boolean]:
+    """Return for each row whether one of its quad's sums is too large, or NaN."""
+    return [(cute.arch.vote_ballot_sync(own <= 2.0**HEADROOM) >> (lane() & 28)) & 15 != 15 for own in added]
+
+
 @cute.jit
 def update(
     p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
@@ -108,10 +123,10 @@ def update(
     """
     added = _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]), probs, config)
     rescales = (Float32(1), Float32(1))
-    if cute.arch.vote_all_sync(added[0] + added[1] <= 2.0**HEADROOM):
+    if cute.arch.vote_all_sync((added[0] <= 2.0**HEADROOM) & (added[1] <= 2.0**HEADROOM)):
         _add_row_sums(acc, added)
     else:
-        rescales = update_with_new_max(p, scores, acc, probs, config)
+        rescales = update_with_new_max(p, scores, acc, probs, config, _overflowing_rows(added))
         rescale_rows(acc.acc_o, rescales)
     return rescales
 

@@ -16,7 +16,6 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import mla
 from hal_cuda.attention.layout import SCRATCH, Layout
-from hal_cuda.attention.paged import MAX_HEAD_SIZE
 from hal_cuda.attention.params import (
     MIN_KEYS_TO_SPLIT,
     NO_SCALE,
@@ -45,6 +44,7 @@ from hal_cuda.common.sequences import (
 from hal_cuda.compile import driver, launch
 from hal_cuda.compile.binding import Binder, BoundKernel, Stage, data_ptr, lay_out
 
+MAX_HEAD_SIZE = 256
 GATHERED_ROWS = 16  # by one program
 BAND = 4096  # rows of the weight that pass all blocks of keys before the next rows do, so that they stay in L2
 SMALL_ROUND = 64  # blocks

@@ -19,6 +19,7 @@ from hal_cuda.compile.binding import Plan, Planner
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "tensor_scale", "lse")
 PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "alibi_slopes", "sinks")
 MLA_OPTIONS = (*OPTIONS, "fp8_tiles")
+MAX_HEAD_SIZE = 512
 SHORT_ROWS = 16  # outside a decode, a sequence uses split-KV up to this many rows for each KV head
 
 
@@ -27,13 +28,15 @@ class Paged:
 
     def __init__(self, call: hal.AttentionCall) -> None:
         self._layout = layout = Layout(call, paged.describe(call), paged.traits_of(call))
-        self._q_tiled, self._split_kv = QTiled(layout), SplitKV(layout, may_split=not call.batch_invariant)
+        self._q_tiled, self._split_kv = QTiled(layout), SplitKV(layout, may_split=True)
         self._tiles = functools.cache(
             functools.partial(tiling.for_short_queries, layout.traits, layout.dtype, layout.gpu)
         )
 
     def plan(self, call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
         layout, sizes = self._layout, batch_sizes(call, is_decode=call.op == "decode")
+        if call.batch_invariant:  # one kernel and one tile for every token, and no split keys
+            return Plan(layout.binder, self._q_tiled.plan_all(sizes)).run
         max_short, has_long, has_short = paged.divide_batch(call, sizes, layout.group, SHORT_ROWS)
         stages = [self._q_tiled.plan(sizes, max_short)] if has_long else []
         if has_short:
@@ -62,6 +65,7 @@ class Absorbed:
         return Plan(self._layout.binder, *first, self._split_kv.plan(sizes, sequences, queries, tiles)).run
 
 
+_declines_paged = functools.partial(paged.declines, max_head_size=MAX_HEAD_SIZE)
 _declare = functools.partial(
     hal.kernel,
     backend="cuda",
@@ -74,12 +78,12 @@ _declare = functools.partial(
 )
 
 
-@_declare("chunked_prefill", options=PAGED_OPTIONS, declines=paged.declines)
+@_declare("chunked_prefill", options=PAGED_OPTIONS, declines=_declines_paged)
 def chunked_prefill(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("decode", options=PAGED_OPTIONS, declines=paged.declines)
+@_declare("decode", options=PAGED_OPTIONS, declines=_declines_paged)
 def decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from hal_cuda.attention.triton.epilogue import mark_broken, store_output
+from hal_cuda.attention.triton.epilogue import fill_padding, mark_broken, store_output
 from hal_cuda.attention.triton.keys import visible
 from hal_cuda.attention.triton.mainloop import attend, make_tile, new_accumulator
 from hal_cuda.common.triton_language import divide
-from hal_cuda.common.triton_sequences import find_tile, locate
+from hal_cuda.common.triton_sequences import find_tile, locate, starts_ascend
 
 
 @triton.jit
@@ -40,3 +40,9 @@ def q_tiled(
         acc = attend(p, None, table_row, kv_head, tile, new_accumulator(M, TRAITS), bounds, N, TRAITS, PROMOTE=True)
         store_output(p, kv_head, tile, acc, 0, TRAITS)
     mark_broken(p, TRAITS)
+
+
+@triton.jit
+def write_padding(p: tl.tuple, TRAITS: tl.constexpr) -> None:
+    """Write the rows past the last query, if no split-KV launch follows `q_tiled` to do so."""
+    fill_padding(p, starts_ascend(p.batch), TRAITS)

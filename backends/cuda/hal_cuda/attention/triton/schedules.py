@@ -45,6 +45,19 @@ class QTiled:
         grid = tiles * self._band, math.ceil(self._layout.kv_heads / self._band), 1
         return Stage([self._kernel.at(grid, sizes._asdict() | {"max_short": max_short})], {})
 
+    def plan_all(self, sizes: BatchSizes) -> Stage:
+        """Plan for all sequences, and for the padding."""
+        launches = [*self.plan(sizes, 0).launches]
+        if self._layout.is_ragged:
+            launches.append(self._padding.at((self._layout.gpu.multiprocessors, 1, 1), sizes._asdict()))
+        return Stage(launches, {})
+
+    @functools.cached_property
+    def _padding(self) -> BoundKernel:
+        from hal_cuda.attention.triton.q_tiled import write_padding
+
+        return launch.bind(self._layout.binder, write_padding, (self._layout.params,), {"TRAITS": self._layout.traits})
+
     def plan_round(self, sizes: BatchSizes, longest: int, spare_bytes: int) -> Stage:
         return self.plan(sizes, 0)
 

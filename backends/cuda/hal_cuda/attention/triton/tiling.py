@@ -35,10 +35,17 @@ class TileConfig(NamedTuple):
 PLAIN = TileConfig(16, 32, 4, 2)
 
 
+def _is_wide(traits: Traits) -> bool:
+    """Return whether the heads are so wide that the warps must divide O by its channels, as in MLA."""
+    return max(traits.key_size, traits.value_size) > 256
+
+
 def for_long_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu) -> TileConfig:
     is_narrow = max(traits.key_width - traits.rope_size, traits.value_width) <= 128 and traits.rope_size <= 64
     if dtype == torch.float32 or not traits.aligned:
-        tiling = PLAIN._replace(tile_m=32)
+        tiling = PLAIN._replace(tile_m=16 if _is_wide(traits) else 32)
+    elif _is_wide(traits):
+        tiling = TileConfig(64, 32, 8, 2, block_d=128, warps_split_keys=True)
     elif gpu.arch == 90 and is_narrow and not traits.biased and not traits.fp8:
         # 16 warps leave a thread 128 registers, enough only without bias or FP8, and with one key row per thread.
         tiling = TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True)
@@ -50,6 +57,8 @@ def for_long_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu) -> T
 def for_short_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int) -> TileConfig:
     if dtype == torch.float32 or not traits.aligned:
         tiling = PLAIN
+    elif _is_wide(traits):
+        tiling = TileConfig(16, 32, 4, 2, block_d=128, evict_first=rows <= 16, warps_split_keys=True)
     elif rows <= 16:  # FP8 gets another stage, to keep as many bytes in flight
         tiling = TileConfig(16, 128, 4, 2 + traits.fp8, evict_first=True, checks_lookups=traits.fp8)
     else:

@@ -14,7 +14,7 @@ from hal_cuda.attention.triton.epilogue import fill_padding, fill_rows
 from hal_cuda.attention.triton.keys import visible
 from hal_cuda.attention.triton.mla_rounds import keys_in_round, outlasts_rounds, round_keys
 from hal_cuda.attention.triton.schedules import BAND as BAND_HEADS
-from hal_cuda.common.triton_language import await_previous_kernel, divide, nan, steps
+from hal_cuda.common.triton_language import await_previous_kernel, divide, nan, read_index, steps
 from hal_cuda.common.triton_sequences import SEARCH, inspect, keys_before, locate, starts_ascend
 
 BAND, WORDS = tl.constexpr(BAND_HEADS), tl.constexpr(WORK_TILE_BYTES // 4)
@@ -22,15 +22,24 @@ STEP = tl.constexpr(128)  # work tiles written in one step
 
 
 @triton.jit
-def _tiles(p: tl.tuple, rule: tl.tuple, q_len: tl.tensor, kv_len: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    """Return the tiles per KV head of sequences with these lengths. Those that a `SplitRule` names have none."""
-    return tl.where((q_len > rule.max_queries) | (kv_len < rule.min_keys), tl.cdiv(q_len * p.group.value, M), 0)
+def _is_selected(p: tl.tuple, selection: tl.tuple, b: tl.tensor) -> tl.tensor:
+    return read_index(selection.flags, b, b < p.batch.size, selection.wanted) == selection.wanted
+
+
+@triton.jit
+def _tiles(
+    p: tl.tuple, rules: tl.tuple, b: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, M: tl.constexpr
+) -> tl.tensor:
+    """Return the tiles per KV head of the sequences `b`. `rules` is a `SplitRule` and a `Selection`."""
+    rule, selection = rules
+    is_taken = ((q_len > rule.max_queries) | (kv_len < rule.min_keys)) & _is_selected(p, selection, b)
+    return tl.where(is_taken, tl.cdiv(q_len * p.group.value, M), 0)
 
 
 @triton.jit
 def _measure(
     p: tl.tuple,
-    rule: tl.tuple,
+    rules: tl.tuple,
     b: tl.tensor,
     blocks_before: tl.tensor,
     span: tl.tuple,
@@ -44,13 +53,13 @@ def _measure(
     else:
         low, high = visible(p, kv_len - tl.minimum(q_len, tl.cdiv(M, p.group.value)), kv_len - 1, kv_len)
         keys = high - low
-    return _tiles(p, rule, q_len, kv_len, M), keys, blocks_before
+    return _tiles(p, rules, b, q_len, kv_len, M), keys, blocks_before
 
 
 @triton.jit
 def _place(
     p: tl.tuple,
-    rule: tl.tuple,
+    rules: tl.tuple,
     own_tiles: tl.tensor,
     slots: tl.tensor,
     span: tl.tuple,
@@ -67,7 +76,7 @@ def _place(
     own_keys, total_keys, blocks_before = zero, zero.to(tl.int64), zero
     for start in steps(0, searched, SEARCH):
         others = start + tl.arange(0, SEARCH)
-        tiles, keys, blocks_before = _measure(p, rule, others, blocks_before, span, M, TRAITS)
+        tiles, keys, blocks_before = _measure(p, rules, others, blocks_before, span, M, TRAITS)
         own_keys += tl.sum(tl.where(others == b, keys, 0))
         total_keys += tl.sum(tiles.to(tl.int64) * keys) * p.kv_heads
 
@@ -75,7 +84,7 @@ def _place(
     first_index, first_slot, all_work_tiles, all_slots = zero, zero, zero, zero
     for start in steps(0, searched, SEARCH):
         others = start + tl.arange(0, SEARCH)
-        tiles, keys, blocks_before = _measure(p, rule, others, blocks_before, span, M, TRAITS)
+        tiles, keys, blocks_before = _measure(p, rules, others, blocks_before, span, M, TRAITS)
         splits = count_splits(keys, total_keys, slots)
         work_tiles, excess = tiles * p.kv_heads * splits, keys // splits - own_keys // own_splits
         is_before = (excess > 0) | ((excess == 0) & (others < b))
@@ -90,7 +99,7 @@ def _place(
 @triton.jit
 def build_work_queue(
     p: tl.tuple,
-    rule: tl.tuple,
+    rules: tl.tuple,
     queue: tl.tensor,
     capacity: tl.tensor,
     tile_splits: tl.tuple,
@@ -108,11 +117,11 @@ def build_work_queue(
     b = tl.program_id(0)
     q_start, all_queries, kv_len, table_row, is_broken = inspect(p.batch, b)
     q_len = tl.where(is_broken, 0, all_queries)
-    tiles = _tiles(p, rule, q_len, kv_len, M)
+    tiles = _tiles(p, rules, b, q_len, kv_len, M)
     splits, first_index, first_slot, all_work_tiles, all_slots = _place(
-        p, rule, tiles, tile_splits.slots, span, M, TRAITS
+        p, rules, tiles, tile_splits.slots, span, M, TRAITS
     )
-    if rule.max_queries == 0:  # no split-KV kernel follows, which would write the padding
+    if rules[0].max_queries == 0:  # no split-KV kernel follows, which would write the padding
         in_order = starts_ascend(p.batch)
         if (span.first == 0) & (p.batch.q_starts.kind != 0):
             fill_padding(p, in_order, TRAITS)
@@ -122,7 +131,7 @@ def build_work_queue(
         origin, round_low, round_high = round_keys(p.batch, b, span)
         table_row = origin.to(tl.int32)
         is_broken |= outlasts_rounds(origin, keys_before(p.batch.shard, kv_len), span)
-    if is_broken & (span.first == 0):
+    if is_broken & (span.first == 0) & _is_selected(p, rules[1], b):
         fill_rows(p, q_start, all_queries, nan(), (tl.program_id(1), tl.num_programs(1)), TRAITS)
     if (b == 0) & (tl.program_id(1) == 0):
         tl.store(queue, 0)
