@@ -17,6 +17,7 @@ from hal.model.spec import ModelSpec
 from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import EXACT_POSITIONS, MergeTopkCall, PackTopkCall
+from hal.ops.find_prefixes import FindPrefixesCall
 from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
 from hal.ops.merge_attention import MergeAttentionCall
 from hal.ops.mla import MLACall
@@ -54,6 +55,7 @@ __all__ = [
     "CompileAfterWarmup",
     "Error",
     "Explanation",
+    "FindPrefixesCall",
     "Graph",
     "Indexer",
     "IndexerCache",

@@ -26,6 +26,7 @@ from hal.ops import (
     attention,
     attn_res,
     candidates,
+    find_prefixes,
     indexer,
     merge_attention,
     mla,
@@ -53,6 +54,7 @@ class Backend:
     merge_topk = candidates.merge_topk
     chunked_prefill = attention.chunked_prefill
     decode = attention.decode
+    find_prefixes = find_prefixes.find_prefixes
     merge_attention = merge_attention.merge_attention
     mla_prefill = mla_prefill.mla_prefill
     mla_decode = mla.mla_decode

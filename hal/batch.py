@@ -41,6 +41,8 @@ class Batch:
         q_starts: `[B + 1]`, ascending from 0. Without it, each sequence has T / B queries.
         table_rows: `[B]`, each sequence's row of the table. By default sequence b has row b.
         kv_starts: `[B]` or `[B + 1]`, where each sequence begins in a cache that is not paged.
+        prefix_lens: `[B]`, a hint that lets a kernel read a shared prefix once. Sequences with the same first page and
+            a positive value have the same value, and the same pages for that many tokens. See `find_prefixes`.
         shard: The table and the cache hold this rank's tokens only. Lengths and positions stay global.
         max_q_len, max_kv_len: Upper bounds. Once captured in a graph, they bind every replay.
         host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there. `update_` changes
@@ -50,6 +52,7 @@ class Batch:
 
     # The limits of the graphs that have captured this batch. A set goes away with the `Recording` that holds it.
     _graph_limits: tuple[Callable[[], set[Limits] | None], ...] = ()
+    prefix_lens: torch.Tensor | None = None
     _snapshot: "_Snapshot | None" = None
     _unpaged: UnpagedKeys | None = None
     _original: "Batch | None" = None  # in a compiled function's operator: the batch that the function was given
@@ -62,6 +65,7 @@ class Batch:
         *,
         table_rows: torch.Tensor | None = None,
         kv_starts: torch.Tensor | None = None,
+        prefix_lens: torch.Tensor | None = None,
         shard: Shard | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
@@ -70,7 +74,7 @@ class Batch:
         host_kv_starts: Sequence[int] | None = None,
     ) -> None:
         self.page_table, self.kv_lens, self.q_starts = page_table, kv_lens, q_starts
-        self.table_rows, self.kv_starts, self.shard = table_rows, kv_starts, shard
+        self.table_rows, self.kv_starts, self.prefix_lens, self.shard = table_rows, kv_starts, prefix_lens, shard
         self.check_tensors()
         self.max_q_len = None if max_q_len is None else integer("max_q_len", max_q_len, 0)
         self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
@@ -93,6 +97,7 @@ class Batch:
         q_lens: Sequence[int] | None = None,
         *,
         table_rows: torch.Tensor | Sequence[int] | None = None,
+        prefix_lens: torch.Tensor | Sequence[int] | None = None,
         shard: Shard | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
@@ -107,6 +112,8 @@ class Batch:
         queries = read_list("q_lens", q_lens, len(keys))
         if table_rows is not None and not isinstance(table_rows, torch.Tensor):
             table_rows = _upload(read_list("table_rows", table_rows, len(keys)) or (), device)
+        if prefix_lens is not None and not isinstance(prefix_lens, torch.Tensor):
+            prefix_lens = _upload(read_list("prefix_lens", prefix_lens, len(keys)) or (), device)
         if shard is not None:
             check_instance("shard", shard, Shard)
         starts = _totals("kv_lens", map((shard or UNSHARDED).local_lengths, keys)) if page_table is None else None
@@ -116,6 +123,7 @@ class Batch:
             None if queries is None else _upload(_totals("q_lens", queries), device),
             table_rows=table_rows,
             kv_starts=None if starts is None else _upload(starts, device),
+            prefix_lens=prefix_lens,
             shard=shard,
             max_q_len=max_q_len,
             max_kv_len=max_kv_len,
@@ -364,6 +372,7 @@ class Batch:
             or last.q_starts is not self.q_starts
             or last.table_rows is not self.table_rows
             or last.kv_starts is not self.kv_starts
+            or last.prefix_lens is not self.prefix_lens
             or last.scalars != (self.shard, self.max_q_len, self.max_kv_len)
             or last.states != states_of(last.tensors)
             or last.versions != [tensor._version for tensor in last.listed]
@@ -450,6 +459,9 @@ class Batch:
         if self.q_starts is not None:
             check_tensor("q_starts", self.q_starts, INDICES, device)
             check_shape("q_starts", self.q_starts, count + 1)
+        if self.prefix_lens is not None:
+            check_tensor("prefix_lens", self.prefix_lens, INDICES, device)
+            check_shape("prefix_lens", self.prefix_lens, count)
         if self.table_rows is not None:
             check_tensor("table_rows", self.table_rows, INDICES, device)
             check_shape("table_rows", self.table_rows, count)
@@ -459,8 +471,9 @@ class Batch:
         if (self.page_table is None) == (self.kv_starts is None):
             raise InvalidInput("a batch needs either page_table or, if its keys are not paged, kv_starts")
         if self.page_table is None:
-            if self.table_rows is not None:
-                raise InvalidInput("table_rows needs a page_table, got None")
+            if self.table_rows is not None or self.prefix_lens is not None:
+                name = "prefix_lens" if self.table_rows is None else "table_rows"
+                raise InvalidInput(f"{name} needs a page_table, got None")
             return
         check_tensor("page_table", self.page_table, INDICES, device)
         check_shape("page_table", self.page_table, "rows", "pages")
@@ -474,8 +487,8 @@ class _Snapshot:
     """A valid batch's dispatch keys, and what shows whether they still hold. Every layer of a step uses the same."""
 
     def __init__(self, batch: Batch) -> None:
-        fields = batch.page_table, batch.kv_lens, batch.q_starts, batch.table_rows, batch.kv_starts
-        self.page_table, self.kv_lens, self.q_starts, self.table_rows, self.kv_starts = fields
+        fields = batch.page_table, batch.kv_lens, batch.q_starts, batch.table_rows, batch.kv_starts, batch.prefix_lens
+        self.page_table, self.kv_lens, self.q_starts, self.table_rows, self.kv_starts, self.prefix_lens = fields
         self.scalars = batch.shard, batch.max_q_len, batch.max_kv_len
         self.fitting: set[Limits] = set()  # those that the lengths on the host have been checked against
         self.listed: list[torch.Tensor] = []  # the tensors that have a list on the host, and count their writes
@@ -494,7 +507,7 @@ class _Snapshot:
 
         self.tensors = [tensor for tensor in fields if tensor is not None]
         self.states = states_of(self.tensors)
-        absent = batch.page_table is None, batch.q_starts is None, batch.table_rows is None
+        absent = batch.page_table is None, batch.q_starts is None, batch.table_rows is None, batch.prefix_lens is None
         layout: list[Hashable] = [Batch, batch.kv_lens.device, batch.shard, on_host, absent]
         sizes: list[Hashable] = [self.scalars, queries]
         for shape, strides, dtype, address in self.states:

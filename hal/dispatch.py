@@ -148,7 +148,7 @@ class Dispatcher:
         if (bound.kernel.needs_host_lengths or not bound.kernel.graph_safe) and not call.is_empty():
             launch = functools.partial(self._launch_unless_capturing, launch, name)
         launch = bound.gradients.around(launch)
-        if hasattr(call, "batch"):
+        if hasattr(call, "batch") and hasattr(call, "cache"):
             launch = self._within_limits(call, launch)
         return bound.overlap.around(call, launch) if bound.overlap else launch
 

@@ -33,6 +33,7 @@ from hal.ops import Call, Operation
 from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import MergeTopkCall, PackTopkCall
+from hal.ops.find_prefixes import FindPrefixesCall
 from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
 from hal.ops.merge_attention import MergeAttentionCall
 from hal.ops.mla import MLACall
@@ -133,10 +134,11 @@ def chunked_prefill(call: AttentionCall) -> None:
 
     - has more keys than `max_kv_len`, or more queries than `max_q_len`, or queries past row T;
     - has keys beyond the table's capacity or outside an unpaged cache, or in a row or a page that does not exist;
-    - has other lengths or another start on the device than in the batch's lists on the host.
+    - has other lengths or another start on the device than in the batch's lists on the host;
+    - does not share the pages that `prefix_lens` claims.
 
     A row that would see a key which is not there is always NaN. If `q_starts` does not ascend from 0, all rows are NaN.
-    `Batch.broken_rows` finds these rows, but for those of bad pages and lists.
+    `Batch.broken_rows` finds these rows, but for those of bad pages, lists and prefixes.
 
     Scores, in fp32. `s = scale * q . k`, where an FP8 key or value is the stored one times its scale. Then
     `s = softcap * tanh(s / softcap)`, and then `s -= alibi_slopes[h] * |j - p|` for the key at position j.
@@ -165,6 +167,19 @@ def chunked_prefill(call: AttentionCall) -> None:
 @hookspec
 def decode(call: AttentionCall) -> None:
     """Attend as `chunked_prefill` does, but always causal. A sequence with more than T // B queries breaks a bound."""
+
+
+@hookspec
+def find_prefixes(call: FindPrefixesCall) -> None:
+    """Find the prefixes that sequences share, as tokens in whole pages, for `Batch(prefix_lens=)`.
+
+    A group is the sequences that fill at least one page and have the same first page. Each is compared with the group's
+    first, over the pages that both fill. The group's prefix is the number of common pages n that saves the most reads:
+    n times one less than the sequences that have n or more, and the larger n in a tie. Those sequences get it if that
+    saves any, and the others get 0. So does every sequence of a batch that is sharded or not paged.
+
+    Without `page_size`, it is taken to be the least with which the table holds every sequence.
+    """
 
 
 @hookspec

@@ -80,6 +80,22 @@ def check_values(
             f"page_table of sequence {sequence} must name one of the cache's {cache.pages} pages, "
             f"got {int(table[sequence, column])} in column {column}"
         )
+    if batch.prefix_lens is not None and not batch.is_sharded and window is None and positions is None:
+        _check_prefixes(
+            batch.prefix_lens.cpu().long(), batch.kv_lens.cpu(), table.cpu(), q_lens.cpu() > 0, cache.page_size
+        )
+
+
+def _check_prefixes(
+    prefixes: torch.Tensor, lengths: torch.Tensor, table: torch.Tensor, has_queries: torch.Tensor, page_size: int
+) -> None:
+    is_member = has_queries & (prefixes > 0)
+    reject("prefix_lens", prefixes, is_member & (prefixes > lengths), "at most kv_lens", "sequence")
+    leaders = ((table[:, :1] == table[:, 0]) & is_member).int().argmax(1)
+    in_prefix = torch.arange(table.shape[1]) * page_size < prefixes[:, None]
+    differs = (prefixes != prefixes[leaders]) | ((table != table[leaders]) & in_prefix).any(1)
+    words = "the same for sequences with the same first page, and within the pages that they share"
+    reject("prefix_lens", prefixes, is_member & differs, words, "sequence")
 
 
 def pages_seen(

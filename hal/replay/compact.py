@@ -29,7 +29,7 @@ def compact(call: Any, arguments: Mapping[str, Any], updated: Collection[str]) -
         kept, changes = _compact_state(call, arguments["state_indices"].shape)
     elif "slots" in arguments:
         kept, changes = _compact_slots(call.cache, call.slots)
-    elif "batch" in arguments:
+    elif "batch" in arguments and "cache" in arguments:
         kept, changes = _compact_unpaged(call.batch) if call.batch.page_table is None else _compact_table(call)
     if kept is not None and "cache" in arguments:
         stored = {name: take(part, kept) for name, part in call.cache.stored().items()}

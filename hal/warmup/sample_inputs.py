@@ -28,9 +28,21 @@ def samplers(spec: ModelSpec) -> list[dict[str, Sampler]]:
         found.append({f.__name__: functools.partial(f, layer) for f in functions})
 
     for layer in spec.layers_of(Attention):
-        add(layer, *([write_kv, chunked_prefill, decode] if layer.paged else [chunked_prefill]), merge_attention)
+        add(
+            layer,
+            *([write_kv, find_prefixes, chunked_prefill, decode] if layer.paged else [chunked_prefill]),
+            merge_attention,
+        )
     for mla in spec.layers_of(MLA):
-        add(mla, write_mla, mla_prefill, mla_decode, merge_attention, *([sparse_mla] if spec.indexer else []))
+        add(
+            mla,
+            write_mla,
+            find_prefixes,
+            mla_prefill,
+            mla_decode,
+            merge_attention,
+            *([sparse_mla] if spec.indexer else []),
+        )
     for indexer in spec.layers_of(Indexer):
         sharded = [pack_topk, merge_topk] if spec.dcp > 1 else []
         # `indexer_topk` comes after its parts, which leaves less to search for.
@@ -67,6 +79,11 @@ def chunked_prefill(layer: Attention, meta: MetaInputs, decode: bool = False) ->
 
 def decode(layer: Attention, meta: MetaInputs) -> Arguments:
     return chunked_prefill(layer, meta, decode=True)
+
+
+def find_prefixes(layer: Attention | MLA, meta: MetaInputs) -> Arguments:
+    cache = meta.kv_cache(layer) if isinstance(layer, Attention) else meta.mla_cache(layer)
+    return {"batch": meta.batch(cache.page_size, decode=True)[0], "page_size": cache.page_size}
 
 
 def merge_attention(layer: Attention | MLA, meta: MetaInputs) -> Arguments:

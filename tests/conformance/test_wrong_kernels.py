@@ -9,7 +9,7 @@ from hal.ops import OPERATIONS
 from hal_conformance.harness import wrong
 from hal_conformance.outcome import Status
 
-PACKAGES = ["topk", "attention", "write_kv", "merge_attention", "mla"]
+PACKAGES = ["topk", "attention", "write_kv", "merge_attention", "find_prefixes", "mla"]
 PACKAGES += ["candidates", "write_latent", "indexer", "attn_res", "recurrent_kda"]
 KERNELS = {f"wrong_{name}": importlib.import_module(f"hal_conformance.{name}.wrong") for name in PACKAGES}
 REGISTRY = hal.Registry(extra={"wrong": wrong, **KERNELS})
@@ -218,6 +218,10 @@ RECURRENT_KDA = [
     ("multiplies_in_tf32", "option/bounded", "out"),
     ("softplus_overflows", "value/extreme-softplus", "out"),
 ]
+FIND_PREFIXES = [
+    ("compares_past_the_lengths", "known/padding-is-not-shared", "out"),
+    ("ignores_table_rows", "layout/table-rows", "out"),
+]
 
 # For each operation, its faults and a case that is too plain to show them.
 FAULTS = {
@@ -226,6 +230,7 @@ FAULTS = {
     "decode": (DECODE, "option/none"),
     "write_kv": (WRITE_KV, "slots/first-and-last"),
     "merge_attention": (MERGE_ATTENTION, "layout/stride-0"),
+    "find_prefixes": (FIND_PREFIXES, "known/two-groups"),
     "mla_prefill": (MLA_PREFILL, "option/none"),
     "mla_decode": (MLA_DECODE, "option/none"),
     "sparse_mla": (SPARSE_MLA, "positions/k-1"),

@@ -1,5 +1,7 @@
 """Building the two records that an engine hands to attention."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -110,3 +112,21 @@ def test_a_new_fp8_cache_stores_scaled_and_clamped_values():
     rows = torch.tensor([[[8.0], [-1024.0]]])
     backend.write_kv(cache, rows, rows, torch.tensor([3]))
     assert (cache.k[3].float().flatten().tolist(), cache.v[3].float().flatten().tolist()) == ([16, -448], [4, -256])
+
+
+@pytest.mark.parametrize(
+    ("prefix_lens", "message"),
+    [
+        ([8, 8, 8], None),
+        ([8, 0, 8], None),
+        ([12, 12, 4], "pages that they share"),
+        ([8, 4, 0], "the same"),
+        ([13, 0, 0], "at most"),
+    ],
+)
+def test_checked_calls_test_the_claim_of_a_shared_prefix(prefix_lens, message):
+    table, cache = torch.tensor([[1, 2, 3], [1, 2, 4], [5, 6, 7]]), hal.KVCache(*torch.zeros(2, 8, 4, 1, 8))
+    batch = hal.Batch.from_lengths(table, [12] * 3, prefix_lens=prefix_lens)
+    outcome = pytest.raises(hal.InvalidInput, match=f"prefix_lens.*{message}") if message else contextlib.nullcontext()
+    with hal.checked(), outcome:
+        assert not hal.get_backend("reference").decode(torch.ones(3, 1, 8), cache, batch).any()

@@ -29,7 +29,14 @@ CASES = {
         "chunk/fp8",
         "fp8/size-256",
     ],
-    "decode": ["split/fp8", "split/window", "length/padding", "split/long-token-table", "tokens/40-group-7"],
+    "decode": [
+        "split/fp8",
+        "prefix/two-groups",
+        "split/window",
+        "length/padding",
+        "split/long-token-table",
+        "tokens/40-group-7",
+    ],
     "mla_prefill": ["chunks/within-and-between-sequences", "chunks/rising-bf16", "chunks/few-tiles"],
     "mla_decode": [
         "split/128-heads",
@@ -79,6 +86,19 @@ def test_a_scale_on_the_device_may_have_any_sign(queries, k_scale):
     got = hal.get_backend("cuda").chunked_prefill(q, cache, batch_of([1000], [queries]), kernel="hopper")
     expected = hal.get_backend("reference", device="cuda").chunked_prefill(q, cache, batch_of([1000], [queries]))
     torch.testing.assert_close(got, expected, atol=4e-3, rtol=1e-2)
+
+
+def test_a_false_prefix_marks_its_sequence_alone():
+    q, cache, _ = prompt(4, torch.bfloat16)
+    table = torch.arange(96, device="cuda", dtype=torch.int32).view(4, 24)
+    table[:, :16] = table[0, :16].clone()
+    table[2, 9] = 99
+    got, expected = (
+        hal.get_backend("cuda").decode(q, cache, hal.Batch.from_lengths(table, [300] * 4, prefix_lens=hint))
+        for hint in ([256] * 4, None)
+    )
+    expected[2] = torch.nan
+    torch.testing.assert_close(got, expected, equal_nan=True, atol=4e-3, rtol=1e-2)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,11 @@ class Step:
         q = self.random(self.count, HEADS, HEAD_SIZE)
         return {"q": q, "cache": self.kv_cache(), "batch": self.decodes, "out": torch.zeros_like(q)}
 
+    def find_prefixes(self):
+        table = self.table.clone()
+        table[1:, :2] = table[0, :2]
+        return {"batch": hal.Batch.from_lengths(table, self.kv_lens), "page_size": PAGE_SIZE}
+
     def merge_attention(self):
         outs = [self.random(self.tokens, HEADS, HEAD_SIZE) for _ in range(2)]
         lses = [self.random(self.tokens, HEADS, dtype=torch.float32) for _ in range(2)]

@@ -16,6 +16,7 @@ from hal_cuda.indexer.scores import indexer_scores
 from hal_cuda.indexer.topk import indexer_topk
 from hal_cuda.kimi.attn_res import attn_res
 from hal_cuda.kimi.kda import recurrent_kda
+from hal_cuda.prefixes.find import find_prefixes
 from hal_cuda.topk.cooperative import cooperative
 from hal_cuda.topk.deep_select import deep_select
 from hal_cuda.topk.flashinfer import flashinfer
@@ -35,6 +36,7 @@ __all__ = [
     "cooperative",
     "decode",
     "deep_select",
+    "find_prefixes",
     "flashinfer",
     "hal_backend",
     "hopper_chunked_prefill",

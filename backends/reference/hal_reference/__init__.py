@@ -22,6 +22,7 @@ from hal_reference.kda_tokens import KDA_NORM_EPS, kda_log_decay
 from hal_reference.merge_attention import merge_attention
 from hal_reference.mla import mla_decode, mla_row_bytes, read_mla_rows, sparse_mla
 from hal_reference.mla_prefill import expand_latents, mla_prefill
+from hal_reference.prefixes import find_prefixes
 from hal_reference.recurrent_kda import kda_select_heads, kda_split_work, kda_store_output, recurrent_kda
 from hal_reference.tiles import CacheSlots
 from hal_reference.topk import topk
@@ -37,6 +38,7 @@ __all__ = [
     "chunked_prefill",
     "decode",
     "expand_latents",
+    "find_prefixes",
     "hal_backend",
     "indexer_scores",
     "indexer_topk",

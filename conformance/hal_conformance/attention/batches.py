@@ -1,12 +1,13 @@
 """Batches that every kind of attention is tested on. Each function returns variants of a recipe of that kind."""
 
 import itertools
-from typing import TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
 from hal import Shard
-from hal_conformance.attention.paging import Paged, Unpaged
+from hal_conformance.attention.paging import BadPage, Paged, Unpaged
 from hal_conformance.attention.patterns import by_position, counting, tally
 from hal_conformance.attention.recipe import Sequences
 
@@ -45,6 +46,31 @@ def shards(base: Kind) -> dict[str, Kind]:
         "longer-than-the-table": base.but(kv_lens=[128, 127, 70], paging=Paged(width=2), hints="none"),
         "negative": base.but(kv_lens=[128, 70, -9], paging=Paged(width=2), hints="none"),
         "split": base.but(kv_lens=[9000, 3, 1500], pattern=tally),
+    }
+
+
+def shared_prefixes(base: Kind) -> dict[str, Kind]:
+    """Return batches whose sequences share their first pages, and say so in `prefix_lens`."""
+
+    def sharing(members: Sequence[tuple[int, int, int]], page_size: int = 16, **paging: Any) -> Kind:
+        """Each member is a group, its shared tokens, and the sequence's own tokens."""
+        prefixes = [(group, shared) for group, shared, _ in members]
+        lengths = [shared + own for _, shared, own in members]
+        return base.but(kv_lens=lengths, q_lens=1, paging=Paged(page_size, prefixes=prefixes, **paging))
+
+    one_group = [(0, 2064, 4 + 37 * b % 150) for b in range(21)]
+    two_groups = [(0, 0, 300), *[(1, 256, 9)] * 3, *[(2, 256, 70)] * 5, (1, 256, 200), (0, 0, 5), (2, 256, 4)]
+    return {
+        "small": sharing([(0, 128, 5), (0, 128, 20)]),
+        "one-group": sharing(one_group, garbage=True),
+        "two-groups": sharing(two_groups, table_rows=True).but(indices=torch.int64),
+        "token-table": sharing([(0, 333, 4 + b) for b in range(6)], 1),
+        "drafts": sharing(one_group).but(q_lens=2, pattern=tally),
+        "ragged": sharing(two_groups).but(q_lens=[1, 2, 1, 3, 1, 0, 1, 2, 1, 1, 3, 1], padding=25),
+        "queries-in-the-prefix": sharing([(0, 256, own) for own in (9, 0, 1, 2, 3)]).but(q_lens=2),
+        "long": sharing([(0, 33_024, own) for own in (4, 9000, 70)], 128).but(pattern=tally),
+        "300-sequences": sharing([(b // 7, 128, 1 + b % 5) for b in range(300)]),
+        "bad-page": sharing(two_groups, bad=[BadPage(2, -1, -1)]).but(hints="none"),
     }
 
 

@@ -11,6 +11,7 @@
 - `value/`: scores that rise along the keys or lie far from zero; values near the limit of fp16.
 - `split/`: split-KV, with long sequences among short and empty ones, sinks and windows; 1100 sequences.
 - `shard/`: one rank's keys, with interleaves of 1 to 64, an empty rank, draft tokens, windows and ALiBi.
+- `prefix/`: sequences that share their first pages, with `prefix_lens`.
 - `chunk/`, `mixed/` (prefill): chunks of several tiles; chunks, short runs and decodes in one batch.
 - `tokens/` (decode): 2 to 40 tokens per sequence.
 - `broken/`, `stale/`: pages, lengths and query starts out of bounds; host lengths that differ from the device's.
@@ -265,6 +266,12 @@ DECODES = {
     "length/padding": DRAFTS.but(q_lens=[1, 1, 1, 0, 0], padding=4, sinks=FP32),
     "length/only-padding": DRAFTS.but(q_lens=[0] * 5, padding=5, sinks=FP32),
 }
+SHARING = batches.shared_prefixes(BASE.but(heads=(8, 2), size=128, sinks=FP32))
+PREFIXES = SHARING | {
+    "fp8": SHARING["one-group"].but(fp8="per-head"),
+    "group-7": SHARING["drafts"].but(heads=(7, 1), pattern=rising),
+    "window": SHARING["two-groups"].but(window=100),
+}
 
 # Sample calls for the clauses that every operation shares.
 SAMPLES = {
@@ -319,6 +326,9 @@ def _cases(decode: bool) -> Iterator[Case]:
         yield Case(f"shard/{name}", [recipe], clauses.values)
     for name, recipe in (DECODES if decode else PREFILLS).items():
         yield Case(name, [recipe], clauses.values)
+    for name, recipe in PREFIXES.items():
+        yield Case(f"prefix/{name}", [recipe.but(decode=decode)], clauses.values)
+    yield Case("capture/prefix", [PREFIXES["two-groups"]] * 4, clauses.capture)
     yield from golden.cases(decode)
     yield from _broken(decode)
 

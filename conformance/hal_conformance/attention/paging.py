@@ -36,6 +36,8 @@ class Paged:
     garbage: bool = False  # whether unused table entries point outside the cache, instead of at page 0
     every: int = 1  # the distance between used pages, for offsets past 2^31
     bad: Sequence[BadPage] = ()
+    # For each sequence, its group and how many of its first tokens lie in that group's pages. They are `prefix_lens`.
+    prefixes: Sequence[tuple[int, int]] = ()
 
     def clamp(self, length: int) -> int:
         return max(length if self.width is None else min(length, self.width * self.size), 0)
@@ -48,16 +50,22 @@ class Paged:
         rows = rng.permutation(count)[: len(seen)] if self.table_rows else np.arange(count)
         table = torch.from_numpy(np.resize(GARBAGE if self.garbage else 0, (count, width)))
         free, slots = torch.from_numpy(1 + rng.permutation(pages - 2)), []
-        for row, keys in zip(rows, seen, strict=True):
+        groups: dict[tuple[int, int], int] = {}  # the page of each group and column
+        for b, (row, keys) in enumerate(zip(rows, seen, strict=True)):
             positions = torch.arange(keys.start, keys.start + len(keys))
             columns = (positions // self.size).unique_consecutive()
             table[row, columns], free = free[: len(columns)], free[len(columns) :]
+            group, shared = self.prefixes[b] if self.prefixes else (0, 0)
+            for column in columns[columns * self.size < shared].tolist():
+                table[row, column] = groups.setdefault((group, column), int(table[row, column]))
             slots.append(table[row, positions // self.size] * self.size + positions % self.size)
         for sequence, key, page in self.bad:
             at = rows[sequence], key % seen[sequence].stop // self.size
             named = {"past the end": pages, "plus 2^32": int(table[at]) + 2**32}
             table[at] = named[page] if isinstance(page, str) else page
         indices = {"page_table": table * self.every, "table_rows": torch.from_numpy(rows) if self.table_rows else None}
+        if self.prefixes:
+            indices["prefix_lens"] = torch.tensor([shared for _, shared in self.prefixes])
         return Placement((pages, self.size), slots, indices)
 
 

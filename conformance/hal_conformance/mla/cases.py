@@ -297,7 +297,14 @@ RAGGED_DECODES = {
     "ragged/128-heads": FEW.but(heads=128),
     "ragged/656-bytes": FEW.but(heads=16, fp8="ue8m0", q_lens=[9, 1]),
 }
-OWN = {"mla_decode": DECODES | RAGGED_DECODES, "sparse_mla": SPARSES, "mla_prefill": PREFILLS}
+SHARING = batches.shared_prefixes(BASE.but(heads=4))
+PREFIXES = {
+    **{f"prefix/{name}": recipe for name, recipe in SHARING.items()},
+    "prefix/16-heads": SHARING["one-group"].but(**REAL, heads=16),
+    "prefix/one-scale": SHARING["one-group"].but(**REAL, heads=16, fp8="float", fp8_rope=True),
+    "prefix/656-bytes": SHARING["two-groups"].but(**REAL, heads=16, fp8="ue8m0"),
+}
+OWN = {"mla_decode": DECODES | RAGGED_DECODES | PREFIXES, "sparse_mla": SPARSES, "mla_prefill": PREFILLS}
 
 # Sample calls for the clauses that every operation shares.
 SAMPLES = {

@@ -60,6 +60,8 @@ class _Step:
         self.batch = self._batch()
 
     def calls(self) -> Iterator[Call]:
+        if self.layer is not None and getattr(self.layer, "paged", True):
+            yield _call("find_prefixes", self.batch, self.page_size)
         for layer in (self._attention, self._mla, self._indexer, self._kda, self._attn_res):
             yield from layer()
 
@@ -99,6 +101,7 @@ class _Step:
             indices([0, *kv_lens])[1:] if self._chance() else indices(kv_lens),
             indices([0, *itertools.accumulate(self.q_lens)]) if ragged else None,
             table_rows=indices(rng.sample(range(sequences), sequences)) if self._chance() else None,
+            prefix_lens=indices([0] * sequences) if self._chance() else None,
             shard=self.shard,
             max_q_len=max(self.q_lens) if bounded else None,
             max_kv_len=rng.choice([max(kv_lens), self.context]) if bounded else None,

@@ -11,6 +11,7 @@ step, and describes the step's sequences in a `hal.Batch`. The *impl* belongs to
     sparse.py       HAL_MLA_SPARSE: latent attention to the tokens that an indexer selects.
     indexer.py      That indexer.
     kimi.py         Kimi's MLA layer, residuals and KDA. Only this module and indexer.py replace anything inside vLLM.
+    prefixes.py     Finding the prefixes that requests share.
     sharding.py     Decode context parallelism.
     base.py         What the backends and builders share.
     refusals.py     The settings that are refused at start-up, with the reasons.

@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder, MultipleOf
 
 import hal
-from hal_vllm import refusals, sharding, warmup
+from hal_vllm import prefixes, refusals, sharding, warmup
 
 
 class Backend(AttentionBackend):
@@ -65,6 +65,8 @@ class Builder(AttentionMetadataBuilder):
         layers, settings = self.describe_layers()
         ranks = 1 if self.shard is None else self.shard.world_size
         warmup.warm_up(layers, vllm_config, page_size=kv_cache_spec.block_size, dcp=ranks, **settings)
+        reads_all_keys = self.shard is None and all(map(_reads_all_keys, layers))
+        self.prefixes = prefixes.PrefixFinder(vllm_config, kv_cache_spec.block_size, reads_all_keys, device)
 
     def describe_layers(self) -> tuple[list[warmup.Layer], dict[str, Any]]:
         """Return the shapes and options of this builder's layers for the warmup, and any settings of their own."""
@@ -79,10 +81,16 @@ class Builder(AttentionMetadataBuilder):
             step.block_table_tensor,
             step.seq_lens,
             step.query_start_loc,
+            prefix_lens=self.prefixes.of(step.block_table_tensor, step.seq_lens),
             shard=self.shard,
             max_q_len=step.max_query_len,
             max_kv_len=step.max_seq_len,
         )
+
+
+def _reads_all_keys(layer: warmup.Layer) -> bool:
+    """Return False for a layer that makes attention skip keys. vLLM frees the pages behind a window."""
+    return not isinstance(layer, hal.Indexer) and getattr(layer, "window", None) is None
 
 
 class Impl:

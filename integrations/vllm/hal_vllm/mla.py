@@ -110,6 +110,7 @@ class MLABuilder(base.Builder):
             step.block_table_tensor,
             step.seq_lens[:count],
             step.query_start_loc[: count + 1],
+            prefix_lens=self.prefixes.of(step.block_table_tensor, step.seq_lens[:count]),
             shard=self.shard,
             max_q_len=longest,
             max_kv_len=step.max_seq_len,

@@ -1,10 +1,12 @@
 """What the launches of an attention operation share, for all calls that differ only in sizes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from hal_cuda import platform
 from hal_cuda.attention.params import AttentionParams, Traits
+from hal_cuda.common.arguments import field, vector_of
 from hal_cuda.compile.binding import Binder
 
 SCRATCH = ("partials", "records", "work_queue")
@@ -15,10 +17,19 @@ NAN_KEY = "nan_key"
 
 
 class Layout:
-    def __init__(self, call: Any, params: AttentionParams, traits: Traits, binder: Binder | None = None) -> None:
+    def __init__(
+        self,
+        call: Any,
+        params: AttentionParams,
+        traits: Traits,
+        binder: Binder | None = None,
+        buffers: Sequence[str] = (),
+    ) -> None:
+        """`buffers` names more scratch buffers for a new `binder`."""
         self.params, self.traits, self.dtype = params, traits, call.out.dtype
         self.gpu, self.workspace_bytes = platform.gpu(call.device), call.workspace_bytes
-        self.binder = binder or Binder(call.device, params, (*SCRATCH, NAN_KEY))
+        self.prefix_lens = vector_of(field(call, "batch.prefix_lens"))
+        self.binder = binder or Binder(call.device, (params, self.prefix_lens), (*SCRATCH, NAN_KEY, *buffers))
         self.kv_heads, self.group = int(params.kv_heads), int(params.group.value)
         self.partial_bytes = 4 * traits.partial_width  # of one row's partial result
         self.scaled = traits.fp8 and not params.tile_scales  # `k_scale` and `v_scale` apply

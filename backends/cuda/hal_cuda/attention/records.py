@@ -6,6 +6,7 @@ Word: TypeAlias = Any
 """A 32-bit integer in device code: an `Int32` of the CuTe DSL, or a Triton tensor."""
 
 AFTER_SEGMENT, BEFORE_SEGMENT = 1, 2  # the work tile comes after, or before, another segment of the same rows
+USES_TMA = 4  # as in `LoadPolicy`
 
 
 class WorkTile(NamedTuple):
@@ -24,8 +25,8 @@ class WorkTile(NamedTuple):
     table_row: Word  # without a page table, the index of the sequence's first key
     partial_row: Word  # the first scratch row for its partial results, or -1 if it writes the output
     resume_row: Word  # 1 + the first scratch row of an earlier MLA round's partial results, or 0 if there are none
-    segment: Word  # the bits `AFTER_SEGMENT` and `BEFORE_SEGMENT`; set by the producer
-    use_tma: Word  # as in `LoadPolicy`; set by the producer
+    flags: Word  # `AFTER_SEGMENT`, `BEFORE_SEGMENT` and `USES_TMA`
+    only_queries: Word  # a bit for each query that this segment counts for, or 0 for all; see `cute.shared_prefixes`
 
 
 WORK_TILE_BYTES = 4 * len(WorkTile._fields)  # a multiple of 16, as it moves in vectors

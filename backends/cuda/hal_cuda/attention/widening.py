@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hal_cuda.attention.layout import NAN_KEY, SCRATCH, Layout
+from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import AttentionParams, Pages, Traits
 from hal_cuda.common.arguments import Int32, divisor, int32, pointer_to, power_of_two, scratch_vector
 from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, Int32View
 from hal_cuda.compile import launch
-from hal_cuda.compile.binding import Binder, BoundKernel, Stage
+from hal_cuda.compile.binding import BoundKernel, Stage
 
 BUFFERS = "wide_k", "wide_other", "selected", "wide_kv_lens", "wide_kv_starts"
 BLOCK_BYTES = 8192  # that a program reads at a time
@@ -35,8 +35,7 @@ class WideCache(NamedTuple):
 
 def layout_for(call: Any, params: AttentionParams, traits: Traits) -> Layout:
     """Return the call's layout, which has the scratch buffers for widening if its cache is FP8."""
-    binder = Binder(call.device, params, (*SCRATCH, NAN_KEY, *BUFFERS)) if traits.fp8 else None
-    return Layout(call, params, traits, binder)
+    return Layout(call, params, traits, buffers=BUFFERS if traits.fp8 else ())
 
 
 class Widening:

@@ -59,7 +59,7 @@ def _row_address(batch: Sequences, row: Int32) -> Int64:
     return Int64(uniform(Int32(address >> 32))) << 32 | Int64(Uint32(uniform(Int32(address))))
 
 
-def _entry_address(batch: Sequences, row: Int64, column: Int32) -> Int64:
+def entry_address(batch: Sequences, row: Int64, column: Int32) -> Int64:
     return row + Int64(Uint32(column)) * batch.table.column
 
 
@@ -87,7 +87,7 @@ def _find(batch: Sequences, source: Source, key: Int32, config: CuteConfig) -> t
     if config.traits.keys == "expanded":
         return page, source.first_token + key, Int32(0)
     column = divide(key, batch.page_size)
-    address = _entry_address(batch, source.table, column)
+    address = entry_address(batch, source.table, column)
     (page,), (upper,) = (
         load_or(page, wanted & (source.page_size != 0), address),
         load_or(0, wanted & (batch.wide_table != 0), address + 4),
@@ -108,7 +108,7 @@ def _read_position(p: AttentionParams, source: Source, column: Int32) -> tuple[I
     """Start the load of this lane's sparse position, and return its lower and upper 32 bits."""
     if not p.sparse_batch:
         return Int32(0), Int32(0)
-    address, wanted = _entry_address(p.batch, source.positions, column), below(column, source.columns)
+    address, wanted = entry_address(p.batch, source.positions, column), below(column, source.columns)
     return load_or(-1, wanted, address)[0], load_or(0, wanted & (p.batch.wide_table != 0), address + 4)[0]
 
 

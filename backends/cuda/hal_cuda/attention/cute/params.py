@@ -5,7 +5,17 @@ from typing import NamedTuple
 import torch
 
 from hal_cuda.attention.params import SplitRule
-from hal_cuda.common.arguments import Int32
+from hal_cuda.common.arguments import Divisor, Int32, Vector
+from hal_cuda.common.sequences import Absent
+
+MAX_PACKED_QUERIES = 16  # so that a warp has a lane for every sequence that can be in a pack with a given one
+
+
+class Prefixes(NamedTuple):
+    """What `shared_prefixes` needs."""
+
+    lengths: Vector  # `Batch.prefix_lens`
+    window: Divisor  # the most queries in a pack
 
 
 class SplitKVParams(NamedTuple):
@@ -15,6 +25,7 @@ class SplitKVParams(NamedTuple):
     records: torch.Tensor  # a record for each end of each KV split, which says how to combine its partial result
     rows: Int32  # of each partial result; 0 if no sequence may be split
     rule: SplitRule
+    prefixes: Prefixes | Absent = ()
 
 
 class WorkQueue(NamedTuple):

@@ -62,7 +62,7 @@ def run_persistent(load: Load, queue: WorkQueue, config: CuteConfig) -> Progress
     return progress
 
 
-def _block_range(
+def block_range(
     p: AttentionParams, rule: SplitRule, q_len: Int32, kv_len: Int32, config: CuteConfig
 ) -> tuple[Int32, Int32]:
     """Return a sequence's first KV block and its block count, which is 0 unless it has queries and `rule` names it.
@@ -75,10 +75,10 @@ def _block_range(
     return block, where((q_len > 0) & (q_len <= rule.max_queries) & (kv_len >= rule.min_keys), blocks, 0)
 
 
-def _cost(p: AttentionParams, rule: SplitRule, b: Int32, config: CuteConfig) -> Int32:
+def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteConfig) -> Int32:
     """Return the number of KV blocks that sequence `b` adds to the split-KV work."""
     _, q_len, kv_len, _ = locate(p.batch, b)
-    return _block_range(p, rule, q_len, kv_len, config)[1]
+    return block_range(p, split_kv.rule, q_len, kv_len, config)[1]
 
 
 def _boundary(split: Int32, splits: Int32, total: Int32) -> Int32:
@@ -88,8 +88,10 @@ def _boundary(split: Int32, splits: Int32, total: Int32) -> Int32:
 
 
 @cute.jit
-def _find_split(p: AttentionParams, rule: SplitRule, config: CuteConfig) -> tuple[Int32, ...]:
-    """Find this CTA's KV split among the blocks of all sequences, laid end to end.
+def find_split(
+    cost_of: Callable[..., Int32], p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig
+) -> tuple[Int32, ...]:
+    """Find this CTA's KV split among the blocks of all sequences, laid end to end. `cost_of` counts a sequence's.
 
     Returns the number of splits in use, the total of blocks, this split's begin and end, its first sequence, and the
     block where that sequence begins.
@@ -97,7 +99,7 @@ def _find_split(p: AttentionParams, rule: SplitRule, config: CuteConfig) -> tupl
     each, scratch = ceil_div(p.batch.size, WARPGROUP_THREADS), memory.shared(config.scheduler_memory.scratch)
     b, own = thread() * each, Int32(0)
     for step in cutlass.range(each, unroll=1):
-        own += _cost(p, rule, b + step, config)
+        own += cost_of(p, split_kv, b + step, config)
     upto = warp_scan(own)
     memory.store(scratch + 4 * warp_in_warpgroup(), [upto], lane() == 31)
     sync_producer()
@@ -107,7 +109,7 @@ def _find_split(p: AttentionParams, rule: SplitRule, config: CuteConfig) -> tupl
     split, splits = Int32(cute.arch.block_idx()[1]), minimum(Int32(cute.arch.grid_dim()[1]), maximum(total, 1))
     begin, end = _boundary(split, splits, total), _boundary(split + 1, splits, total)
     for step in cutlass.range(each, unroll=1):
-        cost = own if each == 1 else _cost(p, rule, b + step, config)
+        cost = own if each == 1 else cost_of(p, split_kv, b + step, config)
         memory.store(scratch + 16, [b + step, seq_begin], (seq_begin <= begin) & (begin < seq_begin + cost))
         seq_begin += cost
     sync_producer()
@@ -116,7 +118,7 @@ def _find_split(p: AttentionParams, rule: SplitRule, config: CuteConfig) -> tupl
 
 
 @cute.jit
-def _splits_of(start: Int32, stop: Int32, splits: Int32, total: Int32) -> tuple[Int32, Int32]:
+def splits_of(start: Int32, stop: Int32, splits: Int32, total: Int32) -> tuple[Int32, Int32]:
     """Return the first KV split that overlaps the blocks `[start, stop)`, and how many splits do."""
     upto, inside = Int32(0), Int32(0)
     for split in cutlass.range(0, splits, 32, unroll=1):
@@ -125,10 +127,15 @@ def _splits_of(start: Int32, stop: Int32, splits: Int32, total: Int32) -> tuple[
     return warp_sum(upto) - 1, warp_sum(inside) + 1
 
 
-def _record(split_kv: SplitKVParams, side: Int32 | int, record: list[Int32]) -> None:
+def record(split_kv: SplitKVParams, side: Int32 | int, fields: list[Int32]) -> None:
     """Store the `SplitRecord` for one side of this CTA's KV split."""
     head_tile, split, _ = cute.arch.block_idx()
-    memory.store(combine.record_address(split_kv, split, side), record, (thread() == 0) & (head_tile == 0))
+    memory.store(combine.record_address(split_kv, split, side), fields, (thread() == 0) & (head_tile == 0))
+
+
+def clear_records(split_kv: SplitKVParams) -> None:
+    for side in (0, 1):
+        record(split_kv, side, [Int32(0)] * 4)
 
 
 @cute.jit
@@ -136,12 +143,11 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
     """Load a work tile for each sequence in this CTA's KV split. The grid is head tiles by KV splits."""
     progress, none = Progress(Int32(0), Int32(0)), Int32(0)
     row, head = combine.own_head_tile(p, config)
-    splits, total, begin, end, b, seq_begin = _find_split(p, split_kv.rule, config)
-    _record(split_kv, 0, [none] * 4)
-    _record(split_kv, 1, [none] * 4)
+    splits, total, begin, end, b, seq_begin = find_split(_cost, p, split_kv, config)
+    clear_records(split_kv)
     while (begin < end) & (seq_begin < end):
         q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in locate(p.batch, b))
-        block, cost = _block_range(p, split_kv.rule, q_len, kv_len, config)
+        block, cost = block_range(p, split_kv.rule, q_len, kv_len, config)
         low, high = maximum(begin - seq_begin, 0), minimum(end - seq_begin, cost)
         # A sequence that may not be split goes whole to the KV split in which it begins.
         high = where(split_kv.rows == 0, where(low == 0, cost, 0), high)
@@ -152,6 +158,6 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
             work = WorkTile(*blocks, kv_len, q_len, q_start, row, head, table_row, partial_row, none, none, none)
             progress = load(work, progress)
         if is_split:
-            _record(split_kv, side, [q_start, q_len, *_splits_of(seq_begin, seq_begin + cost, splits, total)])
+            record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + cost, splits, total)])
         b, seq_begin = b + 1, seq_begin + cost
     return progress

@@ -58,6 +58,11 @@ def _narrowed(values: Vector, halves: tuple[Int32, Int32]) -> Int32:
     return where((values.kind != 2) | (high == (low >> 31)), low, where(high < 0, Int32(-1), UNBOUNDED))
 
 
+def read_index(values: Vector, index: Int32, wanted: Boolean) -> Int32:
+    """Return an element as an int32, or 0 if it is not `wanted`."""
+    return _narrowed(values, _read(values, index, wanted, Int32(0)))
+
+
 def _read_start(batch: Sequences, b: Int32) -> tuple[Int32, Int32]:
     b = minimum(b, batch.size)
     return _read(batch.q_starts, b, b >= 0, b * batch.q_len)

@@ -8,10 +8,12 @@ main loop has no spare registers.
 
 from collections.abc import Sequence
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import memory, work_tiles
-from hal_cuda.attention.cute.numerics import exp2, finite
+from hal_cuda.attention.cute.numerics import NEG_INF, exp2, finite
+from hal_cuda.attention.cute.sequences import divide
+from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, WorkTile
 from hal_cuda.attention.sm90.configs import CHUNK, Sm90Config
 from hal_cuda.attention.sm90.softmax import Accumulator
@@ -71,17 +73,38 @@ def _mark_if_faulty(work_index: Int32, acc: Accumulator, config: Sm90Config) -> 
         acc.row_sum[row] = where(is_faulty, Float32(float("nan")), acc.row_sum[row])
 
 
+def _clear_other_members(
+    p: AttentionParams, work: WorkTile, rows: Sequence[Int32], acc: Accumulator, layout: Layout
+) -> None:
+    """Empty the rows that a member's segment of a pack does not count for. They may hold anything, NaN included."""
+    for c, (row, indices) in enumerate(zip(rows, layout, strict=True)):
+        counts = (work.only_queries >> (divide(row, p.group) & 31)) & 1 != 0
+        acc.row_max[c], acc.row_sum[c] = where(counts, acc.row_max[c], NEG_INF), where(counts, acc.row_sum[c], 0)
+        for i in indices:
+            acc.acc_o[i] = where(counts, acc.acc_o[i], 0)
+
+
 @cute.jit
 def close_segment(
-    work: WorkTile, work_index: Int32, carry: Int64, acc: Accumulator, layout: Layout, config: Sm90Config
+    p: AttentionParams,
+    work: WorkTile,
+    work_index: Int32,
+    carry: Int64,
+    rows: Sequence[Int32],
+    acc: Accumulator,
+    layout: Layout,
+    config: Sm90Config,
 ) -> None:
     """Add the carry of the earlier segments, and store the total if another segment follows.
 
-    The row sums must already be reduced across threads.
+    `rows` are this thread's rows of the tile. The row sums must already be reduced across threads.
     """
     _remove_boost(acc, layout, config)
     _mark_if_faulty(work_index, acc, config)
-    if work.segment & AFTER_SEGMENT != 0:
+    if const_expr(config.packs):  # noqa: SIM102 - only the outer one is decided while compiling
+        if work.only_queries != 0:
+            _clear_other_members(p, work, rows, acc, layout)
+    if work.flags & AFTER_SEGMENT != 0:
         _add_carry(carry, acc, layout)
-    if work.segment & BEFORE_SEGMENT != 0:
+    if work.flags & BEFORE_SEGMENT != 0:
         _store_carry(carry, acc, layout)

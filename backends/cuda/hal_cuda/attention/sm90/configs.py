@@ -54,6 +54,7 @@ class Sm90Config(CuteConfig):
     latent: bool  # the keys are the values
     persistent: bool  # it uses the persistent scheduler, and not split-KV
     sharded: bool
+    packs: bool = False  # split-KV reads shared prefixes once; see `cute.shared_prefixes`
     stores_fp8: bool = False  # K and V are FP8 in shared memory; see `fp8`
 
     @property

@@ -154,8 +154,10 @@ def _run_work_tile(
         iteration += 1
     pipeline.consumer_release(config.memory.queries, work_index)
     softmax_transposed.reduce_row_sum(acc, consumer, config)
-    accumulators.close_segment(work, work_index, carry, acc, _layout(acc, config), config)
-    if work.segment & BEFORE_SEGMENT == 0:
+    accumulators.close_segment(
+        p, work, work_index, carry, own_rows(consumer, config), acc, _layout(acc, config), config
+    )
+    if work.flags & BEFORE_SEGMENT == 0:
         if work.partial_row >= 0:
             _store_partial(p, scratch, work, acc, consumer, config)
         else:

@@ -116,8 +116,8 @@ def run(
 ) -> None:
     """Close the segment. After the last segment of a work tile, write its output or its partial results."""
     work = work_tiles.fetch(work_index, config)
-    accumulators.close_segment(work, work_index, carry, acc, _layout(acc), config)
-    if work.segment & BEFORE_SEGMENT == 0:
+    accumulators.close_segment(p, work, work_index, carry, mma.own_rows(origin.row), acc, _layout(acc), config)
+    if work.flags & BEFORE_SEGMENT == 0:
         if const_expr(config.traits.keys == "expanded"):  # noqa: SIM102 - only the outer one is decided while compiling
             if work.resume_row != 0:
                 _add_earlier_round(p, scratch, work, origin.row, acc, config)

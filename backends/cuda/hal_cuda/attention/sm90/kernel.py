@@ -14,7 +14,7 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from hal_cuda.attention.cute import combine, memory, schedulers
+from hal_cuda.attention.cute import combine, memory, schedulers, shared_prefixes
 from hal_cuda.attention.sm90 import consumer_dense, consumer_mla, consumer_transposed, pipeline, producer
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
@@ -34,6 +34,8 @@ def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Co
     load = functools.partial(producer.load, args, config=config)
     if const_expr(config.persistent):
         progress = schedulers.run_persistent(load, arguments.schedule, config)
+    elif const_expr(config.packs):
+        progress = shared_prefixes.run_split_kv(load, arguments.params, arguments.schedule, config)
     else:
         progress = schedulers.run_split_kv(load, arguments.params, arguments.schedule, config)
     producer.finish(progress, config)

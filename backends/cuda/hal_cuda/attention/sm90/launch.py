@@ -20,6 +20,7 @@ def bind(layout: Layout, tile_m: int, schedule: SplitKVParams | WorkQueue) -> tu
         latent=not params.v,
         persistent=isinstance(schedule, WorkQueue),
         sharded=bool((params.sparse_batch or params.batch).shard),
+        packs=isinstance(schedule, SplitKVParams) and bool(schedule.prefixes),
         scaled=layout.scaled,
         stores_fp8=layout.scaled and layout.traits.fp8,
     )

@@ -6,7 +6,7 @@ from hal_cuda.attention.cute import memory, work_tiles
 from hal_cuda.attention.cute.numerics import NEG_INF
 from hal_cuda.attention.cute.sequences import clamp, visible
 from hal_cuda.attention.params import AttentionParams
-from hal_cuda.attention.records import WorkTile
+from hal_cuda.attention.records import USES_TMA, WorkTile
 from hal_cuda.attention.sm90 import mma, pipeline
 from hal_cuda.attention.sm90.configs import WGMMA_ROWS, Sm90Config
 from hal_cuda.attention.sm90.softmax import elements
@@ -51,7 +51,7 @@ def needs_mask(block: Int32, unmasked: tuple[Int32, Int32], config: Sm90Config) 
 
 def may_be_gathered(work: WorkTile, block: Int32, unmasked: tuple[Int32, Int32], config: Sm90Config) -> Boolean | None:
     """Return whether a block may have come by `cp.async` and not by TMA, or None if all blocks do."""
-    return (work.use_tma == 0) | needs_mask(block, unmasked, config) if config.can_use_tma else None
+    return (work.flags & USES_TMA == 0) | needs_mask(block, unmasked, config) if config.can_use_tma else None
 
 
 @cute.jit

@@ -26,12 +26,17 @@ def _beside_widened(layout: Layout) -> int:
     return min(layout.workspace_bytes // 2, MAX_PARTIALS_BYTES)
 
 
+def _may_pack(call: hal.AttentionCall | hal.MLACall) -> bool:
+    """Return whether every query of a call sees all of a prefix, from the same pages."""
+    return call.causal and getattr(call, "window", None) is None and call.cache.is_paged and not call.batch.is_sharded
+
+
 class Paged:
     """Plans `chunked_prefill` or `decode`."""
 
     def __init__(self, call: hal.AttentionCall) -> None:
         self._layout = layout = widening.layout_for(call, paged.describe(call), paged.traits_of(call))
-        self._persistent, self._split_kv = Persistent(layout), SplitKV(layout)
+        self._persistent, self._split_kv = Persistent(layout), SplitKV(layout, may_pack=_may_pack(call))
         if layout.traits.fp8:
             self._widening, selected = widening.Widening(call, layout), scratch_vector("selected")
             self._widened = Persistent(self._widening.wide_layout, selection=Selection(selected, Int32(1)))
@@ -109,7 +114,7 @@ class Decode:
 
     def __init__(self, call: hal.MLACall) -> None:
         self._preparation = mla_sequences.preparation(call)
-        self._split_kv = SplitKV(self._preparation.layout, call.batch_invariant)
+        self._split_kv = SplitKV(self._preparation.layout, call.batch_invariant, _may_pack(call) and not call.ragged)
 
     def plan(self, call: hal.MLACall) -> Callable[[hal.MLACall], None]:
         first, sizes, sequences, queries = self._preparation.plan(call)

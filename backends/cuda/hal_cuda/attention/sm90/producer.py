@@ -16,7 +16,7 @@ from hal_cuda.attention.cute.lookups import Cursor, Source
 from hal_cuda.attention.cute.schedulers import Progress
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, Pages
-from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, WorkTile
+from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, USES_TMA, WorkTile
 from hal_cuda.attention.sm90 import copies, pipeline
 from hal_cuda.attention.sm90.configs import CHUNK_BYTES, Pipeline, Sm90Config, chunks
 from hal_cuda.attention.sm90.copies import TmaDescriptor
@@ -147,12 +147,20 @@ def _load_block(
         _gather(args, work, cursor, iteration, is_value, config)
 
 
+def _for_consumers(work: WorkTile, policy: LoadPolicy, config: Sm90Config) -> WorkTile:
+    """The masks take a tile's last query for the sequence's last token. In a pack, later members' queries follow it."""
+    if config.packs:
+        later = work.q_len - 32 + Int32(cute.arch.clz(work.only_queries))
+        work = work._replace(kv_len=work.kv_len + where(work.only_queries != 0, later, 0))
+    return work._replace(flags=work.flags | policy.use_tma * USES_TMA)
+
+
 def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
     """Publish a work tile to the consumers, and load its Q."""
     p, pipe = args.params, config.memory.queries
     row = work_tiles.row_of(p, work, lookups.own_row())
     target = pipeline.producer_acquire(pipe, work_index)
-    work_tiles.publish(work._replace(use_tma=args.load_policy.use_tma), work_index, config)
+    work_tiles.publish(_for_consumers(work, args.load_policy, config), work_index, config)
     for queries, size in [(p.q, config.traits.key_size), (p.q_rope, config.traits.rope_size)]:
         if queries:
             copies.copy_cp_async(
@@ -206,21 +214,21 @@ def load(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Con
 
     In the persistent schedule, segments end at fixed keys, so that a row's bits do not depend on its tile's window.
     """
-    segment, length = Int32(0), config.segment_blocks
+    flags, length = work.flags & AFTER_SEGMENT, config.segment_blocks
     first = quotient(work.block_begin, length) * length if const_expr(config.persistent) else work.block_begin
     for start in cutlass.range(
         where(work.block_begin < work.block_end, first, work.block_end), work.block_end, length, unroll=1
     ):
         block = memory.uniform(maximum(start, work.block_begin))
         stop = memory.uniform(minimum(start + length, work.block_end))
-        segment |= where(stop < work.block_end, Int32(BEFORE_SEGMENT), 0)
-        progress = _load_segment(args, _segment_of(work, block, stop, segment), progress, config)
-        segment = Int32(AFTER_SEGMENT)
+        flags |= where(stop < work.block_end, Int32(BEFORE_SEGMENT), work.flags & BEFORE_SEGMENT)
+        progress = _load_segment(args, _segment_of(work, block, stop, flags), progress, config)
+        flags = Int32(AFTER_SEGMENT)
     return progress
 
 
-def _segment_of(work: WorkTile, block: Int32, stop: Int32, segment: Int32) -> WorkTile:
-    return work._replace(block_begin=block, block_end=stop, segment=segment)
+def _segment_of(work: WorkTile, block: Int32, stop: Int32, flags: Int32) -> WorkTile:
+    return work._replace(block_begin=block, block_end=stop, flags=flags)
 
 
 def finish(progress: Progress, config: Sm90Config) -> None:

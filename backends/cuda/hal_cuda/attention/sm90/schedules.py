@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from hal_cuda.attention.cute.params import SplitKVParams, WorkQueue
+from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, SplitKVParams, WorkQueue
 from hal_cuda.attention.layout import Layout, count_splits
 from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT, Span, SplitRule
 from hal_cuda.attention.records import SPLIT_RECORD_WORDS, WORK_TILE_BYTES
 from hal_cuda.attention.sm90 import launch
 from hal_cuda.attention.sm90.configs import CHUNK, COMBINE_CTAS_PER_SM, WGMMA_ROWS
 from hal_cuda.attention.sm90.load_policy import EVICT_FIRST, NORMAL
-from hal_cuda.common.arguments import Int32, Vector, int32, pointer_to, vector
+from hal_cuda.common.arguments import Int32, Vector, divisor, int32, pointer_to, vector
 from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.compile import launch as triton_launch
 from hal_cuda.compile.binding import BoundKernel, Stage
@@ -40,9 +40,11 @@ def tile_heights(layout: Layout) -> tuple[int, ...]:
 class SplitKV:
     """Equal splits of all sequences' keys, and a kernel that combines their partial results and fills the padding."""
 
-    def __init__(self, layout: Layout, batch_invariant: bool = False) -> None:
+    def __init__(self, layout: Layout, batch_invariant: bool = False, may_pack: bool = False) -> None:
+        """With `may_pack`, it reads the shared prefixes that the batch names once."""
+        self._may_pack = may_pack and bool(layout.prefix_lens.kind) and not batch_invariant
         self._layout, self._tiles, self._batch_invariant = layout, tile_heights(layout), batch_invariant
-        self._kernels: dict[int, BoundKernel] = {}
+        self._kernels: dict[tuple[int, bool], BoundKernel] = {}
 
     def plan(
         self,
@@ -62,22 +64,33 @@ class SplitKV:
         # Tiles of different heights round differently, so with `batch_invariant` only the heads choose the height.
         least = layout.group if self._batch_invariant else all_rows
         tile_m = min([rows for rows in self._tiles if rows >= least], default=self._tiles[-1])
-        if tile_m not in self._kernels:
-            schedule = SplitKVParams(PARTIALS, RECORDS, int32("rows"), RULE)
-            self._kernels[tile_m], _ = launch.bind(layout, tile_m, schedule)
+        # Packs get the tallest tile with one consumer, which is about as fast as a lower one if nothing is shared.
+        pack_m = self._tiles[0] if self._tiles[0] == WGMMA_ROWS else WGMMA_ROWS // 2
+        packs = self._may_pack and sequences > 1 and tile_m <= pack_m and 2 * layout.group <= pack_m
+        tile_m = pack_m if packs else tile_m
+        kernel = self._kernels.get((tile_m, packs)) or self._bind(tile_m, packs)
         head_tiles, rows = layout.kv_heads * math.ceil(all_rows / tile_m), min(all_rows, tile_m)
-        rows *= not self._batch_invariant
+        floats = (tile_m // 2 if packs else rows) * layout.traits.value_size
+        rows = tile_m if packs else 0 if self._batch_invariant else rows
         split_bytes = 2 * head_tiles * rows * layout.partial_bytes  # a partial result for each end of a split
         spare_bytes = layout.workspace_bytes if spare_bytes is None else spare_bytes
         most = min(layout.gpu.multiprocessors // head_tiles, spare_bytes // (split_bytes + 32))
         splits = count_splits(most, sequences)
-        combining = min(math.ceil(rows * layout.traits.value_size / FLOATS_PER_COMBINE_CTA) or 1, COMBINE_CTAS_PER_SM)
+        combining = min(math.ceil(floats / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM)
         values = sizes._asdict()
         values.update(
             rows=rows, max_short=max_short, min_keys=min_keys, l2_policy=NORMAL if rereads_keys else EVICT_FIRST
         )
         scratch = {"partials": splits * split_bytes if splits > 1 else 0, "records": 32 * splits}
-        return Stage([self._kernels[tile_m].at((head_tiles, splits, combining), values)], scratch)
+        return Stage([kernel.at((head_tiles, splits, combining), values)], scratch)
+
+    def _bind(self, tile_m: int, packs: bool) -> BoundKernel:
+        layout = self._layout
+        window = min(tile_m // layout.group, MAX_PACKED_QUERIES)
+        prefixes = Prefixes(layout.prefix_lens, divisor(window)) if packs else ()
+        kernel, _ = launch.bind(layout, tile_m, SplitKVParams(PARTIALS, RECORDS, int32("rows"), RULE, prefixes))
+        self._kernels[tile_m, packs] = kernel
+        return kernel
 
 
 class TileSplits(NamedTuple):

@@ -176,8 +176,8 @@ def build_work_queue(
             table_row=zero + table_row,
             partial_row=partial_row,
             resume_row=resume_row,
-            segment=zero,
-            use_tma=zero,
+            flags=zero,
+            only_queries=zero,
         )
         tl.static_assert(len(fields) == WORDS)
         pointers = queue + (first_index + index + 1).to(tl.int64) * WORDS
