@@ -110,7 +110,7 @@ class Backend:
         k_scale: Scale | None = None,
         v_scale: Scale | None = None,
     ) -> KVCache:
-        """Allocate a zeroed cache for at least `tokens`, in this backend's best page size. FP8 needs both scales."""
+        """Allocate a zeroed cache for at least `tokens`, in the best page size. FP8 and int8 need both scales."""
         page_size = self.platform.page_size if page_size is None else page_size
         k, v = caches.kv.allocate(tokens, page_size, kv_heads, head_size, value_size, dtype, self.device)
         return KVCache(k, v, k_scale, v_scale)

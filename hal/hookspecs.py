@@ -17,6 +17,7 @@ is set if that argument is given: `stable` if it is true, `order` if it is "inde
 - `unpaged`: the cache has no pages. `table_rows`, `shard`: the batch has those.
 - `ragged`: the sequences of an `mla_decode` may differ in their numbers of queries.
 - `fp8`: the cache is FP8. `fp8_tiles`: each of its tokens has its own scales. `fp8_q`: the queries are FP8.
+- `int8`: the cache is int8.
 - `fp32_scales`: scales are written, and not rounded to powers of two.
 - `tensor_scale`: `scale` is a tensor. `layer`: `kv_b_proj` is a layer to call.
 - `noncausal`, `lse`, `candidates`: `causal=False`, `return_lse=True`, `return_candidates=True`.
@@ -138,7 +139,7 @@ def chunked_prefill(call: AttentionCall) -> None:
     A row that would see a key which is not there is always NaN. If `q_starts` does not ascend from 0, all rows are NaN.
     `Batch.broken_rows` finds these rows, but for those of bad pages and lists.
 
-    Scores, in fp32. `s = scale * q . k`, where an FP8 key or value is the stored one times its scale. Then
+    Scores, in fp32. `s = scale * q . k`, where an FP8 or int8 key or value is the stored one times its scale. Then
     `s = softcap * tanh(s / softcap)`, and then `s -= alibi_slopes[h] * |j - p|` for the key at position j.
 
     Masks. With `causal`, key j is visible if `j <= p`. With a window, also only if `|p - j| < window`.
@@ -241,7 +242,8 @@ def write_kv(call: WriteKVCall) -> None:
     """Store row i of `k` and `v` at `slots[i]`, which is `page * page_size + offset`, for each of the N slots.
 
     A slot outside the cache is skipped; -1 is the usual padding. The others are distinct. An FP8 cache stores
-    `x / scale`, divided in fp32, clamped to +-448 and rounded to the nearest even. NaN stays NaN.
+    `x / scale`, divided in fp32, clamped to +-448 and rounded to the nearest even. NaN stays NaN. An int8 cache does
+    the same within -128 to 127, and stores NaN as 0.
     """
 
 

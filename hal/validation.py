@@ -17,6 +17,7 @@ from hal.errors import InvalidInput
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int32, torch.int64)
 FP8 = torch.float8_e4m3fn
+INT8 = torch.int8
 INT32_MAX = 2**31 - 1
 
 Scale: TypeAlias = float | torch.Tensor

@@ -9,7 +9,7 @@ import torch
 
 from hal.caches import memory
 from hal.errors import InvalidInput
-from hal.validation import FLOATS, FP8, check_tensor, integer, interned, is_tracing, key_of, states_of
+from hal.validation import FLOATS, FP8, INT8, check_tensor, integer, interned, is_tracing, key_of, states_of
 
 STORED = (*FLOATS, FP8)
 
@@ -26,6 +26,7 @@ class Cache:
 
     _PARTS: ClassVar[tuple[str, ...]]  # its fields, without any that a subclass adds
     _OWN_AXES: ClassVar[tuple[str, ...]]  # those of the first
+    _DTYPES: ClassVar[tuple[torch.dtype, ...]] = STORED  # what the first may be
     _views: ClassVar[Mapping[str, memory.View]] = {}  # an instance has its own for the parts that need one
     _known: ClassVar[_Key | None] = None  # an instance has its own after its first call
 
@@ -64,6 +65,15 @@ class Cache:
     @property
     def is_fp8(self) -> bool:
         return self._first.dtype == FP8
+
+    @property
+    def is_int8(self) -> bool:
+        return self._first.dtype == INT8
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it stores `x / scale`, in FP8 or int8."""
+        return self._first.dtype in (FP8, INT8)
 
     @property
     def is_paged(self) -> bool:
@@ -115,16 +125,16 @@ class Cache:
 
     def _check_first(self) -> None:
         name = self._PARTS[0]
-        check_tensor(name, self._first, STORED, None)
+        check_tensor(name, self._first, self._DTYPES, None)
         if self._first.ndim - len(self._OWN_AXES) not in (1, 2) or 0 in self._first.shape[1:]:
             own = ", ".join(self._OWN_AXES)
             raise InvalidInput(
                 f"{name} must have shape [pages, page_size, {own}] or [tokens, {own}], got {list(self._first.shape)}"
             )
 
-    def _check_given_for_fp8(self, name: str, scale: object) -> None:
-        if (scale is None) == self.is_fp8:
-            wanted = "given for" if self.is_fp8 else "None for"
+    def _check_given_if_quantized(self, name: str, scale: object) -> None:
+        if (scale is None) == self.is_quantized:
+            wanted = "given for" if self.is_quantized else "None for"
             got = "a tensor" if isinstance(scale, torch.Tensor) else repr(scale)
             raise InvalidInput(f"{name} must be {wanted} a cache of {self.dtype}, got {got}")
 
@@ -134,10 +144,12 @@ def check_scale_values(name: str, scale: object) -> None:
         raise InvalidInput(f"{name} must be finite and above 0, got {scale.tolist()}")
 
 
-def paged_shape(tokens: int, page_size: int, dtype: torch.dtype) -> tuple[int, int]:
+def paged_shape(
+    tokens: int, page_size: int, dtype: torch.dtype, allowed: tuple[torch.dtype, ...] = STORED
+) -> tuple[int, int]:
     """The first two axes of a new cache."""
-    if dtype not in STORED:
-        raise InvalidInput(f"dtype must be {' or '.join(map(str, STORED))}, got {dtype!r}")
+    if dtype not in allowed:
+        raise InvalidInput(f"dtype must be {' or '.join(map(str, allowed))}, got {dtype!r}")
     page_size = integer("page_size", page_size, 1)
     return -(-integer("tokens", tokens, 0, math.inf) // page_size), page_size
 

@@ -24,7 +24,7 @@ class IndexerCache(Cache):
 
     def __post_init__(self) -> None:
         self._check_first()
-        self._check_given_for_fp8("scales", self.scales)
+        self._check_given_if_quantized("scales", self.scales)
         if self.scales is not None:
             check_tensor("scales", self.scales, (torch.float32,), self.device)
             check_shape("scales", self.scales, *self.keys.shape[:-1])

@@ -12,12 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-# No part of a cache has this dtype, so torch refuses a graph that writes to a buffer and has such a part as an input
-# too. Were their dtypes the same, it would go on, and under dynamic shapes read the wrong elements.
-BYTE = torch.int8
-
-# By the address of their storage, which they keep alive.
-_buffers: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+# By the address of their storage, which they keep alive, and their dtype.
+_buffers: weakref.WeakValueDictionary[tuple[int, torch.dtype], torch.Tensor] = weakref.WeakValueDictionary()
 
 
 class View(NamedTuple):
@@ -44,7 +40,7 @@ class View(NamedTuple):
     def tensor(self) -> torch.Tensor:
         buffer, start = self.buffer, _start(self.buffer) + self.offset
         if buffer.dtype != self.dtype:
-            buffer = _bytes(buffer, self.dtype.itemsize).view(self.dtype)
+            buffer = _bytes(buffer, self.dtype.itemsize, torch.int8).view(self.dtype)
         return buffer.as_strided(self.shape, self.strides, start // self.dtype.itemsize)
 
 
@@ -59,18 +55,27 @@ def locate(parts: Mapping[str, torch.Tensor]) -> dict[str, View]:
 
 
 def _buffer(part: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
-    if (buffer := _buffers.get(storage._cdata)) is None:
+    if (buffer := _buffers.get(key := (storage._cdata, _byte_for(part)))) is None:
         # In inference mode it would become an inference tensor, which no graph outside that mode may update.
         leaves_mode = torch.is_inference_mode_enabled() and not part.is_inference()
         with torch.inference_mode(False) if leaves_mode else contextlib.nullcontext():
-            buffer = _buffers[storage._cdata] = _bytes(part, storage.nbytes()).detach()
+            buffer = _buffers[key] = _bytes(part, storage.nbytes(), _byte_for(part)).detach()
     return buffer
 
 
-def _bytes(tensor: torch.Tensor, count: int) -> torch.Tensor:
+def _byte_for(part: torch.Tensor) -> torch.dtype:
+    """Return the dtype of a part's buffer, which is never the part's own.
+
+    torch then refuses a graph that writes to the buffer and has the part as an input too. Were their dtypes the same,
+    it would go on, and under dynamic shapes read the wrong elements.
+    """
+    return torch.uint8 if part.dtype == torch.int8 else torch.int8
+
+
+def _bytes(tensor: torch.Tensor, count: int, byte: torch.dtype) -> torch.Tensor:
     """The first of its storage."""
-    if tensor.dtype != BYTE:
-        tensor = tensor.as_strided((1,), (1,), 0).view(BYTE)
+    if tensor.dtype != byte:
+        tensor = tensor.as_strided((1,), (1,), 0).view(byte)
     return tensor.as_strided((count,), (1,), 0)
 
 

@@ -30,7 +30,7 @@ class MLACache(Cache):
 
     def __post_init__(self) -> None:
         self._check_first()
-        self._check_given_for_fp8("scales", self.scales)
+        self._check_given_if_quantized("scales", self.scales)
         tokens = self.latent.shape[:-1]
         if (tile_scales := self.tile_scales) is not None:
             check_tensor("scales", tile_scales, (torch.float32,), self.device)

@@ -15,7 +15,10 @@ SETTINGS = {
     "speculative_tokens": (int, "the most draft tokens of a sequence in a step"),
     "page_size": (int, "of the caches (default: the backend's)"),
     "dtype": (str, "of the activations: bf16, fp16 or fp32 (default: the config's)"),
-    "cache_dtype": (str, "of the KV cache: as --dtype (the default), fp8, or for MLA fp8_ds_mla or fp8_per_tensor"),
+    "cache_dtype": (
+        str,
+        "of the KV cache: as --dtype (the default), fp8, int8, or for MLA fp8_ds_mla or fp8_per_tensor",
+    ),
     "indexer_dtype": (str, "of the indexer's cache: fp8, or as --dtype (default: both)"),
     "state_dtype": (str, "of KDA's state (default: fp32)"),
     "max_batch": (int, "the most sequences in a step"),

@@ -10,7 +10,7 @@ from hal.caches.mla import FP8_TILE
 from hal.errors import InvalidInput
 from hal.model.fields import dtype_of
 from hal.model.layers import FP8_FORMATS, MLA, Attention, Dtype, Layer
-from hal.validation import FP8, flag, integer, real
+from hal.validation import FP8, INT8, flag, integer, real
 
 _size = functools.partial(integer, least=1)
 _CHECKS: dict[str, Callable[[str, Any], object]] = {  # any other field is a size
@@ -21,9 +21,11 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {  # any other field is a siz
 }
 
 
-def cache_dtype_of(name: str, value: Dtype | None, activations: torch.dtype) -> torch.dtype:
-    """Return the dtype of a cache, which is FP8 or that of the activations."""
-    return activations if value in (None, "auto") else dtype_of(name, value, (activations, FP8))
+def cache_dtype_of(
+    name: str, value: Dtype | None, activations: torch.dtype, quantized: tuple[torch.dtype, ...] = (FP8, INT8)
+) -> torch.dtype:
+    """Return the dtype of a cache, which is one of `quantized` or that of the activations."""
+    return activations if value in (None, "auto") else dtype_of(name, value, (activations, *quantized))
 
 
 def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype | None) -> Layer:
@@ -41,6 +43,7 @@ def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype 
     if isinstance(layer, Attention):
         return _attention(name, Attention(**values))
     if isinstance(layer, MLA):
+        cache_dtype_of(f"{name}.cache_dtype", cache_dtype if own is None else own, dtype, (FP8,))  # MLA has no int8
         return _mla(name, MLA(**values), str(cache_dtype if own is None else own).lower())
     return type(layer)(**values)
 

@@ -10,9 +10,10 @@ import torch
 from hal.errors import InvalidInput
 from hal.model.layers import FP8_FORMATS
 from hal.model.presets import PRESETS
-from hal.validation import FP8, as_path, flag, integer, real
+from hal.validation import FP8, INT8, as_path, flag, integer, real
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float8_e4m3fn": FP8}
+DTYPES["int8"] = INT8
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 SHORT_NAMES |= dict.fromkeys(("fp8", "fp8_e4m3", *FP8_FORMATS), "float8_e4m3fn")
 

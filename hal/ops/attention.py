@@ -29,7 +29,7 @@ class AttentionCall(NamedTuple):
     """A validated call. Read its fields by name, as later versions add more."""
 
     op: str  # "chunked_prefill" or "decode"
-    q: torch.Tensor  # [T, H, Dk]: bf16, fp16 or fp32, and the cache's dtype unless that is FP8
+    q: torch.Tensor  # [T, H, Dk]: bf16, fp16 or fp32, and the cache's dtype unless that is quantized
     cache: KVCache
     batch: Batch
     scale: Scale
@@ -74,6 +74,7 @@ OPTIONS: Options = {
     **sequences.NONCAUSAL,
     **sequences.SINKS,
     "fp8": lambda call: call.cache.is_fp8 and "an FP8 cache",
+    "int8": lambda call: call.cache.is_int8 and "an int8 cache",
     "window": lambda call: call.window is not None and f"window={call.window}",
     "softcap": lambda call: call.softcap is not None and f"softcap={call.softcap}",
     "alibi_slopes": lambda call: call.alibi_slopes is not None and "alibi_slopes",
@@ -210,7 +211,7 @@ def _attention(
 def _check_queries(q: torch.Tensor, cache: KVCache) -> None:
     check_tensor("q", q, FLOATS, None)
     check_instance("cache", cache, KVCache)
-    check_tensor("cache", cache.k, (cache.k.dtype if cache.is_fp8 else q.dtype,), q.device)
+    check_tensor("cache", cache.k, (cache.k.dtype if cache.is_quantized else q.dtype,), q.device)
     check_shape("q", q, "T", "H", cache.k.shape[-1])
     heads = q.shape[1]
     if not heads or heads % cache.kv_heads:

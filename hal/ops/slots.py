@@ -9,6 +9,7 @@ from hal.validation import FLOATS, INDICES, check_shape, check_tensor, check_wri
 
 UNPAGED: Options = {"unpaged": lambda call: not call.cache.is_paged and "keys that are not paged"}
 FP8: Options = {"fp8": lambda call: call.cache.is_fp8 and "an FP8 cache"}
+INT8: Options = {"int8": lambda call: call.cache.is_int8 and "an int8 cache"}
 
 
 def updates(call: object) -> tuple[str, ...]:
@@ -29,7 +30,7 @@ def check_rows(cache: Cache, slots: torch.Tensor, **new: torch.Tensor) -> None:
     """Check the slots and the new rows. Each of `new` has the name of the part of the cache that it goes to."""
     check_tensor("slots", slots, INDICES, cache.device)
     check_shape("slots", slots, "N")
-    dtypes = FLOATS if cache.is_fp8 else (cache.dtype,)
+    dtypes = FLOATS if cache.is_quantized else (cache.dtype,)
     for name, rows in new.items():
         check_tensor(name, rows, dtypes, cache.device)
         dtypes, target = (rows.dtype,), getattr(cache, name)

@@ -6,7 +6,7 @@ import torch
 
 from hal.caches import KVCache
 from hal.ops.declare import Context, operation, options_of
-from hal.ops.slots import FP8, UNPAGED, check_rows, check_slots, updates
+from hal.ops.slots import FP8, INT8, UNPAGED, check_rows, check_slots, updates
 from hal.validation import check_instance
 
 
@@ -14,7 +14,7 @@ class WriteKVCall(NamedTuple):
     """A validated call. Read its fields by name, as later versions add more."""
 
     cache: KVCache
-    k: torch.Tensor  # [at least N, kv_heads, Dk], in the cache's dtype unless that is FP8
+    k: torch.Tensor  # [at least N, kv_heads, Dk], in the cache's dtype unless that is quantized
     v: torch.Tensor  # [at least N, kv_heads, Dv], in k's dtype
     slots: torch.Tensor  # [N]: int32 or int64
     workspace_bytes: int
@@ -44,7 +44,7 @@ class WriteKVCall(NamedTuple):
         """There is nothing to write."""
 
 
-@operation(options={**UNPAGED, **FP8}, updates=updates)
+@operation(options={**UNPAGED, **FP8, **INT8}, updates=updates)
 def write_kv(
     ctx: Context, cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor, *, kernel: str | None = None
 ) -> WriteKVCall:

@@ -19,10 +19,10 @@ from hal.errors import InvalidInput, summarize
 from hal.ops import OPERATIONS
 from hal.ops.mla_prefill import Layer
 from hal.replay import compact, layouts
-from hal.validation import FLOATS, FP8, INDICES, check_shape, check_tensor, integer
+from hal.validation import FLOATS, FP8, INDICES, INT8, check_shape, check_tensor, integer
 
 FORMAT, FORMAT_VERSION, INDEX = "hal call", 1, "call.json"
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8, *INDICES)}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8, INT8, *INDICES)}
 TEXTS = ("op", "backend", "kernel", "device", "finding")
 MERGED = ("outs", "lses")  # the keys of the index's "in_place", in the order of the outputs that they may alias
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, AttributeError, TypeError, ValueError, RuntimeError)

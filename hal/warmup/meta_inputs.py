@@ -15,7 +15,7 @@ from hal.kernels.declarations import Platform
 from hal.model.layers import FP8_FORMATS, MLA, Attention, Indexer
 from hal.model.spec import ModelSpec
 from hal.shard import UNSHARDED, Shard
-from hal.validation import FP8, INDICES, Scale
+from hal.validation import FP8, INDICES, INT8, Scale
 from hal.warmup.search import LAYOUT, OPTION, Choices
 
 LAYOUTS = ("aligned", "offset", "strided")
@@ -144,7 +144,7 @@ class MetaInputs:
         else:
             tokens = self.sequences() * self._unpaged_context()
             k, v = (self.tensor(f"cache.{x}", tokens, layer.kv_heads, sizes[x], dtype=dtype) for x in "kv")
-        scale = self._scale([(layer.kv_heads,)]) if dtype == FP8 else None
+        scale = self._scale([(layer.kv_heads,)]) if dtype in (FP8, INT8) else None
         return KVCache(k, v, scale, scale)
 
     def mla_cache(self, layer: MLA) -> MLACache:

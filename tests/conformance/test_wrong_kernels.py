@@ -89,6 +89,9 @@ DECODE = [
     ("counts_the_sink_per_split", "known/sink-counts-once", "out"),
     ("leaves_the_sink_out_of_the_lse", "option/sinks", "lse"),
     ("one_scale_for_all_heads", "cache/fp8-per-head", "out"),
+    ("reads_int8_as_unsigned", "int8/float", "out"),
+    ("reads_minus_128_as_minus_127", "int8/every-value", "lse"),
+    ("rounds_int8_scales_to_bf16", "int8/per-head", "lse"),
     ("divides_zero_by_zero", "known/padded-requests", "out"),
     ("ignores_table_rows", "cache/token-table", "out"),
     ("ignores_table_rows", "golden/token-table-bf16", "out"),
@@ -106,6 +109,9 @@ WRITE_KV = [
     ("multiplies_by_the_reciprocal", "fp8/near-ties", "stored"),
     ("rounds_twice", "fp8/ties", "stored"),
     ("clamps_nan", "fp8/every-bf16", "stored"),
+    ("truncates", "int8/float", "stored"),
+    ("rounds_ties_up", "int8/ties", "stored"),
+    ("wraps_around", "int8/every-bf16", "stored"),
 ]
 MERGE_ATTENTION = [
     ("reads_lses_in_base_2", "known/lse-base", "out"),

@@ -26,7 +26,7 @@ def kernels():
             table, shard = torch.empty(sequences, 4, dtype=torch.int32), options.pop("shard", None)
         call = OPERATIONS[op].prepare(
             q=q if options.pop("misaligned", False) else q.new_empty(q.shape),
-            cache=hal.KVCache(k, v, *[0.5, 0.5] * (cache == FP8)),
+            cache=hal.KVCache(k, v, *[0.5, 0.5] * (cache is not None)),
             batch=hal.Batch.from_lengths(table, [3] * sequences, [each] * sequences, shard=shard),
             **DEFAULTS | {"batch_invariant": False, "return_lse": False, "workspace_bytes": 1 << 29} | options,
         )
@@ -39,13 +39,14 @@ CALLS = {
     "plain": {},
     "widest": {"sizes": (256, 256), "dtype": torch.float16, "softcap": 30.0, "shard": hal.Shard(1, 4)},
     "fp8": {"sizes": (192, 128), "cache": FP8},
+    "int8": {"cache": torch.int8},
     "fp32": {"sizes": (256, 80), "dtype": torch.float32},
     "misaligned": {"sizes": (16, 16), "misaligned": True},
 }
 
 
 # sm86 has the least shared memory and no FP8, and sm90 and sm100 have tiles and matrix units of their own.
-TARGETS = {80: ["misaligned"], 86: ["widest", "fp8", "fp32"], 90: ["plain"], 100: ["plain"]}
+TARGETS = {80: ["misaligned"], 86: ["widest", "fp8", "fp32"], 90: ["plain", "int8"], 100: ["plain"]}
 
 
 @pytest.mark.parametrize(("arch", "call"), [(arch, call) for arch, calls in TARGETS.items() for call in calls])

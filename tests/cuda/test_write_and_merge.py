@@ -25,11 +25,13 @@ CAN_RUN = platform.interpreting() or torch.cuda.is_available()
 runs = pytest.mark.skipif(not CAN_RUN, reason="needs a GPU or the interpreter")
 
 
-def write_key(dtype=torch.bfloat16, fp8=False, size=128, tokens=4, scale=0.5, index=torch.int32, pages=(2, 16)):
+def write_key(
+    dtype=torch.bfloat16, fp8=False, size=128, tokens=4, scale=0.5, index=torch.int32, pages=(2, 16), int8=False
+):
     with torch.device("meta"):
-        stored = torch.empty(*pages, 2, size, dtype=FP8 if fp8 else dtype)
+        stored = torch.empty(*pages, 2, size, dtype=FP8 if fp8 else torch.int8 if int8 else dtype)
         new, slots = torch.empty(tokens, 2, size, dtype=dtype), torch.empty(tokens, dtype=index)
-    cache = hal.KVCache(stored, stored, *[scale] * 2 * fp8)
+    cache = hal.KVCache(stored, stored, *[scale] * 2 * (fp8 or int8))
     call = OPERATIONS["write_kv"].prepare(cache=cache, k=new, v=new, slots=slots, workspace_bytes=0)
     return keys_of(write.write_kv, call, 80)[0]
 
@@ -47,6 +49,7 @@ def merge_key(dtype=torch.bfloat16, parts=2, size=128, tokens=4, form=list):
     [
         (write_key, {}),
         (write_key, {"fp8": True}),
+        (write_key, {"int8": True}),
         (write_key, {"fp8": True, "dtype": torch.float32, "size": 5}),
         (merge_key, {}),
         (merge_key, {"parts": 3, "dtype": torch.float16, "size": 5}),

@@ -8,7 +8,7 @@ from hal_reference.softmax import attend, by_head
 from hal_reference.tiles import Attention, CacheSlots
 
 OPTIONS = [
-    *["unpaged", "table_rows", "shard", "fp8", "tensor_scale", "lse"],
+    *["unpaged", "table_rows", "shard", "fp8", "int8", "tensor_scale", "lse"],
     *["noncausal", "window", "softcap", "alibi_slopes", "sinks"],
 ]
 

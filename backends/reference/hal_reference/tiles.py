@@ -24,7 +24,7 @@ class CacheSlots(NamedTuple):
 
     def gather(self, stored: torch.Tensor) -> torch.Tensor:
         """Read these slots from one of the cache's tensors, in a dtype that the device can cast from."""
-        if stored.itemsize == 1:  # FP8 is moved as bytes, which every device can index
+        if stored.dtype == fp8.FP8:  # FP8 is moved as bytes, which every device can index
             return fp8.castable(stored.view(torch.uint8)[self.page, self.offset].view(stored.dtype))
         return stored[self.page, self.offset]
 

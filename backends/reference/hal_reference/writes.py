@@ -18,7 +18,7 @@ BYTES_PER_ELEMENT = 32  # the gathered rows, and their copies on the way to FP8
 FLOOR = 1e-4  # keeps the scale of zeros above 0
 
 
-@kernel("write_kv", options=["unpaged", "fp8"])
+@kernel("write_kv", options=["unpaged", "fp8", "int8"])
 def write_kv(call: hal.WriteKVCall) -> None:
     cache = call.cache
     with torch.inference_mode():
@@ -63,9 +63,11 @@ class _Scatter(NamedTuple):
     any_real: torch.Tensor
 
     def store(self, target: torch.Tensor, rows: torch.Tensor, scale: float | torch.Tensor | None = None) -> None:
-        """Write `rows` to `target`. `scale` applies only to an FP8 target, and has no channel axis."""
-        if scale is not None and target.dtype == FP8:
-            rows = _divide(rows.float(), scale[..., None] if isinstance(scale, torch.Tensor) else scale)
+        """Write `rows` to `target`. `scale` applies only to a quantized target, and has no channel axis."""
+        if scale is not None and target.dtype == torch.int8:
+            rows = to_int8(rows, scale)
+        elif scale is not None and target.dtype == FP8:
+            rows = _scaled(rows, scale)
             target, rows = target.view(torch.uint8), to_codes(rows.clamp_(-FP8_MAX, FP8_MAX))
         target[self.pages, self.offsets] = rows.to(target.dtype).where(self.any_real, target[0, 0])
 
@@ -84,6 +86,15 @@ def _blocks(
     for sources in torch.arange(len(slots), device=call.device).where(is_real, first_real).split(height):
         targets = slots[sources].masked_fill(~any_real, 0)
         yield rows[sources], _Scatter(targets // page_size, targets % page_size, any_real)
+
+
+def to_int8(rows: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
+    """Return what an int8 cache stores for `rows`. `scale` has no channel axis."""
+    return _scaled(rows, scale).nan_to_num_(0).clamp_(-128, 127).round_().to(torch.int8)
+
+
+def _scaled(rows: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
+    return _divide(rows.float(), scale[..., None] if isinstance(scale, torch.Tensor) else scale)
 
 
 def _divide(values: torch.Tensor, by: float | torch.Tensor) -> torch.Tensor:

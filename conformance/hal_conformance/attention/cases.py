@@ -4,6 +4,7 @@
 - `option/`, `window/`: each option alone and with the others; windows with garbage in the table before them.
 - `shape/`: 1 to 130 query heads per KV head; head sizes from 16 to 256, odd and unequal ones too.
 - `cache/`: pages of 1 to 544 tokens, `table_rows`, unpaged keys, FP8 with each form of scale.
+- `int8/`: each form of scale and each number, with the options, layouts and schedules.
 - `layout/`, `offset/`: head-major, interleaved, misaligned and strided tensors; int64 indices; offsets past 2^31 and
   2^32.
 - `length/`: tile edges, no keys, more queries than keys, padding.
@@ -44,6 +45,7 @@ BASE = Recipe([150, 37, 70], [40, 1, 5])  # a chunk, a decode and a short run
 LEAN = BASE.but(heads=(2, 1))
 EXACT = LEAN.but(dtype=FP32)
 FP8 = BASE.but(size=128, fp8="float")
+INT8 = BASE.but(size=128, int8="per-head")
 EVERYTHING: dict[str, Any] = {"scale": 0.2, "window": 50, "softcap": 5.0, "alibi": FP32, "sinks": FP32}
 
 OPTIONS = {
@@ -191,6 +193,17 @@ SHARDS = {
     "empty-rank-with-sinks": SHARDED.but(kv_lens=[2, 37, 0], sinks=FP32),
     "all": SHARDED.but(**EVERYTHING, heads=(4, 2), batch_invariant=True),
 }
+INT8_CACHES = {
+    **{form: INT8.but(int8=form) for form in ("float", "tensor", "per-head")},
+    "every-value": INT8.but(pattern=patterns.every_int8, heads=(2, 1)),
+    "all-options": BASE.but(**EVERYTHING, dtype=FP16, int8="per-head").but(scale=torch.tensor(0.2)),
+    "fp32-odd-sizes": EXACT.but(size=27, value_size=41, int8="tensor"),
+    "unpaged": INT8.but(paging=Unpaged(), heads=(2, 1)),
+    "head-major": INT8.but(views=caches.LAYOUTS["head-major"]),
+    "garbage-behind-window": INT8.but(kv_lens=[700, 300, 90], window=33, paging=Paged(garbage=True)),
+    "split": GAPPED.but(size=128, int8="per-head", heads=(4, 2)),
+    "shard": INT8.but(shard=Shard(1, 3, 2)),
+}
 
 RUNS = list(range(2, 21))
 MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=(4, 1), padding=3)
@@ -211,6 +224,7 @@ PREFILLS = {
     "chunk/softcap": CHUNK.but(softcap=4.0, sinks=FP32),
     "chunk/softcap-wide": CHUNK.but(softcap=50.0),
     "chunk/size-128": CHUNK.but(size=128, heads=(10, 10), kv_lens=[400, 40, 170], q_lens=[150, 1, 2]),
+    "chunk/int8": CHUNK.but(size=128, int8="per-head"),
     "chunk/size-192-128": CHUNK.but(size=192, value_size=128, paging=Unpaged(gaps=True)),
     "chunk/size-256": CHUNK.but(size=256, window=290, paging=Paged(48, garbage=True)),
     "chunk/token-table": CHUNK.but(paging=Paged(1, table_rows=True), pattern=tally),
@@ -238,6 +252,7 @@ DECODES = {
     "tokens/4-window": DRAFTS.but(window=2, paging=Paged(1, garbage=True)),
     "tokens/4-group-7": DRAFTS.but(heads=(14, 2), sinks=FP32),
     "tokens/4-fp8": DRAFTS.but(heads=(8, 1), size=128, fp8="tensor"),
+    "tokens/4-int8": DRAFTS.but(heads=(8, 1), size=128, int8="tensor"),
     "tokens/4-split": DRAFTS.but(kv_lens=[1025, 2, 514], window=700, pattern=tally),
     "tokens/40": DRAFTS.but(q_lens=40, heads=(3, 1)),
     "tokens/40-group-7": DRAFTS.but(kv_lens=[130, 3, 50], q_lens=[40, 1, 2], padding=77, heads=(7, 1)),
@@ -254,6 +269,7 @@ SAMPLES = {
     "short": LEAN.but(varied=True),
     "split": MIXED.but(**EVERYTHING, kv_lens=[400, 90, 0, 3000, 60, 900, 64], varied=True).but(window=1000),
     "fp8": FP8.but(fp8="per-head", scale=torch.tensor(0.1), paging=Paged(1, table_rows=True), varied=True),
+    "int8": INT8.but(varied=True),
 }
 FAR_ABOVE_WORKSPACE = Recipe([36_000, 100], [32, 1], heads=(4, 2), paging=Paged(64))
 MANY_PARTS = Recipe([600] * 16, [2] * 16, heads=(32, 2), size=128)
@@ -270,6 +286,7 @@ def _broken(decode: bool) -> Iterator[Case]:
     variants: dict[str, dict[str, Any]] = {
         "window": {"window": 60, "sinks": FP32},  # a bad page outside the window is harmless
         "fp8": {"size": 128, "fp8": "per-head", "heads": (4, 2)},
+        "int8": {"size": 128, "int8": "per-head", "heads": (4, 2)},  # which has no NaN to read for a missing page
         "fp32": {"dtype": FP32},
         "size-128": {"size": 128, "heads": (8, 2), "paging": Paged(64)},
     }
@@ -290,6 +307,7 @@ def _cases(decode: bool) -> Iterator[Case]:
     for group, table in (groups | {"offset": OFFSETS, "length": LENGTHS, "value": VALUES, "split": SPLITS}).items():
         yield from _table(group, table, decode)
     yield from _table("shard", SHARDS, decode)
+    yield from _table("int8", INT8_CACHES, decode)
     for name, recipe in batches.sharded_drafts(LEAN).items():
         yield Case(f"shard/{name}", [recipe], clauses.values)
     for name, recipe in (DECODES if decode else PREFILLS).items():
@@ -299,7 +317,7 @@ def _cases(decode: bool) -> Iterator[Case]:
 
     fit = batches.as_decode if decode else Recipe.but
     for name, sample in SAMPLES.items():
-        larger = known_faults.FAR_LARGER.but(dtype=BF16) if name != "fp8" else None
+        larger = known_faults.FAR_LARGER.but(dtype=BF16) if name not in ("fp8", "int8") else None
         yield from clauses.general_cases(name, fit(sample), larger)
     yield Case("capture/shard", [fit(SHARDED.but(varied=True))] * 4, clauses.capture)
     if not decode:

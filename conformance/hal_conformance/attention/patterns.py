@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from hal_conformance.harness.caches import INT8_STEP
+
 
 class Tokens(NamedTuple):
     """One sequence in fp32. A pattern gets standard normal values, and changes them in place."""
@@ -65,6 +67,12 @@ def every_fp8(tokens: Tokens) -> None:
     k, v = ((pool * 1e4).long().to(torch.uint8).view(torch.float8_e4m3fn) for pool in (tokens.k, tokens.v))
     tokens.k[:], tokens.v[:] = k.float().nan_to_num(), v.float().nan_to_num()  # `v` may be a view of `k`
     tokens.q.mul_(0.03)
+
+
+def every_int8(tokens: Tokens) -> None:
+    """Use all int8 numbers equally often, -128 included."""
+    for pool in (tokens.k, tokens.v):
+        pool.copy_((pool * 1e4).long().to(torch.int8) * INT8_STEP)
 
 
 def stated(logits: list[float], values: list[float]) -> Pattern:

@@ -15,7 +15,7 @@ from hal_conformance.attention import sharding
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import Pattern, Tokens, peaked
 from hal_conformance.attention.problem import AttentionProblem, SoftmaxProblem
-from hal_conformance.harness.caches import FP8, ScaleForm, scales
+from hal_conformance.harness.caches import FP8, INT8_STEP, ScaleForm, in_int8_steps, scales
 from hal_conformance.harness.recipe import BaseRecipe
 from hal_conformance.harness.views import View, viewed
 
@@ -133,6 +133,7 @@ class Recipe(Sequences):
     size: int = 64
     value_size: int | None = None
     fp8: ScaleForm | tuple[float, float] | None = None
+    int8: ScaleForm | tuple[float, float] | None = None
     softcap: float | None = None
     alibi: torch.dtype | None = None  # the dtype of the slopes
     decode: bool = False  # matters only if a sequence has more than T // B queries
@@ -148,12 +149,13 @@ class Recipe(Sequences):
             k.flatten(0, -3)[sequence.slots] = tokens.k[sequence.keys]
             v.flatten(0, -3)[sequence.slots] = tokens.v[sequence.keys]
 
-        stored = FP8 if self.fp8 else self.dtype
+        k, v = (in_int8_steps(part) if self.int8 else part.to(FP8 if self.fp8 else self.dtype) for part in (k, v))
         parts = {
             "q": q.to(self.dtype),
-            "cache.k": k.to(stored),
-            "cache.v": v.to(stored),
+            "cache.k": k,
+            "cache.v": v,
             **scales(self.fp8, kv_heads),
+            **scales(self.int8, kv_heads, INT8_STEP),
             **layout.batch,
             **self._common_parts(layout.tokens, heads, value_size),
             "window": self.window,

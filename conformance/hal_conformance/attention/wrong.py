@@ -246,6 +246,24 @@ def one_scale_for_all_heads(call: AttentionCall) -> None:
 
 
 @_decode
+def reads_int8_as_unsigned(call: AttentionCall) -> None:
+    if call.cache.is_int8:  # the offset of 128 that unsigned formats have
+        call = call._replace(cache=dataclasses.replace(call.cache, v=call.cache.v ^ -128))
+    _right(call)
+
+
+@_decode
+def reads_minus_128_as_minus_127(call: AttentionCall) -> None:
+    _with_cache(call, k=call.cache.k.clamp(min=-127) if call.cache.is_int8 else call.cache.k)
+
+
+@_decode
+def rounds_int8_scales_to_bf16(call: AttentionCall) -> None:
+    scale = call.cache.k_scale
+    _with_cache(call, k_scale=torch.as_tensor(scale).bfloat16().float() if call.cache.is_int8 else scale)
+
+
+@_decode
 def divides_zero_by_zero(call: AttentionCall) -> None:
     _right(call)
     call.out[(call.out == 0).flatten(1).all(1)] = math.nan

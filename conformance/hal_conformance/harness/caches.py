@@ -8,6 +8,7 @@ import torch
 from hal_conformance.harness.views import View, padded, sparse_rows, swapped
 
 FP8 = torch.float8_e4m3fn
+INT8_STEP = 1 / 32  # spreads unit Gaussian values over the range of int8
 
 ScaleForm: TypeAlias = Literal["float", "tensor", "per-head"]
 
@@ -31,10 +32,15 @@ def sparse(every: int) -> dict[str, View]:
     return both(sparse_rows(every))
 
 
-def scales(form: ScaleForm | tuple[float, float] | None, kv_heads: int) -> dict[str, object]:
-    """Return the K and V scales of an FP8 cache. They all differ, and the default ones are not powers of two."""
+def in_int8_steps(values: torch.Tensor) -> torch.Tensor:
+    """Return the nearest multiples of `INT8_STEP` as int8. NaN, which marks unused cells, becomes the largest."""
+    return (values / INT8_STEP).nan_to_num(127).clamp(-128, 127).round().to(torch.int8)
+
+
+def scales(form: ScaleForm | tuple[float, float] | None, kv_heads: int, step: float = 1.0) -> dict[str, object]:
+    """Return a quantized cache's scales, times `step`. They all differ, and the default ones are not powers of two."""
     if form is None:
         return {}
     k, v = form if isinstance(form, tuple) else (0.7, 1.3)
     factors = {"tensor": torch.tensor(1.0), "per-head": 1 + torch.arange(kv_heads) / 3}.get(str(form), 1.0)
-    return {"cache.k_scale": k * factors, "cache.v_scale": v / factors}
+    return {"cache.k_scale": step * k * factors, "cache.v_scale": step * v / factors}

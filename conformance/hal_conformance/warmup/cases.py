@@ -39,6 +39,7 @@ MIXED = "mixed-layers"
 MIXED_LAYERS = [
     hal.Attention(8, 2, 128, 0.1, alibi=True),
     hal.Attention(4, 1, 192, 0.1, window=100, sinks=True, value_size=128, page_size=64, cache_dtype="fp8"),
+    hal.Attention(4, 2, 128, 0.1, cache_dtype="int8"),
     hal.Attention(3, 3, 64, 0.1, window=65, causal=False, paged=False),
 ]
 

@@ -152,7 +152,7 @@ class _Step:
             k, v = self._paged(dtype, layer.kv_heads, sum(sizes)).split(sizes, -1)
         else:
             k, v = (self._paged(dtype, layer.kv_heads, size) for size in sizes)
-        return hal.KVCache(k, v, *((self._scale(), self._scale()) if dtype == FP8 else (None, None)))
+        return hal.KVCache(k, v, *((self._scale(), self._scale()) if dtype.itemsize == 1 else (None, None)))
 
     def _unpaged_batch(self) -> hal.Batch:
         """Return the batch of a layer without a cache, whose keys are the step's own tokens."""

@@ -2,7 +2,7 @@
 
 - `size/`, `cache/`: odd and unequal head sizes, 0 to 70000 rows; pages of 1 to 544 tokens, and unpaged caches.
 - `slots/`: padding, and slots outside the cache or beyond int32.
-- `fp8/`: each form of scale; the rounding of every 16-bit number, and of fp32 numbers next to each tie.
+- `fp8/`, `int8/`: each form of scale; the rounding of every 16-bit number, and of fp32 numbers next to each tie.
 - `value/`: every 16-bit number is copied unchanged.
 - `layout/`, `offset/`: head-major, interleaved, misaligned and strided tensors; offsets past 2^31.
 - `property/`: small calls drawn by Hypothesis.
@@ -10,6 +10,7 @@
 The other groups are the shared checks of `harness.clauses`.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -31,16 +32,18 @@ def every_number(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return torch.arange(rows.numel()).to(torch.int16).view(rows.dtype).view(rows.shape)
 
 
-def near_ties(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Return values on and next to the midpoints between FP8 numbers, which expose a reciprocal or double rounding."""
+def near_ties(rows: torch.Tensor, scale: torch.Tensor, midpoints: np.ndarray = MIDPOINTS) -> torch.Tensor:
+    """Return values on and next to the midpoints of stored numbers, which expose a reciprocal or double rounding."""
     nudges = 1 + np.array([0, 2**-23, -(2**-23), 2**-12, -(2**-12)])
-    ties = np.resize(np.outer(np.concatenate([MIDPOINTS, -MIDPOINTS]), nudges), rows.shape)
+    ties = np.resize(np.outer(np.concatenate([midpoints, -midpoints]), nudges), rows.shape)
     return (torch.from_numpy(ties) * scale).to(rows.dtype)
 
 
 BASE = Recipe()
 QUANTIZED = BASE.but(fp8="per-head")
 ALL_BITS = BASE.but(slots=range(128), pages=(9, 16), kv_heads=4, sizes=(128, 128), pattern=every_number)
+INT8 = BASE.but(int8="per-head")
+INT8_TIES = BASE.but(slots=40, dtype=FP32, pattern=functools.partial(near_ties, midpoints=np.arange(130) + 0.5))
 TABLE = {
     "size/plain": BASE,
     "size/fp32": BASE.but(dtype=FP32),
@@ -66,6 +69,15 @@ TABLE = {
     "fp8/ties": BASE.but(slots=40, fp8=(1.0, 0.25), dtype=FP32, pattern=near_ties),
     "fp8/near-ties": BASE.but(slots=40, fp8="float", dtype=FP32, pattern=near_ties),
     "fp8/near-ties-per-head": QUANTIZED.but(slots=40, dtype=FP32, pattern=near_ties),
+    **{f"int8/{form}": BASE.but(int8=form) for form in ("float", "tensor", "per-head")},
+    "int8/every-bf16": ALL_BITS.but(int8="per-head"),
+    "int8/every-fp16": ALL_BITS.but(int8=(1.0, 0.25), dtype=FP16),
+    "int8/ties": INT8_TIES.but(int8=(1.0, 0.25)),
+    "int8/near-ties": INT8_TIES.but(int8="float"),
+    "int8/near-ties-per-head": INT8_TIES.but(int8="per-head"),
+    "int8/odd-sizes": INT8.but(sizes=(27, 81), kv_heads=7, dtype=FP16),
+    "int8/unpaged": INT8.but(pages=(77,)),
+    **{f"int8/{name}": INT8.but(views=caches.LAYOUTS[name]) for name in ("head-major", "interleaved-pages")},
     "value/every-bf16": ALL_BITS,
     "value/every-fp16": ALL_BITS.but(dtype=FP16),
     **{f"layout/{name}": BASE.but(views=views) for name, views in caches.LAYOUTS.items()},
@@ -81,7 +93,7 @@ TABLE = {
     "offset/cache-heads": BASE.but(kv_heads=3, views={"cache.v": spread(1024, 64, 2**30 + 512, 1)}),
     "offset/rows": BASE.but(slots=[4, 70, 9], views={"k": spread(2**30 + 512, 64, 1)}),
 }
-SAMPLES = {"plain": BASE, "fp8": QUANTIZED}
+SAMPLES = {"plain": BASE, "fp8": QUANTIZED, "int8": INT8}
 FAR_ABOVE_WORKSPACE = BASE.but(pages=(2400, 16), views=caches.LAYOUTS["head-major"])
 RECIPES = st.builds(
     BASE.but,

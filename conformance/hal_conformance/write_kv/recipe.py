@@ -31,6 +31,7 @@ class Recipe(BaseRecipe):
     sizes: tuple[int, int] = (64, 64)
     dtype: torch.dtype = torch.bfloat16
     fp8: ScaleForm | tuple[float, float] | None = None
+    int8: ScaleForm | tuple[float, float] | None = None
     pattern: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda rows, scale: rows * 30
     spare_rows: int = 0
     indices: torch.dtype = torch.int64
@@ -39,13 +40,15 @@ class Recipe(BaseRecipe):
     def __call__(self, rng: np.random.Generator) -> WriteKVProblem:
         slots = draw_slots(rng, self.slots, self.pages)
         parts: dict[str, Any] = {"slots": torch.tensor(slots, dtype=self.indices)}
-        parts |= caches.scales(self.fp8, self.kv_heads)
+        parts |= caches.scales(self.fp8 or self.int8, self.kv_heads)
         for name, size in zip("kv", self.sizes, strict=True):
             pool, rows = (
                 torch.from_numpy(rng.standard_normal((*axes, self.kv_heads, size), np.float32))
                 for axes in (self.pages, [len(slots) + self.spare_rows])
             )
             scale = torch.as_tensor(parts.get(f"cache.{name}_scale", 1.0)).reshape(-1, 1)
-            parts[f"cache.{name}"] = pool.to(FP8 if self.fp8 else self.dtype)
+            parts[f"cache.{name}"] = (
+                caches.in_int8_steps(pool) if self.int8 else pool.to(FP8 if self.fp8 else self.dtype)
+            )
             parts[name] = self.pattern(rows.to(self.dtype), scale)
         return WriteKVProblem(viewed(parts, self.views))

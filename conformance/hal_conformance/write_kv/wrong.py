@@ -18,7 +18,7 @@ def _right(call: WriteKVCall, **changes: Any) -> None:
 
 
 def _scale_keys(call: WriteKVCall, scaled: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
-    if call.cache.is_fp8:
+    if call.cache.is_quantized:
         keys = scaled(call.k.float(), torch.as_tensor(call.cache.k_scale).reshape(-1, 1))
         call = call._replace(k=keys, v=call.v.float(), cache=dataclasses.replace(call.cache, k_scale=1.0))
     _right(call)
@@ -58,3 +58,18 @@ def rounds_twice(call: WriteKVCall) -> None:
 @_wrong
 def clamps_nan(call: WriteKVCall) -> None:
     _scale_keys(call, lambda keys, scale: (keys / scale).nan_to_num(448))
+
+
+@_wrong
+def truncates(call: WriteKVCall) -> None:
+    _scale_keys(call, lambda keys, scale: (keys / scale).trunc())
+
+
+@_wrong
+def rounds_ties_up(call: WriteKVCall) -> None:
+    _scale_keys(call, lambda keys, scale: (keys / scale + 0.5).floor())
+
+
+@_wrong
+def wraps_around(call: WriteKVCall) -> None:
+    _scale_keys(call, lambda keys, scale: ((keys / scale).round() + 128) % 256 - 128)

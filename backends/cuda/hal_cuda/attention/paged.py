@@ -51,6 +51,7 @@ def traits_of(call: hal.AttentionCall) -> Traits:
         biased=_is_biased(call),
         fp8=cache.is_fp8,
         native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
+        int8=cache.is_int8,
     )
 
 

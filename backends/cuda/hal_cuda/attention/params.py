@@ -123,6 +123,7 @@ class Traits:
     biased: bool  # there is a `Bias`, or a scale that may not be above 0
     fp8: bool = False
     native_fp8: bool = False  # and the GPU can convert it
+    int8: bool = False
     unscaled_rope: bool = False  # `k_scale` does not apply to the rope part
 
     # `TileConfig.applied_to` sets these.
@@ -131,6 +132,10 @@ class Traits:
     warps_split_keys: bool = False  # the tile has so few rows that the warps divide a block's keys instead
     checks_lookups: bool = False  # missing pages are found in the main loop, and not by a scan before it
     promotes: Literal["always", "long ranges", "never"] = "always"  # see `triton.mainloop`
+
+    @property
+    def quantized(self) -> bool:
+        return self.fp8 or self.int8
 
     @property
     def key_width(self) -> int:

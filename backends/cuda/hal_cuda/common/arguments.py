@@ -13,7 +13,7 @@ import torch
 
 VECTOR_BYTES = 16
 ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-ELEMENTS |= {torch.uint8: "u8", torch.int32: "i32", torch.int64: "i64"}
+ELEMENTS |= {torch.uint8: "u8", torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
 KINDS = {torch.int32: 1, torch.int64: 2, torch.float32: 3, torch.bfloat16: 4, torch.float16: 5}
 
 
@@ -40,7 +40,7 @@ def int64(name: str) -> Any:
 
 def pointer_to(name: str, dtype: torch.dtype, is_field: bool = False) -> Any:
     """FP8 travels as bytes, since Triton has no such type before sm89."""
-    return Variable(name, "*u8" if dtype.itemsize == 1 else f"*{ELEMENTS[dtype]}", is_field)
+    return Variable(name, "*u8" if dtype == torch.float8_e4m3fn else f"*{ELEMENTS[dtype]}", is_field)
 
 
 class Field(NamedTuple):

@@ -6,7 +6,7 @@ from hal_cuda.compile.binding import Planner
 from hal_cuda.writes.rows import Writer, kernel
 
 
-@kernel("write_kv", options=("unpaged", "fp8"))
+@kernel("write_kv", options=("unpaged", "fp8", "int8"))
 def write_kv(call: hal.WriteKVCall) -> Planner[hal.WriteKVCall]:
     scales = {"k": field(call, "cache.k_scale"), "v": field(call, "cache.v_scale")}
     return Writer(call, scales, call.cache.kv_heads).plan

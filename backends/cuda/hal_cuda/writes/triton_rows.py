@@ -37,6 +37,14 @@ def _fp8_bytes(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _to_int8(x: tl.tensor) -> tl.tensor:
+    """Convert fp32 to int8, saturating and rounding to nearest even. NaN becomes 0."""
+    clamped = tl.where(x == x, tl.minimum(tl.maximum(x, -128.0), 127.0), 0.0)
+    # Floats near 1.5 * 2^23 are steps of 1, so the addition does the rounding, and leaves the result in the low byte.
+    return (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
 def _locate(slots: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
     """Return this program's rows: their tokens, heads, pages and offsets in the page, and whether to write each."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -63,10 +71,12 @@ def _load(part: tl.tuple, rows: tl.tuple, tile: tl.tensor, ALIGNED: tl.constexpr
 
 @triton.jit
 def _store(part: tl.tuple, rows: tl.tuple, x: tl.tensor, scale: tl.tensor, ALIGNED: tl.constexpr) -> None:
-    """Convert `x` to the cache's dtype and store it. `scale` is used only if the part is FP8."""
+    """Convert `x` to the cache's dtype and store it. `scale` is used only if the part is quantized."""
     dtype: tl.constexpr = part.cache.dtype.element_ty
     if dtype == tl.uint8:
         x = _fp8_bytes(tl.div_rn(widen(x), scale[:, None]))
+    elif dtype == tl.int8:
+        x = _to_int8(tl.div_rn(widen(x), scale[:, None]))
     elif dtype != x.dtype:
         x = narrow(widen(x), dtype)
     _, heads, pages, page_offsets, is_written = rows

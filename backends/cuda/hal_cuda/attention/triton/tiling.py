@@ -39,23 +39,24 @@ def for_long_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu) -> T
     is_narrow = max(traits.key_width - traits.rope_size, traits.value_width) <= 128 and traits.rope_size <= 64
     if dtype == torch.float32 or not traits.aligned:
         tiling = PLAIN._replace(tile_m=32)
-    elif gpu.arch == 90 and is_narrow and not traits.biased and not traits.fp8:
-        # 16 warps leave a thread 128 registers, enough only without bias or FP8, and with one key row per thread.
+    elif gpu.arch == 90 and is_narrow and not traits.biased and not traits.quantized:
+        # 16 warps leave a thread 128 registers, enough only without bias or scales, and with one key row per thread.
         tiling = TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True)
     else:
         tiling = TileConfig(128, 64, 8, 3)
-    return _fitted(tiling, traits, dtype, gpu.shared_bytes, buffers=tiling.stages + traits.fp8)
+    return _fitted(tiling, traits, dtype, gpu.shared_bytes, buffers=tiling.stages + traits.quantized)
 
 
 def for_short_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int) -> TileConfig:
     if dtype == torch.float32 or not traits.aligned:
         tiling = PLAIN
-    elif rows <= 16:  # FP8 gets another stage, to keep as many bytes in flight
-        tiling = TileConfig(16, 128, 4, 2 + traits.fp8, evict_first=True, checks_lookups=traits.fp8)
+    elif rows <= 16:
+        # 8-bit keys get another stage, to keep as many bytes in flight. `checks_lookups` needs a NaN, which int8 lacks.
+        tiling = TileConfig(16, 128, 4, 2 + traits.quantized, evict_first=True, checks_lookups=traits.fp8)
     else:
         tiling = TileConfig(64, 64, 4, 2)
     # WGMMA, which takes the taller tiles on Hopper, holds each buffer one stage longer.
-    buffers = 1 if tiling.tile_m == 16 else tiling.stages + traits.fp8
+    buffers = 1 if tiling.tile_m == 16 else tiling.stages + traits.quantized
     return _fitted(tiling, traits, dtype, gpu.shared_bytes // tiling.resident, buffers)
 
 
