@@ -28,6 +28,7 @@ from hal.ops.write_latent import WriteIndexerCall, WriteMLACall
 from hal.plugins import PluginFailure
 from hal.registry import BackendInfo, Registry, default_registry, get_backend, list_backends
 from hal.replay.archive import SavedCall, load_call
+from hal.rows import sequence_of_rows
 from hal.shard import UNSHARDED, Ints, Shard
 from hal.warmup.fingerprint import source_digest
 from hal.warmup.records import Prepared, WarmupCall, WarmupReport
@@ -96,5 +97,6 @@ __all__ = [
     "kernel",
     "list_backends",
     "load_call",
+    "sequence_of_rows",
     "source_digest",
 ]

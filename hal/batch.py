@@ -12,6 +12,7 @@ from hal import host_lengths
 from hal.caches import Cache
 from hal.errors import InvalidInput
 from hal.host_lengths import NO_VERSION, STALE, HostCopy, Limits, UnpagedKeys, cpu_tensor, read_list
+from hal.rows import sequence_of_rows
 from hal.shard import UNSHARDED, Shard
 from hal.validation import (
     INDICES,
@@ -330,8 +331,7 @@ class Batch:
         """
         broken = self.broken_sequences(tokens, cache)
         with_padding = torch.cat([broken if more is None else broken | more, broken.new_zeros(1)])
-        rows = torch.arange(tokens, device=self.device)
-        marked = with_padding[torch.searchsorted(self.query_starts(tokens)[1:].contiguous(), rows, right=True)]
+        marked = with_padding[sequence_of_rows(self.query_starts(tokens)[1:], tokens)]
         if self.q_starts is not None:
             marked |= (self.q_starts[0] != 0) | (self.q_starts[1:] < self.q_starts[:-1]).any()
         return marked

@@ -7,6 +7,7 @@ import torch
 
 from hal.errors import InvalidInput
 from hal.ops.declare import Context, Options, operation, options_of
+from hal.rows import sequence_of_rows
 from hal.validation import (
     FLOATS,
     INDICES,
@@ -67,12 +68,19 @@ class RecurrentKDACall(NamedTuple):
 
     def in_order(self) -> torch.Tensor:
         """Return bool `[N]`: whether a sequence's token range is within bounds and overlaps no other. No sync."""
-        bounds = self.bounds()
-        firsts, ends = bounds[:-1], bounds[1:]
-        highest_before, lowest_after = firsts.cummax(0).values, ends.flip(0).cummin(0).values.flip(0)
-        in_order = (firsts == highest_before.clamp(min=0)) & (firsts <= ends)
-        in_order[:1] &= firsts[:1] == 0
-        return in_order & (ends == lowest_after.clamp(max=len(self.q)))
+        return self.sorted_bounds()[1]
+
+    def sorted_bounds(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return `bounds` sorted and clamped to T, which keeps the range of each sequence `in_order`, and that too."""
+        tokens = len(self.q)
+        bounds = self.bounds().clamp(-1, tokens + 1)
+        # Ascend sorts only floats on its AI cores, and has no running maximum there.
+        values, order = (bounds.float() if tokens < 2**24 else bounds).sort(stable=True)
+        # The sum is 0 where the entries so far are the smallest. One that also stays in its place is in order.
+        moves = order - torch.arange(len(order), device=self.device)
+        is_sound = (moves.cumsum(0, dtype=torch.int32) == 0) & (moves == 0) & (bounds.clamp(0, tokens) == bounds)
+        is_sound[:1] &= bounds[:1] == 0
+        return values.long().clamp(0, tokens), is_sound[:-1] & is_sound[1:]
 
     def origins(self) -> torch.Tensor:
         """Return int64 `[N]`: the state slot that each sequence starts from. No sync.
@@ -95,11 +103,12 @@ class RecurrentKDACall(NamedTuple):
         bounds, rows = self.bounds(), torch.arange(len(self.q), device=self.device)
         if not sequences:
             return (bounds != 0).expand(len(rows))
-        owners = torch.searchsorted(bounds.cummax(0).values[1:].contiguous(), rows, right=True)
+        ordered, in_order = self.sorted_bounds()
+        owners = sequence_of_rows(ordered[1:], len(rows))
         is_token, owners = owners < sequences, owners.clamp(max=sequences - 1)
         origins = self.origins()[owners]
         targets = self.state_indices[owners, (rows - bounds[owners]).clamp(0, steps - 1)].long()
-        return ~self.in_order()[owners] | (is_token & (origins > 0) & (origins.maximum(targets) >= past_end))
+        return ~in_order[owners] | (is_token & (origins > 0) & (origins.maximum(targets) >= past_end))
 
     def check_values(self) -> None:
         steps = self.state_indices.shape[1]

@@ -86,10 +86,10 @@ def _sizes(call: hal.RecurrentKDACall, sequences: int) -> tuple[int, int]:
 def _layout(call: hal.RecurrentKDACall, rows: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor) -> Layout:
     count, tokens, size = len(firsts), len(call.q), rows.shape[1]
     numbers = torch.arange(count, device=call.device)
-    totals = (firsts < ends).cumsum(0)
-    running = torch.searchsorted(totals, numbers, right=True).clamp(max=count - 1)  # sequences with tokens first
+    totals = (firsts < ends).cumsum(0, dtype=torch.int32)
+    running = hal.sequence_of_rows(totals, count).clamp(max=count - 1)  # sequences with tokens first
     running_ends = ends[running].masked_fill(numbers >= totals[-1:], tokens)
-    ranks = torch.searchsorted(running_ends, rows, right=True).clamp(max=count - 1)
+    ranks = hal.sequence_of_rows(running_ends, rows.numel()).view_as(rows).clamp(max=count - 1)
     owners, width = running[ranks], _max_sequences(call, size, count)
     is_token = (rows >= firsts[owners]) & (rows < ends[owners])
     sequences = running[(ranks[:, :1] + numbers[:width]).clamp(max=count - 1)]

@@ -89,7 +89,10 @@ def plan(call: Attention) -> Step:
         mean = -(-len(call.q) // len(call.batch))  # with tiles of this height, padding at most doubles the work
         queries = min(mean, MAX_QUERIES) if dense else 1
         longest = int(call.batch.kv_lens.max()) if on_cpu and dense else MAX_KEYS
-        tiles, keys = _most_tiles(call, queries), max(1, min(most_keys(call, queries), longest, MAX_KEYS))
+        tiles, keys = (
+            most_tiles(call.batch, len(call.q), queries),
+            max(1, min(most_keys(call, queries), longest, MAX_KEYS)),
+        )
     budget = call.workspace_bytes // 2  # the rest is for the allocator's rounding and the libraries' own buffers
     if on_cpu:
         budget = min(budget, CPU_BYTES)
@@ -100,17 +103,8 @@ def plan(call: Attention) -> Step:
 
 def make_tiles(call: Attention, step: Step) -> Tiles:
     """Cut the batch into tiles, padded to a whole number of steps. Their number does not depend on the lengths."""
-    starts = call.batch.query_starts(len(call.q))
-    q_lens = starts.diff().clamp(min=0)
-    counts = (q_lens + step.queries - 1) // step.queries
-    ends = counts.cumsum(0)
-    steps = -(-_most_tiles(call, step.queries) // step.tiles)
-    index = torch.arange(steps * step.tiles, device=call.device)[:, None]
-    sequence = torch.searchsorted(ends, index, right=True).clamp(max=len(call.batch) - 1)
-    skipped = (index - (ends - counts)[sequence]) * step.queries
-    remaining = q_lens[sequence] - skipped
+    sequence, token, remaining = cut_queries(call.batch, len(call.q), step)
     queries = remaining.clamp(0, step.queries)
-
     kv_base, end = (values[sequence] for values in kv_bases_and_lengths(call.batch, len(call.q), call.cache))
     position = end - remaining
     first = torch.zeros_like(end) if call.window is None else (position - call.window + 1).clamp(min=0)
@@ -121,7 +115,19 @@ def make_tiles(call: Attention, step: Step) -> Tiles:
     if call.batch.is_sharded:
         first, end = map(call.shard.local_lengths, (first, end))
     keys = (end - first).clamp(min=0).masked_fill(queries == 0, 0)
-    return Tiles(kv_base, starts[sequence] + skipped, queries, position, first, keys)
+    return Tiles(kv_base, token, queries, position, first, keys)
+
+
+def cut_queries(batch: hal.Batch, tokens: int, step: Step) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return each tile's sequence, its first row of q, and the sequence's queries from there on, each `[tiles, 1]`."""
+    starts = batch.query_starts(tokens)
+    q_lens = starts.diff().clamp(min=0)
+    counts = (q_lens + step.queries - 1) // step.queries
+    ends = counts.cumsum(0, dtype=torch.int32)  # Ascend would scan int64 on its slow AI CPU
+    tiles = -(-most_tiles(batch, tokens, step.queries) // step.tiles) * step.tiles
+    sequence = hal.sequence_of_rows(ends, tiles).clamp(max=len(batch) - 1)[:, None]
+    skipped = (torch.arange(tiles, device=batch.device)[:, None] - (ends - counts)[sequence]) * step.queries
+    return sequence, starts[sequence] + skipped, q_lens[sequence] - skipped
 
 
 def most_keys(call: Attention, queries: int) -> int:
@@ -132,9 +138,9 @@ def most_keys(call: Attention, queries: int) -> int:
     return most if call.window is None else min(most, queries + (call.window - 1) * (1 if call.causal else 2))
 
 
-def _most_tiles(call: Attention, queries: int) -> int:
-    tokens, sequences = len(call.q), len(call.batch)
-    if call.batch.q_starts is None:
+def most_tiles(batch: hal.Batch, tokens: int, queries: int) -> int:
+    sequences = len(batch)
+    if batch.q_starts is None:
         return sequences * -(-(tokens // sequences) // queries)
     return min(tokens, (tokens + sequences * (queries - 1)) // queries)
 

@@ -56,7 +56,9 @@ def test_the_trace_names_what_runs_on_the_ai_cpu():
     x = torch.arange(4).npu()
     with runtime.tracing() as trace:
         (x > 1).cumsum(0), (x > 1).cumsum(0, dtype=torch.int32), torch.searchsorted(x, x)
-    assert [name for name in trace if name.startswith("aiCpu")] == ["aiCpu:cumsum", "aiCpu:searchsorted"]
+        x.cummax(0), x.sort(), x.float().sort()
+    slow = [name.removeprefix("aiCpu:") for name in trace if name.startswith("aiCpu")]
+    assert slow == ["cumsum", "searchsorted", "_cummax_helper", "sort"]
 
 
 def test_checked_calls_may_sync(backend, scores):

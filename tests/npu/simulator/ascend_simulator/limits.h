@@ -17,9 +17,12 @@ inline void check(std::string_view name, const c10::Stack &arguments) {
   TORCH_CHECK(is_a5, "this chip cannot cast ", from, " to ", to);
 }
 
-/* Whether an operator runs on the slow AI CPU: the AI cores have no search, and no scan of int64. */
-inline bool runs_on_ai_cpu(std::string_view name, const c10::IValue &result) {
-  return name == "searchsorted" || (name == "cumsum" && result.toTensor().scalar_type() == c10::kLong);
+/* Whether an operator runs on the slow AI CPU: the AI cores have no search, no running maximum or minimum, no scan
+of int64, and no sort of integers. */
+inline bool runs_on_ai_cpu(std::string_view name, const c10::Stack &arguments, const c10::Stack &results) {
+  if (name == "cumsum") return results.back().toTensor().scalar_type() == c10::kLong;
+  if (name == "sort" || name == "argsort") return !arguments[0].toTensor().is_floating_point();
+  return name == "searchsorted" || name == "_cummax_helper" || name == "_cummin_helper";
 }
 
 }  // namespace limits

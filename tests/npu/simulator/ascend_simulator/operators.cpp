@@ -24,6 +24,7 @@ using c10::IValue;
 using c10::OperatorHandle;
 using c10::Stack;
 
+constexpr std::string_view NAMESPACES[] = {"aten", "npu", "cann_ops_transformer"};
 // They launch nothing of their own, and neither do views.
 constexpr std::string_view UNTOUCHED[] = {
     "empty", "new_empty", "set_", "resize_", "is_", "record_stream", "contiguous", "clone", "_to_copy", "_pin"};
@@ -66,7 +67,7 @@ class Kernel : public c10::OperatorKernel {
  public:
   Kernel(OperatorHandle op, std::string_view space, std::string_view name)
       : op_(op), vendor_(op.getComputedKernelForDispatchKey(c10::DispatchKey::PrivateUse1)), name_(name),
-        shortcut_(shortcuts::find(op.operator_name())), is_fused_(space == "npu"),
+        shortcut_(shortcuts::find(op.operator_name())), is_fused_(space != "aten"),
         is_product_(std::ranges::count(PRODUCTS, name)), writes_(op.schema().is_mutable()) {}
 
   void operator()(const OperatorHandle &, c10::DispatchKeySet keys, Stack *stack) const;
@@ -149,7 +150,7 @@ void Kernel::operator()(const OperatorHandle &, c10::DispatchKeySet keys, Stack 
     vendor_.callBoxed(op_, keys, stack);
   }
   if (launched.empty()) return;
-  if (!stack->empty() && limits::runs_on_ai_cpu(name_, stack->back())) note(("aiCpu:" + name_).c_str()), drain();
+  if (limits::runs_on_ai_cpu(name_, arguments, *stack)) note(("aiCpu:" + name_).c_str()), drain();
 
   size_t count = op_.schema().returns().size();
   if (!writes_ && launched.find("aclrtSynchronize") != launched.npos) {
@@ -196,7 +197,7 @@ extern "C" void start(void) {
     std::string_view space = full.getNamespace().value_or(""), name = full.name;
     name.remove_prefix(space.size() + 2);
     auto op = dispatcher.findSchema(full);  // some of torch-npu's kernels belong to no operator
-    if (!op || (space != "aten" && space != "npu") || is_view(*op)) continue;
+    if (!op || !std::ranges::count(NAMESPACES, space) || is_view(*op)) continue;
     if (std::ranges::any_of(UNTOUCHED, [&](auto prefix) { return name.starts_with(prefix); })) continue;
     auto kernel = c10::BoxedKernel::makeFromFunctor(std::make_unique<Kernel>(*op, space, name));
     install(full, c10::DispatchKey::PrivateUse1, c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)));
