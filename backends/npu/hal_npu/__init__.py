@@ -7,7 +7,7 @@ import hal
 import hal_reference
 from hal_npu import graphs, platform
 from hal_npu.attention import chunked_prefill, decode
-from hal_npu.indexer import indexer_topk
+from hal_npu.indexer import indexer_topk, indexer_topk_fp8
 from hal_npu.kda import recurrent_kda
 from hal_npu.merge import merge_attention
 from hal_npu.mla import mla_decode, sparse_mla
@@ -22,6 +22,7 @@ __all__ = [
     "decode",
     "hal_backend",
     "indexer_topk",
+    "indexer_topk_fp8",
     "merge_attention",
     "mla_decode",
     "mla_prefill",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import hal
-from hal_npu import fused, marks, paged, unpaged
+from hal_npu import fused, int8, marks, paged, unpaged
 from hal_npu.declaring import (
     aclnn,
     needs,
@@ -18,7 +18,7 @@ from hal_npu.declaring import (
     needs_unsharded_or_one_query,
 )
 
-OPTIONS = ["unpaged", "table_rows", "shard", "noncausal", "window", "sinks", "lse"]
+OPTIONS = ["unpaged", "table_rows", "shard", "noncausal", "window", "sinks", "lse", "int8"]
 
 
 def limits(call: hal.AttentionCall | hal.MLACall) -> Iterator[str]:
@@ -37,11 +37,24 @@ def limits(call: hal.AttentionCall | hal.MLACall) -> Iterator[str]:
 
 def _declines(call: hal.AttentionCall) -> Iterator[str]:
     cache, heads = call.cache, call.q.shape[1]
+    yield from needs_at_most("heads for each of the cache's", heads // cache.kv_heads, 64)
+    if not cache.is_int8:
+        yield from _declines_in_place(call)
+    elif not _reads_in_place(call):
+        yield from int8.declines_rounds(call)
+
+
+def _reads_in_place(call: hal.AttentionCall) -> bool:
+    """Return whether the kernel can read an int8 cache where it lies."""
+    return int8.is_plain_decode(call) and not _is_head_major(call.cache) and not any(_declines_in_place(call))
+
+
+def _declines_in_place(call: hal.AttentionCall) -> Iterator[str]:
+    cache, heads = call.cache, call.q.shape[1]
     sizes = cache.k.shape[-1], cache.v.shape[-1]
     yield from limits(call)
     yield from needs_head_sizes(sizes, cache.is_paged)
     yield from needs_at_most("heads", heads, 256)
-    yield from needs_at_most("heads for each of the cache's", heads // cache.kv_heads, 64)
     if call.window is not None and call.batch.is_sharded:
         yield "needs a batch that is not sharded for a window"
     if sizes[0] == 256 and (cache.page_size > 512 or _is_head_major(cache)):
@@ -60,6 +73,15 @@ def _is_head_major(cache: hal.KVCache) -> bool:
 
 @aclnn("chunked_prefill", options=OPTIONS, declines=_declines, needs_host_lengths=True)
 def chunked_prefill(call: hal.AttentionCall) -> None:
+    if not call.cache.is_int8:
+        _attend(call)
+    elif _reads_in_place(call):
+        int8.decode(call)
+    else:
+        int8.attend_in_rounds(call)
+
+
+def _attend(call: hal.AttentionCall) -> None:
     cache, is_head_major = call.cache, _is_head_major(call.cache)
 
     def view(part: torch.Tensor) -> torch.Tensor:
@@ -72,7 +94,7 @@ def chunked_prefill(call: hal.AttentionCall) -> None:
         out, lse = paged.attend(call, table, queries, keys, cache.kv_heads, call.window)
     else:
         out, lse = unpaged.attend(call, queries, keys, cache.kv_heads, call.window, is_head_major)
-    fused.store(call, rows, out, lse, call.sinks)
+    fused.store(call, rows, out, lse)
 
 
 @aclnn("decode", options=OPTIONS, declines=_declines, needs_host_lengths=True)

@@ -31,8 +31,8 @@ def aclnn(op: str, *, chips: Sequence[str] = ("A2", "A3", "A5"), **declaration: 
             with torch.inference_mode(), platform.npu().device(call.device):
                 function(call)
 
-        defaults: dict[str, Any] = {"preference": hal.Preference.TUNED, "graph_safe": True}
-        return hal.kernel(op, backend="npu", name="aclnn", requires=requires, **defaults | declaration)(guarded)
+        defaults: dict[str, Any] = {"name": "aclnn", "preference": hal.Preference.TUNED, "graph_safe": True}
+        return hal.kernel(op, backend="npu", requires=requires, **defaults | declaration)(guarded)
 
     return declare
 

@@ -21,6 +21,9 @@ NO_MASK, CAUSAL, BAND = 0, 3, 4  # the values of `sparse_mode`. Both masks are a
 ANY_DISTANCE = 2**31 - 1
 MAX_FLOOR = torch.finfo(torch.float32).min  # the running maximum of a row without keys: -inf would give NaN
 
+Results = tuple[torch.Tensor, torch.Tensor | None]
+"""The output `[T, heads, Dv]`, and the LSE `[T, heads, 1]` if the kernel was asked for it. Heads may be padded."""
+
 
 def settings(
     q: torch.Tensor,
@@ -57,9 +60,29 @@ def prepare(
     one query per sequence, the causal mask hides nothing.
     """
     causal = call.causal and (window is not None or host.Source.of(call).most_queries > 1)
-    has_lse = merges or call.lse is not None or call.sinks is not None
-    results = new_results(q, call.out.shape[2], has_lse)
-    return settings(q, kv_heads, call.scale, causal, window, needs_band(call), has_lse), results
+    sinks = None if merges else _kernel_sinks(call)
+    has_lse = merges or call.lse is not None or (call.sinks is not None and sinks is None)
+    if sinks is not None:
+        causal = call.causal  # the sinks are known to work only with a mask
+    arguments = settings(q, kv_heads, call.scale, causal, window, needs_band(call), has_lse)
+    fits = call.out.is_contiguous() and call.out.numel() == q.shape[:2].numel() * call.out.shape[2]
+    own = call.out.view(*q.shape[:2], -1) if fits and call.out.data_ptr() % 32 == 0 else None
+    results = new_results(q, call.out.shape[2], has_lse, own)
+    return arguments if sinks is None else arguments | {"learnable_sink": sinks}, results
+
+
+def _kernel_sinks(call: hal.AttentionCall | hal.MLACall) -> torch.Tensor | None:
+    """Return the sinks if the kernel can apply them. It takes only bf16, and its LSE may or may not include them."""
+    sinks, cache = call.sinks, call.cache
+    if sinks is None or call.lse is not None or not call.causal or not cache.is_paged or call.out.shape[2] > 128:
+        return None
+    return sinks.contiguous() if sinks.dtype == cache.dtype == torch.bfloat16 else None
+
+
+def finished(call: hal.AttentionCall | hal.MLACall, arguments: dict[str, Any], results: list[torch.Tensor]) -> Results:
+    """Return what a launch with those arguments has written to `results`, with a row for each of the call's."""
+    out, lse = (result.view(len(call.out), -1, result.shape[2]) for result in results)
+    return out, lse if arguments["return_softmax_lse"] else None
 
 
 def needs_band(call: hal.AttentionCall | hal.MLACall | hal.MLAPrefillCall) -> bool:
@@ -81,13 +104,25 @@ def mla_heads(heads: int) -> int:
 
 
 def launch(**arguments: Any) -> None:
-    torch.ops.npu.npu_fused_infer_attention_score_v2.out(**arguments)
+    torch.ops.npu.npu_fused_infer_attention_score_v2.out(**_in_layout(arguments))
 
 
 def largest_workspace(**arguments: Any) -> torch.Tensor:
     """Allocate a workspace that serves this call at any lengths."""
-    workspace: torch.Tensor = torch.ops.npu._npu_fused_infer_attention_score_v2_get_max_workspace(**arguments)
+    workspace: torch.Tensor = torch.ops.npu._npu_fused_infer_attention_score_v2_get_max_workspace(
+        **_in_layout(arguments)
+    )
     return workspace
+
+
+def _in_layout(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Restate a launch on an int8 cache in the layout BNSD, with one query per sequence. TND takes no int8."""
+    if arguments["key"].dtype != torch.int8:
+        return arguments
+    changes = {"input_layout": "BNSD", "query": arguments["query"].unsqueeze(2), "actual_seq_qlen": None}
+    if "out" in arguments:
+        changes["out"] = [result.unsqueeze(2) for result in arguments["out"]]
+    return arguments | changes
 
 
 def submit(call: host.Call, lists: graphs.Lists, *, out: list[torch.Tensor], **arguments: Any) -> None:
@@ -109,10 +144,12 @@ def packed_lists(lengths: Iterable[tuple[int, int]]) -> dict[str, list[int]]:
     return {"actual_seq_qlen": [*itertools.accumulate(q_lens)], "actual_seq_kvlen": [*itertools.accumulate(kv_lens)]}
 
 
-def new_results(q: torch.Tensor, value_size: int, has_lse: bool = True) -> list[torch.Tensor]:
-    """Allocate the output and the LSE. Rows that no launch writes count as having no keys."""
+def new_results(
+    q: torch.Tensor, value_size: int, has_lse: bool = True, out: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    """Allocate the LSE, and the output unless it is given. Rows that no launch writes count as having no keys."""
     lse = q.new_empty(*q.shape[:2], 1, dtype=torch.float32)
-    return [q.new_empty(*q.shape[:2], value_size), lse.fill_(math.inf) if has_lse else lse]
+    return [q.new_empty(*q.shape[:2], value_size) if out is None else out, lse.fill_(math.inf) if has_lse else lse]
 
 
 def merge(parts: Iterator[list[torch.Tensor]]) -> list[torch.Tensor]:
@@ -138,23 +175,35 @@ def store(
     call: hal.AttentionCall | hal.MLACall | hal.MLAPrefillCall,
     rows: marks.Rows,
     out: torch.Tensor,
-    lse: torch.Tensor,
-    sinks: torch.Tensor | None = None,
+    lse: torch.Tensor | None,
+    v_scale: float | torch.Tensor | None = None,
 ) -> None:
-    """Write the results as the contract defines them. Sinks are applied here, as the kernel takes them only in bf16."""
-    heads = call.out.shape[1]
-    out, lse = out[:, :heads], lse[:, :heads, 0]
-    is_empty, is_broken = rows.is_empty[:, None], rows.is_broken[:, None]
-    if sinks is not None:
+    """Write the results as the contract defines them. If there is an `lse`, any sinks are still to be applied."""
+    heads, sinks = call.out.shape[1], getattr(call, "sinks", None)
+    out, lse = out[:, :heads], None if lse is None else lse[:, :heads, 0]
+    if sinks is not None and lse is not None:
         out = out * (lse - sinks.float()).sigmoid()[..., None]
-    is_zero = is_empty if rows.is_padding is None else is_empty | rows.is_padding[:, None]
-    call.out.copy_(out.masked_fill_(is_zero[..., None], 0).masked_fill_(is_broken[..., None], math.nan))
-    if call.lse is None:
+    if isinstance(v_scale, torch.Tensor):  # with its own axes, torch does not round it to the dtype of `out`
+        out.unflatten(1, (v_scale.numel(), -1)).mul_(v_scale.reshape(-1, 1, 1))
+    elif v_scale is not None:
+        out.mul_(v_scale)
+    is_zero = rows.is_empty if rows.is_padding is None else _either(rows.is_empty, rows.is_padding)
+    _fill(out, (is_zero, 0), (rows.is_broken, math.nan))
+    if out.data_ptr() != call.out.data_ptr():
+        call.out.copy_(out)
+    if call.lse is None or lse is None:
         return
-    if sinks is None:
-        lse.masked_fill_(is_zero, -math.inf)
-    else:
-        lse = torch.where(is_empty, sinks.float(), lse.logaddexp(sinks.float()))
-        if rows.is_padding is not None:
-            lse.masked_fill_(rows.is_padding[:, None], -math.inf)
-    call.lse.copy_(lse.masked_fill_(is_broken, math.nan))
+    _fill(lse, (rows.is_empty, -math.inf))
+    lse = lse if sinks is None else lse.logaddexp(sinks.float())
+    _fill(lse, (rows.is_padding, -math.inf), (rows.is_broken, math.nan))
+    call.lse.copy_(lse)
+
+
+def _either(one: torch.Tensor | None, other: torch.Tensor) -> torch.Tensor:
+    return other if one is None else one | other
+
+
+def _fill(result: torch.Tensor, *fills: tuple[torch.Tensor | None, float]) -> None:
+    for rows, value in fills:
+        if rows is not None:
+            result.masked_fill_(rows.view(-1, *[1] * (result.ndim - 1)), value)

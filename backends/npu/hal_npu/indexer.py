@@ -1,4 +1,7 @@
-"""`indexer_topk`, in a kernel that scores and selects at once. It returns no scores, and ties are not stable."""
+"""`indexer_topk`, in a kernel that scores and selects at once. It returns no scores, and ties are not stable.
+
+The one for FP8 is a kernel of its own, as it ranks the scores after rounding them to bf16.
+"""
 
 from collections.abc import Iterator
 
@@ -11,6 +14,7 @@ from hal_npu.declaring import (
     needs,
     needs_at_most,
     needs_contiguous,
+    needs_contiguous_pages,
     needs_disjoint_keys,
     needs_half,
     needs_pages,
@@ -20,14 +24,33 @@ from hal_npu.declaring import (
 COUNTS = frozenset([*range(1, 2049), *range(3072, 8193, 1024)])
 
 
+def _takes_every_key(call: hal.IndexerTopkCall) -> bool:
+    """Return whether no row can have more than k keys. Nothing need be scored then, and ties do not matter."""
+    return call.batch.most_keys(call.cache) <= call.k
+
+
 def _declines(call: hal.IndexerTopkCall) -> Iterator[str]:
     yield from needs_half(call.q)
+    yield from needs_contiguous(**{"cache.keys": call.cache.keys})
+    yield from _limits(call)
+
+
+def _declines_fp8(call: hal.IndexerTopkCall) -> Iterator[str]:
+    yield from needs("queries and keys", {call.q.dtype, call.cache.dtype}, [{torch.float8_e4m3fn}], "in FP8")
+    yield from needs("heads", call.q.shape[1], (8, 16, 24, 32, 64), "that number 8, 16, 24, 32 or 64")
+    yield from needs_at_most("positions in a row", call.k, 2048)
+    yield from needs_contiguous_pages(call.cache)
+    yield from _limits(call)
+
+
+def _limits(call: hal.IndexerTopkCall) -> Iterator[str]:
+    if call.stable and not _takes_every_key(call):
+        yield f"does not honour stable=True with more than k keys, got up to {call.batch.most_keys(call.cache)}"
     yield from needs("a head size", call.cache.head_size, [128], "of 128")
     yield from needs_at_most("heads", call.q.shape[1], 64)
     yield from needs("k", call.k, COUNTS, "up to 2048, or a multiple of 1024 up to 8192")
     yield from needs_pages(call.cache)
     yield from needs_disjoint_keys(call.batch)
-    yield from needs_contiguous(**{"cache.keys": call.cache.keys})
     yield from needs_unsharded_or_one_query(call.batch, len(call.q))
 
 
@@ -35,7 +58,7 @@ def _declines(call: hal.IndexerTopkCall) -> Iterator[str]:
 @aclnn(
     "indexer_topk",
     chips=("A2", "A3"),
-    options=["unpaged", "table_rows", "shard", "order"],
+    options=["unpaged", "table_rows", "shard", "stable", "order"],
     declines=_declines,
     needs_host_lengths=lambda call: not call.cache.is_paged,  # to put the keys in order
 )
@@ -43,11 +66,24 @@ def indexer_topk(call: hal.IndexerTopkCall) -> None:
     batch, most = call.batch, call.batch.most_keys(call.cache)
     best, seen = _select_paged(call) if call.cache.is_paged else _select_unpaged(call)
     is_unused = torch.arange(call.k, device=call.device) >= seen[:, None]
-    if call.order == "index":  # integers are sorted on the slow AI CPU, so only if fp32 cannot hold them
+    if call.order == "index" and not _takes_every_key(call):
+        # Integers are sorted on the slow AI CPU, so only if fp32 cannot hold them.
         best = best.masked_fill_(is_unused, torch.iinfo(best.dtype).max)
         best = (best.float() if most <= 2**24 else best).sort().values
     best = best.masked_fill_(is_unused, -1).int()
     call.out.copy_(best if batch.shard is None else batch.shard.to_global(best))
+
+
+@aclnn(
+    "indexer_topk",
+    name="aclnn_fp8",
+    chips=("A5",),
+    preference=hal.Preference.BY_NAME,
+    options=["table_rows", "shard", "stable", "order", "fp8", "fp8_q"],
+    declines=_declines_fp8,
+)
+def indexer_topk_fp8(call: hal.IndexerTopkCall) -> None:
+    indexer_topk(call)
 
 
 def _select_paged(call: hal.IndexerTopkCall) -> tuple[torch.Tensor, torch.Tensor]:
@@ -81,16 +117,22 @@ def _select(
     table: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Run the vendor's indexer. Without a table, `kv_lens` are running totals."""
-    best: torch.Tensor = torch.ops.npu.npu_lightning_indexer(
-        q.contiguous(),
-        call.cache.keys.unsqueeze(-2),
-        weights.contiguous(),
-        actual_seq_lengths_query=q_ends,
-        actual_seq_lengths_key=kv_lens,
-        block_table=table,
-        layout_query="TND",
-        layout_key="TND" if table is None else "PA_BSND",
-        sparse_count=call.k,
-        sparse_mode=3,  # causal, aligned bottom-right
-    )[0]
+    if _takes_every_key(call):
+        return torch.arange(call.k, dtype=torch.int32, device=call.device).repeat(len(q), 1)
+    inputs, scales = (q.contiguous(), call.cache.keys.unsqueeze(-2)), call.cache.scales
+    options = {
+        "actual_seq_lengths_query": q_ends,
+        "actual_seq_lengths_key": kv_lens,
+        "block_table": table,
+        "layout_query": "TND",
+        "layout_key": "TND" if table is None else "PA_BSND",
+        "sparse_count": call.k,
+        "sparse_mode": 3,  # causal, aligned bottom-right
+    }
+    best: torch.Tensor
+    if scales is None:
+        best = torch.ops.npu.npu_lightning_indexer(*inputs, weights.contiguous(), **options)[0]
+    else:  # its weights are bf16 and its queries' scales fp32, so they get the signs and the magnitudes
+        factors = weights.sign().bfloat16().contiguous(), weights.abs().contiguous(), scales.unsqueeze(-1)
+        best = torch.ops.npu.npu_quant_lightning_indexer(*inputs, *factors, 0, 0, **options)
     return best[:, 0]

@@ -1,154 +1,170 @@
-"""`recurrent_kda` for up to three columns of `state_indices`, on the vendor's gated delta rule.
+"""`recurrent_kda` on CANN's kernel of that name, which comes in its package `cann_ops_transformer`.
 
-That kernel wants q and k normalized and beta activated, but takes them in bf16, whose rounding the contract does not
-allow. Only its decay is fp32. So q, k and v are scaled by powers of two alone, which brings them into its ranges, and
-the decays carry the norms and beta. A token becomes two steps, on a state with one more key channel:
+The kernel works on the state where it lies. It knows no null slot: at a slot outside the state it silently stops, and
+slot 0 is an ordinary one. It also stores each token's state, and can start only from the slot of one of those tokens.
+So the tokens that may store are packed, and the other sequences get a length of 0.
 
-1. The decay also divides the state by the norm of k, so that the update has the right direction. Its beta is a
-   constant, and the added channel keeps a copy of the update.
-2. That channel decays to just what the update lacks, or has in excess, and the same key reads it back.
-
-Two decays follow the last token: one lets q read the output, and one takes the norms out. As a decay must be below 1,
-every step also shrinks the state by a power of two, which is undone afterwards.
-
-The kernel keeps a state in fp32 for 8 steps, so each token is reached afresh from the starting state. It knows no null
-slot and stores every step, so it works on copies of the starting states, and the cache write takes each to its slot.
-A sequence with more tokens than columns gets its outputs and its last state from the reference's chunked form.
+That is one launch for a plain decode. With drafts, a token may have an output and no slot, so one launch computes the
+outputs and stores nothing, and a second one stores the states.
 """
 
 import math
+import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
 import hal
-from hal_npu.declaring import aclnn, needs, needs_at_most, needs_contiguous
-from hal_reference import (
-    KDA_NORM_EPS,
-    kda_advance_in_chunks,
-    kda_log_decay,
-    kda_may_need_chunks,
-    kda_select_heads,
-    kda_split_work,
-    kda_store_output,
-)
+from hal_npu import platform
+from hal_npu.declaring import aclnn, needs
+from hal_reference import kda_log_decay, kda_select_heads
 
-UPDATES, RESCALINGS, MAX_STEPS = 2, 2, 8
-MAX_TOKENS = (MAX_STEPS - RESCALINGS) // UPDATES
-MAX_CHANNELS = 512
-BETA = 0.5
-SHRINK = 16  # outweighs any ratio of two norms, and the most that an update can lack
-FORGET = -200.0  # the log of a decay that leaves nothing in fp32
-BYTES_PER_ELEMENT = 2 * (MAX_STEPS + 4)  # of a state: a block for each step, and the copies before and after
-BYTES_PER_CHANNEL = 400  # of a head: each step's inputs and output, and their sources in fp32
+LOWEST_BOUND = -5.0  # of the kernel's own gate
+OLD_MAX_TOKENS = 8  # of a sequence. Given a longer one, the kernel's first version does nothing at all
+BYTES_PER_CHANNEL = 32  # of a token's head: its gate in fp32 on the way to a decay, and the packed inputs
+
+_loaded = threading.Event()
 
 
 def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
-    _, heads, value_size, key_size = call.state.shape
-    yield from needs("a state and activations", {call.state.dtype, call.q.dtype}, [{torch.bfloat16}], "in bf16")
-    yield from needs_contiguous(state=call.state)
-    yield from needs_at_most("heads", heads, 256)
-    yield from needs_at_most("sequences, the state's slots", len(call.state_indices), len(call.state))  # see `_store`
-    yield from needs_at_most("channels in a head", max(key_size, value_size), MAX_CHANNELS)
-    if key_size == MAX_CHANNELS:
-        yield f"needs one of the vendor's {MAX_CHANNELS} key channels to keep within its ranges of values"
-    if call.cu_seqlens is not None and min(columns := call.state_indices.shape[1], len(call.q)) > MAX_TOKENS:
-        yield (
-            f"needs at most {MAX_TOKENS} columns of state_indices, got {columns}: the vendor's kernel "
-            f"rounds q, k and beta to bf16, and making up for that takes more than its {MAX_STEPS} steps in fp32"
-        )
-
-
-@aclnn(
-    "recurrent_kda",
-    chips=("A2", "A3"),
-    preference=hal.Preference.BY_NAME,
-    options=["dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"],
-    declines=_declines,
-)
-def recurrent_kda(call: hal.RecurrentKDACall) -> None:
-    count, _, values, keys = call.state.shape
-    each = BYTES_PER_ELEMENT * values * (keys + 1) + BYTES_PER_CHANNEL * max(values, keys + 1)
-    out = call.out.new_zeros(len(call.out) + 1, *call.out.shape[1:])
-    for heads, (initial_slots, rows, slots, ends) in kda_split_work(call, each):
-        own = kda_select_heads(call, heads)
-        starting = pad(
-            own.state[initial_slots.masked_fill(initial_slots == 0, count - 1)], (0, 1)
-        )  # idle results are dropped
-        for last in range(rows.shape[1]):
-            out[:, heads][rows[:, last]], states = _advance(own, starting, rows[:, : last + 1])
-            if last == rows.shape[1] - 1 and kda_may_need_chunks(call):
-                exact = starting[..., :-1].float()  # from the start, as the vendor's states are rounded to bf16
-                kda_advance_in_chunks(own, out[:, heads], exact, rows[:, 0], ends)
-                states = exact.to(states.dtype).where(ends[:, None, None, None] > 0, states)
-            _store(call.state, states, slots[:, last], heads.start)
-    kda_store_output(call, out)
-
-
-def _advance(
-    call: hal.RecurrentKDACall, starting: torch.Tensor, rows: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output and the state after each sequence's `rows`, which are `[N, tokens]`."""
-    count, steps = len(rows), UPDATES * rows.shape[1] + RESCALINGS
-    inputs = call.q, call.k, call.v, call.raw_g, call.raw_beta[..., None]
-    is_idle = (rows == len(call.q))[..., None, None]  # its inputs may be NaN, which is in no range
-    q, *others = (x[rows.clamp(max=len(x) - 1)].float().masked_fill(is_idle, 0) for x in inputs)
-    has_bad_norm = ~(
-        q[:, -1].square().sum(-1, keepdim=True) < math.inf
-    )  # an infinite or NaN norm would corrupt the state too
-    by_step = _steps(call, q[:, -1].masked_fill(has_bad_norm, 0)[:, None], *others)
-    q, k, v, decays = (part.flatten(0, 1).contiguous() for part in by_step)
-    blocks = starting.new_empty(count * steps, *starting.shape[1:])  # the kernel wants as many as it takes steps
-    blocks[:count] = starting
-    out: torch.Tensor = torch.ops.npu.npu_recurrent_gated_delta_rule(
-        *(part.bfloat16() for part in (q, k, v)),
-        blocks,
-        beta=blocks.new_full(v.shape[:2], BETA),
-        scale=call.k.shape[-1] ** -0.5,
-        actual_seq_lengths=torch.full((count,), steps, dtype=torch.int32, device=call.device),
-        ssm_state_indices=torch.arange(count * steps, dtype=torch.int32, device=call.device) // steps,
-        gk=decays,
+    slots, heads, value_size, key_size = call.state.shape
+    if (error := platform.kda_error()) is not None:
+        yield f"needs recurrent_kda from CANN's package cann_ops_transformer ({error})"
+    yield from needs("the dtype", call.q.dtype, [torch.bfloat16], "bf16")
+    yield from needs("a state", call.state.dtype, [torch.bfloat16, torch.float32], "in bf16 or fp32")
+    yield from needs("head sizes", (key_size, value_size), [(128, 128), (128, 256)], "of 128, and 128 or 256")
+    slot_stride, head_stride, *inner = call.state.stride()
+    is_nested = (heads == 1 or head_stride >= value_size * key_size) and (
+        slots == 1 or slot_stride >= heads * head_stride
     )
-    out = out[steps - RESCALINGS :: steps] * float(SHRINK ** (steps - 1))
-    return out.masked_fill(has_bad_norm, math.nan), blocks[:count, ..., :-1] * float(SHRINK**steps)
+    if inner != [key_size, 1] or not is_nested:
+        yield f"needs a state with gaps only between heads and slots, got strides {call.state.stride()}"
+    if (needed := _head_bytes(call)) > call.workspace_bytes:
+        yield f"needs a workspace of {needed} bytes, got {call.workspace_bytes}"
 
 
-def _steps(call: hal.RecurrentKDACall, *inputs: torch.Tensor) -> list[torch.Tensor]:
-    """Return each step's q, k, v and log decay, `[N, steps, H, channels]`, from the last q and all other inputs."""
-    q, k, v, raw_g, raw_beta = inputs
-    (q, q_norm), (k, k_norm) = _below_one(q), _below_one(k)
-    # `lacking` is in units of the first update. Without the added channel, the second is 1 - BETA * |k|^2 of them.
-    lacking = raw_beta.sigmoid() / (BETA * k_norm.square()) - 2 + BETA * k.square().sum(-1, keepdim=True)
-    kept = (lacking.abs() / BETA).log().clamp(min=FORGET)
-
-    keys = _interleave_steps(pad(k, (0, 1), value=1), torch.cat([k, -lacking.sign()], -1))
-    shrunk = float(SHRINK) ** -torch.arange(1, keys.shape[1] + 1, device=call.device).float()
-    values = _interleave_steps(v, v) * shrunk[:, None, None]
-    log_norms = torch.cat([k_norm.repeat_interleave(UPDATES, 1), q_norm, torch.ones_like(q_norm)], 1).log()
-    rescaling = pad(log_norms[:, :-1], (0, 0, 0, 0, 1, 0)) - log_norms
-    gates = _interleave_steps(kda_log_decay(call, raw_g), torch.zeros_like(raw_g)) + rescaling
-    decays = torch.cat([gates, _interleave_steps(torch.full_like(kept, FORGET), kept)], -1) - math.log(SHRINK)
-    return [pad(q, (0, 1)).expand_as(keys), keys, values, decays]
+def _head_bytes(call: hal.RecurrentKDACall) -> int:
+    return BYTES_PER_CHANNEL * (len(call.q) + len(call.state_indices)) * call.q.shape[2]
 
 
-def _below_one(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `x` and its norm, divided by the power of two that leaves a norm between a half and 1."""
-    norm = (x.square().sum(-1, keepdim=True) + KDA_NORM_EPS).sqrt()
-    factor = (-1 - norm.log2().floor()).exp2()
-    return x * factor, norm * factor
+@aclnn("recurrent_kda", options=["dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"], declines=_declines)
+def recurrent_kda(call: hal.RecurrentKDACall) -> None:
+    is_plain = call.cu_seqlens is None and call.num_accepted_tokens is None
+    heads = max(1, call.workspace_bytes // _head_bytes(call))
+    for first in range(0, call.q.shape[1], heads):
+        (_decode if is_plain else _with_drafts)(kda_select_heads(call, slice(first, first + heads)))
 
 
-def _interleave_steps(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Interleave the inputs of each token's two updates along the step axis, and append zeros for the rescalings."""
-    return pad(torch.stack([first, second], 2).flatten(1, 2), (0, 0, 0, 0, 0, RESCALINGS))
+def _decode(call: hal.RecurrentKDACall) -> None:
+    """Run one token of each sequence, which starts from the slot that it stores to."""
+    slots, tokens = call.state_indices[:, 0], len(call.q)
+    is_broken = slots >= len(call.state)
+    is_live = (slots > 0) & ~is_broken
+    ends = is_live.cumsum(0, dtype=torch.int32)
+    sources = hal.sequence_of_rows(ends, tokens).clamp_(max=tokens - 1)
+    gate, options = _gate(call)
+    inputs = (x.index_select(0, sources) for x in (call.q, call.k, call.v, gate, call.raw_beta))
+    out = _launch(*inputs, call.state, cu_seqlens=pad(ends, (1, 0)), ssm_state_indices=slots[sources], **options)
+    _store_output(call, out.index_select(0, (ends - 1).clamp_(min=0)), is_live, is_broken)
 
 
-def _store(state: torch.Tensor, new: torch.Tensor, slots: torch.Tensor, first_head: int) -> None:
-    """Write the new states with the KV cache write, which is the only scatter that can skip rows.
+def _gate(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Return the kernel's gate, and the arguments that say what it is. Its own softplus overflows above 88."""
+    if call.lower_bound is None or call.lower_bound < LOWEST_BOUND:
+        return kda_log_decay(call, call.raw_g.float()), {}
+    bias = None if call.dt_bias is None else call.dt_bias.float().flatten()
+    options = {"use_gate_in_kernel": True, "safe_gate": True, "lower_bound": call.lower_bound}
+    return call.raw_g, {**options, "A_log": call.A_log.float(), "dt_bias": bias}
 
-    A state slot acts as a page and a head as a token. The state is passed as both the K and the V cache.
+
+def _with_drafts(call: hal.RecurrentKDACall) -> None:
+    tokens, sequences, slots = len(call.q), len(call.state_indices), len(call.state)
+    (bounds, in_order), origins = call.sorted_bounds(), call.origins()
+    runs = in_order & (origins > 0) & (origins < slots)
+    rows, owners = torch.arange(tokens, device=call.device), hal.sequence_of_rows(bounds[1:], tokens)
+    is_token, owners = owners < sequences, owners.clamp_(max=sequences - 1)
+    is_live = runs[owners] & is_token
+    log_decay, starts = kda_log_decay(call, call.raw_g.float()), pad(bounds[1:], (1, 0))
+    from_slots = origins.clamp(0, slots - 1)[owners]
+    inputs = call.q, call.k, call.v, log_decay, call.raw_beta
+    out = _launch(*inputs, call.state, cu_seqlens=starts, ssm_state_indices=from_slots, inplace_final_state=False)
+    is_broken = call.broken_rows()
+
+    steps = (rows - bounds[owners]).clamp_(0, call.state_indices.shape[1] - 1)
+    targets = call.state_indices[owners, steps].long()
+    stores = is_live & (targets > 0) & (targets < slots)
+    _store_states(call, log_decay, bounds, origins, targets, stores)
+    if call.cu_seqlens is not None and tokens >= OLD_MAX_TOKENS:
+        is_broken |= (starts.diff().amax() >= OLD_MAX_TOKENS) & _skips_long_sequences(call)
+    _store_output(call, out, is_live, is_broken)
+
+
+def _store_states(
+    call: hal.RecurrentKDACall,
+    log_decay: torch.Tensor,
+    bounds: torch.Tensor,
+    origins: torch.Tensor,
+    targets: torch.Tensor,
+    stores: torch.Tensor,
+) -> None:
+    """Store the state after each token that `stores` in its slot among `targets`.
+
+    A sequence is cut after its last such token, whose slot the tokens without one borrow. It gets a first token that
+    changes nothing, and has the slot to start from, since that slot need not be among its own tokens'.
     """
-    cells = slots[:, None] * state.shape[1] + first_head + torch.arange(new.shape[1], device=state.device)
-    cells, rows = cells.masked_fill_(slots[:, None] == 0, -1).flatten(), new.flatten(0, 1)
-    torch.ops.npu.npu_scatter_pa_kv_cache(rows, rows, state, state, cells, cache_mode="Norm")
+    tokens, sequences = len(call.q), len(origins)
+    counts = pad(stores.cumsum(0, dtype=torch.int32), (1, 0))
+    storing = hal.sequence_of_rows(counts[1:], tokens).clamp_(max=tokens - 1)  # the rows that store, in order
+    before, through = counts[bounds[:-1]], counts[bounds[1:]]
+    last = storing[(through - 1).clamp_(min=0)]
+    lengths = (last - bounds[:-1] + 2).masked_fill_(before == through, 0)
+    starts = pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+    owners = hal.sequence_of_rows(starts[1:], tokens + sequences).clamp_(max=sequences - 1)
+    steps = torch.arange(tokens + sequences, device=call.device) - starts[owners]
+    rows, is_added = (bounds[owners] + steps - 1).clamp_(0, tokens - 1), steps == 0
+    slots = origins[owners].where(is_added, targets[rows.where(stores[rows], last[owners])])
+    k, v, g = (x.index_select(0, rows).masked_fill_(is_added[:, None, None], 0) for x in (call.k, call.v, log_decay))
+    beta = call.raw_beta.index_select(0, rows).masked_fill_(is_added[:, None], 0)
+    _launch(k, k, v, g, beta, call.state, cu_seqlens=starts, ssm_state_indices=slots)
+
+
+def _skips_long_sequences(call: hal.RecurrentKDACall) -> torch.Tensor:
+    """Return whether the kernel is that first version: a long sequence then does not decay a state. No sync."""
+    zeros, state = call.q.new_zeros(OLD_MAX_TOKENS + 1, 1, 128), call.q.new_ones(1, 1, 128, 128)
+    _launch(zeros, zeros, zeros, zeros - 1, zeros[..., 0], state)
+    return state[0, 0, 0, 0] == 1
+
+
+def _launch(*inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Run the kernel on q, k, v, the gate, the raw beta and the state, and return its output."""
+    if not is_loaded():
+        hal.compiling("npu", "the binding of CANN's recurrent_kda")
+    out: torch.Tensor = platform.operators().recurrent_kda(
+        *inputs,
+        layout="TND",
+        use_qk_l2norm_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        state_v_first=True,
+        **options,
+    )[0]
+    _loaded.set()
+    return out
+
+
+def _store_output(
+    call: hal.RecurrentKDACall, out: torch.Tensor, is_live: torch.Tensor, is_broken: torch.Tensor
+) -> None:
+    call.out.copy_(out.masked_fill_(~is_live[:, None, None], 0).masked_fill_(is_broken[:, None, None], math.nan))
+
+
+def is_loaded() -> bool:
+    return _loaded.is_set()
+
+
+def load(device: torch.device) -> None:
+    """Run the kernel once. Its package compiles a binding on first use."""
+    zeros = torch.zeros(1, 1, 128, dtype=torch.bfloat16, device=device)
+    _launch(zeros, zeros, zeros, zeros, zeros[..., 0], zeros.new_zeros(1, 1, 128, 128))

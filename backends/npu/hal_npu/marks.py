@@ -17,7 +17,7 @@ from hal_npu import host, platform, uploads
 class Rows(NamedTuple):
     """The rows whose results are overwritten. Each field is bool `[T]`. Where several are true, the last one wins."""
 
-    is_empty: torch.Tensor  # the row sees no key
+    is_empty: torch.Tensor | None  # the row sees no key
     is_padding: torch.Tensor | None
     is_broken: torch.Tensor
 
@@ -44,7 +44,8 @@ def against_host(call: host.Call, window: int | None = None, causal: bool = True
     layout = _Layout(
         values.dtype, values.shape[1] - len(given), tuple(given), rows, cache.pages, cache.page_size, window
     )
-    lowest, highest, sequence_of_row, index, is_empty = uploads.upload(call, _expectations, layout, causal)
+    lowest, highest, sequence_of_row, index, sees_no_key = uploads.upload(call, _expectations, layout, causal)
+    is_empty = sees_no_key if _may_have_empty_rows(call) else None
     safe = values.clamp(lowest, highest)
     broken = (safe != values).any(1)
     if batch.q_starts is None:
@@ -52,6 +53,12 @@ def against_host(call: host.Call, window: int | None = None, causal: bool = True
     is_padding = index >= batch.q_starts[-1]
     is_broken = broken.index_select(0, sequence_of_row).masked_fill_(is_padding, False) | _is_unordered(batch.q_starts)
     return safe.int(), Rows(is_empty, is_padding, is_broken)
+
+
+def _may_have_empty_rows(call: host.Call) -> bool:
+    lengths = host.Source.of(call).read()
+    pairs = zip(lengths.q_lens, lengths.keys, strict=True)
+    return platform.is_capturing() or lengths.padding > 0 or any(keys < queries for queries, keys in pairs)
 
 
 class _Layout(NamedTuple):

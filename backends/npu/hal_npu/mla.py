@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import hal
-from hal_npu import attention, fused, marks, paged, platform, unpaged
+from hal_npu import attention, fused, host, marks, paged, platform, unpaged
 from hal_npu.declaring import (
     aclnn,
     needs,
@@ -20,6 +20,7 @@ from hal_npu.declaring import (
 )
 
 OPTIONS = ["unpaged", "table_rows", "shard"]
+MAX_QUERIES = 16  # of a sequence, in the fused attention on latents
 
 
 def _limits(call: hal.MLACall) -> Iterator[str]:
@@ -36,6 +37,19 @@ def _queries(call: hal.MLACall, any_heads: bool = False) -> dict[str, torch.Tens
     return {name: (pad(part, (0, 0, 0, more)) if more else part).contiguous() for name, part in parts.items()}
 
 
+def _split_queries(call: hal.MLACall) -> dict[str, torch.Tensor] | None:
+    """Return each query as several with a power of two of heads, 12 as 3 of 4, where that can replace the padding.
+
+    One query per sequence needs no mask, which would tell the parts apart.
+    """
+    heads = call.out.shape[1]
+    each = heads & -heads
+    if each == 1 or heads // each > MAX_QUERIES or not call.cache.is_paged or host.Source.of(call).most_queries > 1:
+        return None
+    parts = {"query": call.q_latent, "query_rope": call.q_rope}
+    return {name: part.contiguous().view(-1, each, part.shape[2]) for name, part in parts.items()}
+
+
 def _keys(cache: hal.MLACache, head_axis: int) -> dict[str, torch.Tensor]:
     latent = cache.latent.unsqueeze(head_axis)
     return {"key": latent, "value": latent, "key_rope": cache.rope.unsqueeze(head_axis)}
@@ -49,7 +63,7 @@ def _declines_dense(call: hal.MLACall) -> Iterator[str]:
 
 @aclnn("mla_decode", options=[*OPTIONS, "noncausal", "lse"], declines=_declines_dense, needs_host_lengths=True)
 def mla_decode(call: hal.MLACall) -> None:
-    queries, keys = _queries(call), _keys(call.cache, head_axis=1)
+    queries, keys = _split_queries(call) or _queries(call), _keys(call.cache, head_axis=1)
     table, rows = marks.against_host(call, causal=call.causal)
     if call.cache.is_paged:
         out, lse = paged.attend(call, table, queries, keys, kv_heads=1)

@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import pad
 
 import hal
-from hal_npu import fused, host, platform
+from hal_npu import fused, host, platform, uploads
 from hal_npu.fused import ANY_DISTANCE
 
 
@@ -21,23 +21,27 @@ def attend(
     call: hal.AttentionCall | hal.MLACall,
     table: torch.Tensor,
     queries: dict[str, torch.Tensor],
-    keys: dict[str, torch.Tensor],
+    keys: dict[str, Any],
     kv_heads: int,
     window: int | None = None,
-) -> list[torch.Tensor]:
-    """Run the fused attention, and return its output and LSE. `queries` and `keys` are its keyword arguments."""
+) -> fused.Results:
+    """Run the fused attention, and return its output and LSE. `queries` and `keys` are its keyword arguments.
+
+    Each of the call's queries may be several rows of `queries`, with a share of the heads each, if there is no mask.
+    """
     cache, q = call.cache, queries["query"]
-    paging, lengths = _Paging(cache.pages, cache.page_size, window), host.Source.of(call).read()
-    q_lens, kv_lens = lengths.q_lens, paging.keys(lengths)
+    paging = _Paging(cache.pages, cache.page_size, window, len(q) // len(call.out))
+    lengths = host.Source.of(call).read()
+    q_lens, kv_lens = [count * paging.rows_per_query for count in lengths.q_lens], paging.keys(lengths)
     common, results = fused.prepare(call, q, kv_heads, window, merges=max(kv_lens) > cache.pages * cache.page_size)
     common |= {**keys, "block_size": cache.page_size}
     if platform.is_capturing():
         has_padding = call.batch.q_starts is not None
-        # `for_graph` may give the last sequence a dummy key, so that sequence's first page must exist.
-        table = pad(table, (0, 0, 0, 1)) if has_padding else table.clamp(0, cache.pages - 1)
-        for_graph = functools.partial(paging.for_graph, has_padding)
-        fused.submit(call, for_graph, **common, **queries, block_table=table, out=results)
-        return results
+        table = pad(table, (0, 0, 0, 1)) if has_padding else table
+        [zeros] = uploads.upload(call, _zeros, table.shape)
+        for_graph = functools.partial(paging.for_graph, has_padding, platform.weak_alias(table), zeros)
+        fused.submit(call, for_graph, **common, **queries, out=results)
+        return fused.finished(call, common, results)
     merged = []
     for run in paging.runs(kv_lens):
         rows = slice(sum(q_lens[: run.start]), sum(q_lens[: run.stop]))
@@ -49,7 +53,11 @@ def attend(
     for rows, (out, lse) in merged:
         results[0] = results[0].float()  # so that it is not rounded again before the sinks are applied
         results[0][rows], results[1][rows] = out, lse
-    return results
+    return fused.finished(call, common, results)
+
+
+def _zeros(lengths: host.Lengths, shape: torch.Size) -> list[torch.Tensor]:
+    return [torch.zeros(shape, dtype=torch.int32)]
 
 
 def lists(q_lens: Sequence[int], kv_lens: Sequence[int]) -> dict[str, list[int]]:
@@ -77,6 +85,7 @@ class _Paging(NamedTuple):
     pages: int
     page_size: int
     window: int | None
+    rows_per_query: int
 
     def keys(self, lengths: host.Lengths) -> list[int]:
         pairs = zip(lengths.keys, lengths.keys_before_window(self.window), strict=True)
@@ -91,11 +100,14 @@ class _Paging(NamedTuple):
                 first, used = sequence, count
         yield slice(first, len(kv_lens))
 
-    def for_graph(self, has_padding: bool, lengths: host.Lengths) -> dict[str, list[int]]:
-        """Return a graph's length arguments.
+    def for_graph(
+        self, has_padding: bool, table: torch.Tensor, zeros: torch.Tensor, lengths: host.Lengths
+    ) -> dict[str, Any]:
+        """Return a graph's length arguments and its table.
 
         With `has_padding`, an extra sequence takes the padding rows. It is not always added, since CANN uses split-KV
         only if every sequence has a query. CANN also needs one key at least, so an empty batch gets a dummy key.
+        Its table may then hold anything, so a table of `zeros` takes its place.
         """
         q_lens, kv_lens = lengths.q_lens, self.keys(lengths)
         if (count := sum(-(-keys // self.page_size) for keys in kv_lens)) > self.pages:
@@ -105,4 +117,7 @@ class _Paging(NamedTuple):
             )
         if has_padding:
             q_lens, kv_lens = (*q_lens, lengths.padding), [*kv_lens, 0]
-        return lists(q_lens, kv_lens if any(kv_lens) else [*kv_lens[:-1], 1])
+        rows = [count * self.rows_per_query for count in q_lens]
+        if not any(kv_lens):
+            kv_lens, table = [*kv_lens[:-1], 1], zeros
+        return {**lists(rows, kv_lens), "block_table": table}

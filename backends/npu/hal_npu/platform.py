@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,21 @@ FAMILIES = {"310P": range(200, 206), "A2": range(220, 226), "A3": range(250, 257
 def npu() -> Any:
     """Return `torch.npu`, which exists once torch-npu is imported."""
     return importlib.import_module("torch_npu").npu
+
+
+@functools.cache
+def operators() -> Any:
+    """Return CANN's own Python operators, which hold some that torch-npu lacks."""
+    return importlib.import_module("cann_ops_transformer.ops")
+
+
+def kda_error() -> str | None:
+    """Return why CANN's `recurrent_kda` does not import, if it does not."""
+    return _import_error(_recurrent_kda)
+
+
+def _recurrent_kda() -> Any:
+    return operators().recurrent_kda
 
 
 @functools.cache
@@ -56,16 +71,16 @@ def device_name(device: torch.device) -> str:
 def missing() -> Iterator[str]:
     if importlib.util.find_spec("torch_npu") is None:
         yield "needs torch-npu: install the `npu` extra of kernel-hal, beside a CPU build of torch"
-    elif (error := _import_error()) is not None:
+    elif (error := _import_error(npu)) is not None:
         yield f"torch-npu does not load, as happens without CANN: install CANN and source its set_env.sh ({error})"
     elif npu().device_count() == 0:
         yield "no NPU is visible: check the Ascend driver and ASCEND_RT_VISIBLE_DEVICES"
 
 
 @functools.cache
-def _import_error() -> str | None:
+def _import_error(load: Callable[[], object]) -> str | None:
     try:
-        npu()
+        load()
     except Exception as error:
         return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
     return None

@@ -22,7 +22,7 @@ def attend(
     kv_heads: int,
     window: int | None = None,
     is_head_major: bool = False,
-) -> list[torch.Tensor]:
+) -> fused.Results:
     """Run the fused attention, and return its output and LSE. `queries` and `keys` are its keyword arguments."""
     q, order = queries["query"], in_order(call)
     arguments, results = fused.prepare(call, q, kv_heads, window)
@@ -31,7 +31,8 @@ def attend(
         arguments |= {"input_layout": "NTD_TND", "query": arguments["query"].transpose(0, 1).contiguous()}
     lists = functools.partial(_lists, call.cache.pages, window, platform.is_capturing())
     fused.submit(call, lists, **arguments, out=results)
-    return [order.unsort(result) for result in results]
+    out, lse = fused.finished(call, arguments, results)
+    return order.unsort(out), None if lse is None else order.unsort(lse)
 
 
 def _sequences_in_order(lengths: host.Lengths, size: int) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Warmup. The vendor's kernels come compiled, so it builds only the attention mask and a graph's workspace."""
+"""Warmup. The vendor's kernels come compiled, so it builds the attention mask, a workspace and KDA's binding."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 import hal
-from hal_npu import fused, graphs, mask, paged, platform
+from hal_npu import fused, graphs, kda, mask, paged, platform
 
 
 class DecodeShape(NamedTuple):
@@ -40,6 +40,15 @@ def _prepare(call: hal.WarmupCall, device: torch.device) -> Iterator[hal.Prepare
         )
         kept = graphs.spare_workspaces[device] = max(graphs.spare_workspaces.get(device, fresh[0]), *fresh, key=len)
         yield hal.Prepared("attention workspace", f"{kept.nbytes} bytes", is_new)
+    if call.reachable(_is_fused_kda):
+        is_new = not kda.is_loaded()
+        kda.load(device)
+        yield hal.Prepared("recurrent_kda", "CANN's binding", is_new)
+
+
+def _is_fused_kda(kernel: hal.Kernel, call: Any) -> Iterator[bool]:
+    if (kernel.op, kernel.name) == ("recurrent_kda", "aclnn"):
+        yield True
 
 
 def _shapes(kernel: hal.Kernel, call: Any) -> Iterator[DecodeShape | None]:

@@ -6,8 +6,11 @@ import torch
 
 import hal
 from hal_npu.declaring import aclnn, needs_at_most, needs_contiguous, needs_contiguous_pages, parts_of
+from hal_reference import to_int8
 
 Call = hal.WriteKVCall | hal.WriteMLACall | hal.WriteIndexerCall
+
+BYTES_PER_ELEMENT = 12  # of a row on its way to int8: two copies in fp32, and the results
 
 
 def _declines(call: Call) -> Iterator[str]:
@@ -19,9 +22,17 @@ def _declines(call: Call) -> Iterator[str]:
         yield from needs_contiguous(**parts_of(cache))
 
 
-@aclnn("write_kv", options=["unpaged"], declines=_declines)
+@aclnn("write_kv", options=["unpaged", "int8"], declines=_declines)
 def write_kv(call: hal.WriteKVCall) -> None:
-    _write_pair(call, call.k, call.v, *call.cache.paged())
+    cache = call.cache
+    if cache.k_scale is None or cache.v_scale is None:
+        _write_pair(call, call.k, call.v, *cache.paged())
+        return
+    height = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * max(call.k[0].numel(), call.v[0].numel())))
+    for first in range(0, len(call.slots), height):
+        rows = slice(first, min(first + height, len(call.slots)))
+        k, v = to_int8(call.k[rows], cache.k_scale), to_int8(call.v[rows], cache.v_scale)
+        _write_pair(call._replace(slots=call.slots[rows]), k, v, *cache.paged())
 
 
 @aclnn("write_mla", options=["unpaged"], declines=_declines)

@@ -3,8 +3,8 @@
 Its kernels work in blocks of bounded memory, read no device value on the host, and can be captured in a graph.
 
 Besides the kernels and `borrow`, it exports building blocks for a backend whose own kernel covers only a part of an
-operation: the names with `kda` for `recurrent_kda`, and `CacheSlots`, `read_mla_rows`, `mla_row_bytes` and
-`expand_latents` for `mla_prefill`.
+operation: the names with `kda` for `recurrent_kda`, `to_int8` for `write_kv`, and `CacheSlots`, `read_mla_rows`,
+`mla_row_bytes` and `expand_latents` for `mla_prefill`.
 """
 
 from collections.abc import Callable
@@ -17,20 +17,18 @@ from hal_reference.attention import chunked_prefill, decode
 from hal_reference.attn_res import attn_res
 from hal_reference.candidates import merge_topk, pack_topk
 from hal_reference.indexer import indexer_scores, indexer_topk
-from hal_reference.kda_chunks import kda_advance_in_chunks, kda_may_need_chunks
-from hal_reference.kda_tokens import KDA_NORM_EPS, kda_log_decay
+from hal_reference.kda_tokens import kda_log_decay
 from hal_reference.merge_attention import merge_attention
 from hal_reference.mla import mla_decode, mla_row_bytes, read_mla_rows, sparse_mla
 from hal_reference.mla_prefill import expand_latents, mla_prefill
-from hal_reference.recurrent_kda import kda_select_heads, kda_split_work, kda_store_output, recurrent_kda
+from hal_reference.recurrent_kda import kda_select_heads, recurrent_kda
 from hal_reference.tiles import CacheSlots
 from hal_reference.topk import topk
-from hal_reference.writes import write_indexer, write_kv, write_mla
+from hal_reference.writes import to_int8, write_indexer, write_kv, write_mla
 
 HAL_CONTRACT = 1
 
 __all__ = [
-    "KDA_NORM_EPS",
     "CacheSlots",
     "attn_res",
     "borrow",
@@ -40,12 +38,8 @@ __all__ = [
     "hal_backend",
     "indexer_scores",
     "indexer_topk",
-    "kda_advance_in_chunks",
     "kda_log_decay",
-    "kda_may_need_chunks",
     "kda_select_heads",
-    "kda_split_work",
-    "kda_store_output",
     "merge_attention",
     "merge_topk",
     "mla_decode",
@@ -55,6 +49,7 @@ __all__ = [
     "read_mla_rows",
     "recurrent_kda",
     "sparse_mla",
+    "to_int8",
     "topk",
     "write_indexer",
     "write_kv",

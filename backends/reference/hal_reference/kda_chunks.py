@@ -43,12 +43,12 @@ class Terms(NamedTuple):
     decays: torch.Tensor  # [chunks, L, H, 1, K]: the decay over all of a sequence's tokens in the chunk
 
 
-def kda_may_need_chunks(call: hal.RecurrentKDACall) -> bool:
+def may_need_chunks(call: hal.RecurrentKDACall) -> bool:
     """Return whether the shapes allow a sequence with more tokens than `state_indices` has columns."""
     return call.cu_seqlens is not None and len(call.q) > call.state_indices.shape[1]
 
 
-def kda_advance_in_chunks(
+def advance_in_chunks(
     call: hal.RecurrentKDACall, out: torch.Tensor, states: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor
 ) -> None:
     """Advance the fp32 `states [N, H, V, K]` over the tokens `[firsts, ends)` in place, and write their rows of `out`.

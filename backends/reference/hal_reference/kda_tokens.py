@@ -5,7 +5,7 @@ from torch.nn.functional import softplus
 
 import hal
 
-KDA_NORM_EPS = 1e-6  # added to the squared norm of q and k
+NORM_EPS = 1e-6  # added to the squared norm of q and k
 
 
 def activated(call: hal.RecurrentKDACall, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -23,4 +23,4 @@ def kda_log_decay(call: hal.RecurrentKDACall, raw_g: torch.Tensor) -> torch.Tens
 
 
 def _unit(x: torch.Tensor) -> torch.Tensor:
-    return x / ((x * x).sum(-1, keepdim=True) + KDA_NORM_EPS).sqrt()
+    return x / ((x * x).sum(-1, keepdim=True) + NORM_EPS).sqrt()

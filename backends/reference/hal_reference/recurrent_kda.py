@@ -13,7 +13,7 @@ import torch
 
 import hal
 from hal_reference.declaring import kernel
-from hal_reference.kda_chunks import kda_advance_in_chunks, kda_may_need_chunks
+from hal_reference.kda_chunks import advance_in_chunks, may_need_chunks
 from hal_reference.kda_tokens import activated
 
 BYTES_PER_ELEMENT = 20  # a state in fp32, a product, and two copies on the way to its slot
@@ -33,21 +33,21 @@ def recurrent_kda(call: hal.RecurrentKDACall) -> None:
     _, heads, values, keys = call.state.shape
     with torch.inference_mode():
         out = call.out.new_zeros(len(call.out) + 1, heads, values)
-        for own, plan in kda_split_work(call, BYTES_PER_ELEMENT * (values + 2) * (keys + 2)):
+        for own, plan in _split_work(call, BYTES_PER_ELEMENT * (values + 2) * (keys + 2)):
             _advance(kda_select_heads(call, own), out[:, own], plan)
-        kda_store_output(call, out)
+        _store_output(call, out)
 
 
-def kda_store_output(call: hal.RecurrentKDACall, out: torch.Tensor) -> None:
+def _store_output(call: hal.RecurrentKDACall, out: torch.Tensor) -> None:
     """Copy `out [T + 1, H, V]` to `call.out`, without its last row, and with NaN in rows that break a bound."""
     call.out.copy_(out[:-1].masked_fill_(call.broken_rows()[:, None, None], math.nan))
 
 
-def kda_split_work(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tuple[slice, Schedule]]:
+def _split_work(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tuple[slice, Schedule]]:
     """Yield a range of heads and the schedule of a group of sequences, as many as fit the workspace.
 
-    `head_bytes` is the caller's temporary memory for one head of one sequence. The heads are split first, because
-    `kda_advance_in_chunks` passes over all T rows for each group of sequences.
+    `head_bytes` is the temporary memory for one head of one sequence. The heads are split first, because
+    `advance_in_chunks` passes over all T rows for each group of sequences.
     """
     fitting = max(1, call.workspace_bytes // head_bytes)
     heads = max(1, fitting // len(call.state_indices))
@@ -56,8 +56,8 @@ def kda_split_work(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tupl
 
 
 def kda_select_heads(call: hal.RecurrentKDACall, heads: slice) -> hal.RecurrentKDACall:
-    """Return the call for a range of its heads, with views of the inputs and the state."""
-    views = {name: getattr(call, name)[:, heads] for name in ("q", "k", "v", "raw_g", "raw_beta", "state")}
+    """Return the call for a range of its heads, with views of the inputs, the state and the output."""
+    views = {name: getattr(call, name)[:, heads] for name in ("q", "k", "v", "raw_g", "raw_beta", "state", "out")}
     bias = None if call.dt_bias is None else call.dt_bias[heads]
     return call._replace(**views, A_log=call.A_log[heads], dt_bias=bias)
 
@@ -86,8 +86,8 @@ def _advance(call: hal.RecurrentKDACall, out: torch.Tensor, plan: Schedule) -> N
         update = beta * (v - (state * k[:, :, None]).sum(-1))
         state.addcmul_(update[..., None], k[:, :, None])
         out[row] = (state * q[:, :, None]).sum(-1).to(out.dtype)
-        if step == plan.rows.shape[1] and kda_may_need_chunks(call):
-            kda_advance_in_chunks(call, out, state, row + 1, plan.ends)
+        if step == plan.rows.shape[1] and may_need_chunks(call):
+            advance_in_chunks(call, out, state, row + 1, plan.ends)
         _store(call.state, state, slot)
 
 

@@ -89,10 +89,8 @@ def plan(call: Attention) -> Step:
         mean = -(-len(call.q) // len(call.batch))  # with tiles of this height, padding at most doubles the work
         queries = min(mean, MAX_QUERIES) if dense else 1
         longest = int(call.batch.kv_lens.max()) if on_cpu and dense else MAX_KEYS
-        tiles, keys = (
-            most_tiles(call.batch, len(call.q), queries),
-            max(1, min(most_keys(call, queries), longest, MAX_KEYS)),
-        )
+        tiles = most_tiles(call.batch, len(call.q), queries)
+        keys = max(1, min(most_keys(call, queries), longest, MAX_KEYS))
     budget = call.workspace_bytes // 2  # the rest is for the allocator's rounding and the libraries' own buffers
     if on_cpu:
         budget = min(budget, CPU_BYTES)

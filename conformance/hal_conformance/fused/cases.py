@@ -17,8 +17,9 @@ from hal import Shard
 from hal_conformance.attention import batches, broken_bounds, recipe
 from hal_conformance.attention.known_faults import unused_cells
 from hal_conformance.attention.paging import Paged, Placement, Unpaged
-from hal_conformance.attention.patterns import Tokens, counting, tally
+from hal_conformance.attention.patterns import Tokens, counting, every_int8, tally
 from hal_conformance.harness import clauses
+from hal_conformance.harness.caches import FP8
 from hal_conformance.harness.case import Builder, Case
 from hal_conformance.harness.views import padded, swapped
 from hal_conformance.harness.workspace import within
@@ -34,6 +35,7 @@ from hal_conformance.write_latent.recipe import Recipe as WriteRecipe
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 PAGES = Paged(128)
 PAGE_STRIDE = padded(0, 0, step=2, axis=0)  # as where each page holds its keys and then its values
+REPLAYED_LENGTHS = [[16, 16, 16], [257, 1, 0], [0, 0, 0], [129, 500, 3], [500, 500, 200]]
 INEXACT_CAPTURE = functools.partial(clauses.capture, exact=False)
 
 
@@ -113,6 +115,9 @@ ATTENTIONS = {
     "fused/noncausal": ATTENTION.but(causal=False),
     "fused/noncausal-window": ATTENTION.but(causal=False, window=8, pattern=tally, unused=0.0),
     "fused/sinks": ATTENTION.but(kv_lens=[300, 0, 2], sinks=FP32, window=128),
+    "fused/sinks-bf16": ATTENTION.but(kv_lens=[300, 0, 2], sinks=BF16, lse=False),
+    "fused/sinks-bf16-window": ATTENTION.but(size=64, sinks=BF16, window=128, lse=False),
+    "fused/sinks-bf16-repeated-pages": REPEATING.but(sinks=BF16, lse=False),
     "fused/shared-prefix": ATTENTION.but(kv_lens=[300, 290, 0, 260], q_lens=[4, 1, 1, 5], paging=SharedPrefix(128)),
     "fused/repeated-pages": REPEATING.but(sinks=FP32),
     "fused/repeated-pages-window": REPEATING.but(window=55),
@@ -124,6 +129,21 @@ ATTENTIONS = {
     "fused/unpaged-head-major": ATTENTION.but(
         paging=Slabs(), views=dict.fromkeys(["cache.k", "cache.v"], swapped(0, 1))
     ),
+}
+INT8 = ATTENTION.but(int8="float")
+ONE_QUERY = INT8.but(kv_lens=[300, 0, 129], q_lens=1)  # and no `q_starts`
+INT8S = {
+    "fused/int8": INT8,
+    "fused/int8-one-query": ONE_QUERY.but(lse=False),
+    "fused/int8-one-query-lse": ONE_QUERY.but(pattern=every_int8, sinks=BF16),
+    "fused/int8-one-query-fp16": ONE_QUERY.but(dtype=FP16, size=64, paging=Paged(32)),
+    "fused/int8-one-query-per-head": ONE_QUERY.but(int8="per-head", paging=Paged(128, table_rows=True)),
+    "fused/int8-one-query-page-stride": ONE_QUERY.but(views=dict.fromkeys(["cache.k", "cache.v"], PAGE_STRIDE)),
+    "fused/int8-one-query-repeated-pages": ONE_QUERY.but(int8="tensor", paging=Repeating(32)),
+    "fused/int8-one-query-shard": ONE_QUERY.but(shard=Shard(1, 2, 3)),
+    "fused/int8-sinks": INT8.but(kv_lens=[30, 0, 2], sinks=FP32, padding=2),
+    "fused/int8-noncausal": INT8.but(causal=False),
+    "fused/int8-unpaged": INT8.but(paging=Slabs()),
 }
 
 MLA = mla.Recipe([300, 37, 129], [9, 1, 2], heads=2, packed=False, paging=PAGES, k=77, **mla.REAL)
@@ -152,6 +172,8 @@ OWN_MLAS = {
         "fused/no-rope": MLA.but(sizes=(128, 0)),
     },
     "mla_decode": {
+        "fused/heads-12-one-query": MLA.but(heads=12, q_lens=1, kv_lens=[300, 0, 129]),
+        "fused/heads-12-repeated-pages": MLA.but(heads=12, q_lens=1, kv_lens=[40, 150, 97], paging=Repeating(16)),
         "fused/drafts": MLA.but(q_lens=4, kv_lens=[300, 3, 129], pattern=counting),
         "fused/padding": MLA.but(q_lens=[2, 0, 1], padding=3),
     },
@@ -178,28 +200,42 @@ INDEXERS = {
     "shard": INDEXER.but(q_lens=1, shard=Shard(1, 2, 3), order="index"),
     "strided": INDEXER.but(views={"q": swapped(0, 1), "weights": padded(1, 2), "out": padded(3, 0)}),
     "model": INDEXER.but(kv_lens=[2500, 2047], q_lens=2, heads=64, k=2048),
+    "stable-all-keys": INDEXER.but(k=300, max_kv_len=300, stable=True, order="index", padding=1),
+    "fp8": INDEXER.but(dtypes=(FP8, FP8)),
+    "fp8-model": INDEXER.but(kv_lens=[2500, 2047], q_lens=2, heads=64, k=2048, dtypes=(FP8, FP8), order="index"),
+    "fp8-page-stride": INDEXER.but(dtypes=(FP8, FP8), views=dict.fromkeys(["cache.keys", "cache.scales"], PAGE_STRIDE)),
 }
 
 NO_ROPE = WriteRecipe({"latent": 128, "rope": 0})
 
-KDA = kda.PLAIN.but(dtypes={"state": BF16}, pool=11)
+KDA_SIZES: dict[str, Any] = {"sizes": (128, 128), "dtype": BF16}
+KDA = kda.PLAIN.but(**KDA_SIZES, dtypes={"state": BF16}, pool=11)
 DRAFT = KDA.but(lengths=[2, 1, 0, 2], steps=2, bounds=True, padding=1)
-TWO_DRAFTS = DRAFT.but(lengths=[3, 1, 0, 2, 3], steps=3, pool=17, heads=3, sizes=(128, 128))
+TWO_DRAFTS = DRAFT.but(lengths=[3, 1, 0, 2, 3], steps=3, pool=17, heads=3)
 KDAS = {
     "plain": KDA,
-    "softplus": KDA.but(lower_bound=None, bias=False, heads=3, sizes=(128, 128), fused=True),
+    "softplus": KDA.but(lower_bound=None, bias=False, heads=3, fused=True),
     "null-slots": KDA.but(lengths=[1] * 5, slots=[3, -1, 6, 11, 0]),
     "with-bounds": KDA.but(lengths=[1, 0, 1], steps=1, bounds=True, padding=2),
     "one-token-after-drafts": KDA.but(steps=3, accepted=[3, 1, 2]),
     "one-draft": DRAFT,
     "one-draft-null-slots": DRAFT.but(slots=[4, 0, 0, 3, 5, 6, 7, 7], accepted=[1, 1, 2, 2]),
-    "one-draft-extreme-gates": DRAFT.but(pattern=kda.extreme_gates, heads=3, sizes=(128, 128)),
+    "one-draft-extreme-gates": DRAFT.but(pattern=kda.extreme_gates, heads=3),
     "one-draft-near-the-epsilon": DRAFT.but(pattern=kda.near_the_epsilon),
     "two-drafts": TWO_DRAFTS,
     "two-drafts-spikes": TWO_DRAFTS.but(pattern=kda.spikes),
     "near-the-epsilon": KDA.but(pattern=kda.near_the_epsilon),
     "extreme-gates": KDA.but(pattern=kda.extreme_gates),
+    "extreme-softplus": KDA.but(pattern=kda.extreme_gates, lower_bound=None, dtypes={}),
     "halving": KDA.but(pattern=kda.halving, lower_bound=None),
+    "low-bound": KDA.but(lower_bound=-8.0),
+    "values-of-256": TWO_DRAFTS.but(sizes=(128, 256), dtypes={}),
+    # Every edge of the slots and the bounds, in the sizes that such a kernel takes.
+    **{
+        name.replace("/", "-"): base.but(**KDA_SIZES)
+        for name, base in kda.TABLE.items()
+        if name.startswith(("known/", "rollback/", "slots/", "bounds/", "length/"))
+    },
 }
 
 
@@ -219,14 +255,13 @@ def _values(table: Mapping[str, Builder], group: str = "") -> Iterator[Case]:
 def _replays(base: batches.Kind, decode: bool) -> Iterator[Case]:
     """Yield graph cases in which a kernel that reads its lengths on the host must pick up new ones, even all zero."""
     base = base.but(paging=Paged(128, width=4, pages=12), pattern=tally)
-    lengths = [[16, 16, 16], [257, 1, 0], [0, 0, 0], [129, 500, 3], [500, 500, 200]]
-    replays = [base.but(kv_lens=kv_lens, q_lens=1) for kv_lens in lengths]
+    replays = [base.but(kv_lens=kv_lens, q_lens=1) for kv_lens in REPLAYED_LENGTHS]
     yield Case("fused/replay", replays, clauses.capture)
     yield Case("fused/replay-in-a-recording", replays[:-1], clauses.graph_replay)
     queries = [[1, 1, 1], [0, 4, 0], [4, 4, 4], [2, 0, 3], [1, 1, 1]] if decode else [[1, 1, 1], [0, 12, 0], [7, 1, 2]]
     regrouped = [
         base.but(kv_lens=kv_lens, q_lens=q_lens, padding=12 - sum(q_lens))
-        for kv_lens, q_lens in zip(lengths, queries, strict=False)
+        for kv_lens, q_lens in zip(REPLAYED_LENGTHS, queries, strict=False)
     ]
     yield Case("fused/replay-with-padding", [*regrouped, replays[-1]], INEXACT_CAPTURE)
 
@@ -241,6 +276,13 @@ def _attention(decode: bool) -> Iterator[Case]:
     yield from _replays(ATTENTION.but(window=200, sinks=FP32), decode)
     yield from _unpaged_replays(ATTENTION.but(window=50))
     yield from _broken(ATTENTION.but(decode=decode), decode)
+    yield from _values({name: base for name, base in INT8S.items() if not decode or base.q_lens == 1})
+    drafts = INT8.but(kv_lens=[3000, 0, 1900], q_lens=2, heads=(8, 8))
+    yield Case("fused/int8-rounds", [drafts], within(SMALL_WORKSPACE))
+    yield Case("fused/int8-bounded-memory", [drafts.but(kv_lens=[8000, 0, 5])], clauses.bounded_memory)
+    for name, base in {"": ONE_QUERY, "-per-head": ONE_QUERY.but(int8="per-head"), "-drafts": drafts}.items():
+        replays = [base.but(kv_lens=keys, paging=Paged(128, width=4, pages=12)) for keys in REPLAYED_LENGTHS]
+        yield Case(f"fused/int8-replay{name}", replays, INEXACT_CAPTURE)
 
 
 def _mla(op: str) -> Iterator[Case]:
@@ -256,6 +298,10 @@ def _mla(op: str) -> Iterator[Case]:
     yield Case("fused/no-host-sync", [fit(shared(MLA))], clauses.no_host_sync)
     yield from _unpaged_replays(fit(MLA))
     yield from _broken(fit(MLA.but(k=260)), decode=op == "mla_decode")
+    if op == "mla_decode":
+        twelve = MLA.but(heads=12, q_lens=[1, 0, 1], padding=1, paging=Paged(128, width=4, pages=12, garbage=True))
+        for name, base in {"": twelve.but(q_lens=1, padding=0), "-with-padding": twelve}.items():
+            yield Case(f"fused/heads-12-replay{name}", [base.but(kv_lens=n) for n in REPLAYED_LENGTHS], INEXACT_CAPTURE)
     if op != "mla_prefill":
         yield from _replays(fit(MLA), decode=op == "mla_decode")
         return
@@ -281,5 +327,8 @@ CASES: Mapping[str, Sequence[Case]] = {
     "indexer_topk": (*_with_replay(INDEXERS, INDEXER.but(varied=True)), *_unpaged_replays(INDEXER), *_broken(INDEXER)),
     "write_mla": tuple(_with_replay(_writes(writes.DEEPSEEK) | {"no-rope": NO_ROPE}, writes.DEEPSEEK)),
     "write_indexer": tuple(_with_replay(_writes(writes.INDEXER), writes.INDEXER)),
-    "recurrent_kda": tuple(_with_replay(KDAS, DRAFT)),
+    "recurrent_kda": (
+        *_with_replay(KDAS, DRAFT),
+        Case("fused/replay-plain", [KDA, KDA.but(slots=[0, 0, 0]), KDA.but(slots=[-1, 4, 11])], clauses.capture),
+    ),
 }

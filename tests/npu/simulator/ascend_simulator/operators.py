@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from ascend_simulator import stand_ins
+from ascend_simulator import package, stand_ins
 from ascend_simulator.build import OPERATORS
 
 library = ctypes.PyDLL(OPERATORS)
@@ -14,8 +14,9 @@ _stand_ins = torch.library.Library("stand_in", "DEF")
 
 def start():
     _stand_ins.define("perform(int work) -> ()")  # an operator, so that an error in a graph's work reaches Python
+    package.define()
     for name in stand_ins.BY_NAME:
-        packet = getattr(torch.ops.npu, name)
+        packet = stand_ins.operator(name)
         for overload in packet.overloads():
             _define(getattr(packet, overload))
     library.start()
@@ -29,6 +30,6 @@ def _define(operator):
         results = stand_in(*args, **kwargs)
         return [] if results is None else [results] if isinstance(results, torch.Tensor) else list(results)
 
-    signature = str(operator._schema).removeprefix("npu::").rpartition(" -> ")[0]
+    signature = str(operator._schema).partition("::")[2].rpartition(" -> ")[0]
     _stand_ins.define(f"{signature} -> Tensor?[]")
     _stand_ins.impl(signature.partition("(")[0], listed, "CompositeExplicitAutograd")

@@ -6,6 +6,8 @@ documents leave a result open, it is the most awkward one: NaN for a row without
 
 import inspect
 
+import torch
+
 from ascend_simulator.stand_ins import attention, indexer, merge, recurrent, scatter, sparse
 from ascend_simulator.stand_ins.limits import Refused
 
@@ -13,11 +15,16 @@ BY_NAME = {
     "npu_attention_update": merge.attention_update,
     "npu_fused_infer_attention_score_v2": attention.fused_infer_attention_score_v2,
     "npu_lightning_indexer": indexer.lightning_indexer,
-    "npu_recurrent_gated_delta_rule": recurrent.recurrent_gated_delta_rule,
+    "npu_quant_lightning_indexer": indexer.quant_lightning_indexer,
     "npu_scatter_nd_update_": scatter.scatter_nd_update_,
     "npu_scatter_pa_kv_cache": scatter.scatter_pa_kv_cache,
     "npu_sparse_flash_attention": sparse.sparse_flash_attention,
+    "recurrent_kda": recurrent.recurrent_kda,
 }
+
+
+def operator(name):
+    return getattr(torch.ops.npu if name.startswith("npu_") else torch.ops.cann_ops_transformer, name)
 
 
 def find(operator):

@@ -1,4 +1,4 @@
-"""`npu_fused_infer_attention_score_v2`, in the layouts TND and NTD_TND."""
+"""`npu_fused_infer_attention_score_v2`, in the layouts TND and NTD_TND, and on an int8 cache in BNSD."""
 
 import functools
 import math
@@ -12,9 +12,19 @@ from ascend_simulator.stand_ins.limits import need
 def fused_infer_attention_score_v2(
     query, key, value, query_rope, key_rope, pse_shift, atten_mask, actual_seq_qlen, actual_seq_kvlen, block_table,
     num_query_heads, num_key_value_heads, softmax_scale, pre_tokens, next_tokens, input_layout, sparse_mode, block_size,
-    return_softmax_lse,
+    return_softmax_lse, learnable_sink, dequant_scale_key, dequant_scale_value, key_quant_mode, value_quant_mode,
 ):  # fmt: skip
     limits.runs_on("A2", "A3", "A5")
+    if key.dtype == torch.int8:
+        need(input_layout == "BNSD" and query.ndim == 4 and query.shape[2] == 1, "int8 pages take BNSD with one query")
+        need(sparse_mode == 0 and atten_mask is None and learnable_sink is None, "BNSD is simulated without a mask")
+        need(key_quant_mode == value_quant_mode, "the modes of the keys and the values must agree")
+        need(query.shape[1] == num_query_heads, "num_query_heads must be the query's")
+        scales = key_quant_mode, dequant_scale_key, dequant_scale_value
+        cache = key, value, num_key_value_heads, block_table, block_size, actual_seq_kvlen
+        out, lse = _decode_int8(query, *cache, softmax_scale, *scales)
+        return out, lse if return_softmax_lse else None
+    need(dequant_scale_key is None and dequant_scale_value is None, "only int8 takes scales")
     need(input_layout in ("TND", "NTD_TND") and query.ndim == 3, "only the layouts TND and NTD_TND are simulated")
     need(pse_shift is None, "TND takes no pse_shift")
     paged = () if block_table is None else ("key", "value", "key_rope")
@@ -50,7 +60,7 @@ def fused_infer_attention_score_v2(
     _check_sizes(query, query_rope, sizes, kv_heads, block_table is not None, is_regular)
 
     queries = (query if query_rope is None else torch.cat([query, query_rope], 2)).unflatten(1, (kv_heads, -1))
-    out = torch.full((*queries.shape[:3], parts[-1].shape[-1]), math.nan, dtype=query.dtype)
+    out = torch.full((*queries.shape[:3], parts[-1].shape[-1]), math.nan)
     lse = torch.full(queries.shape[:3], math.inf)
     before, after = {0: (2**62, 2**62), 3: (2**62, 0), 4: (pre_tokens, next_tokens)}[sparse_mode]
     wraps = sparse_mode == 3 and is_regular and _has_unsigned_mask(sizes)
@@ -61,7 +71,39 @@ def fused_infer_attention_score_v2(
         *keys, values = (part[cells].flatten(0, -3)[:length].float() for part in parts)
         ahead = 2**62 if wraps and length < own.stop - own.start else after
         _attend(queries[own].float(), torch.cat(keys, 2), values, softmax_scale, before, ahead, out[own], lse[own])
-    return out.flatten(1, 2), lse.flatten(1)[..., None] if return_softmax_lse else None
+    out, lse = out.flatten(1, 2), lse.flatten(1)[..., None]
+    if learnable_sink is not None:
+        limits.tensors([torch.bfloat16], learnable_sink=learnable_sink)
+        need(learnable_sink.shape == (num_query_heads,) and sizes[-1] <= 128, "sinks are [N], on values of up to 128")
+        need(not return_softmax_lse, "whether the LSE includes a sink is not documented")
+        out = out * (lse - learnable_sink[:, None]).sigmoid()
+    return out.to(query.dtype), lse if return_softmax_lse else None
+
+
+def _decode_int8(query, key, value, kv_heads, block_table, size, lengths, scale, mode, *scales):
+    limits.tensors(limits.HALVES, query=query)
+    limits.tensors([torch.int8], ("key", "value"), key=key, value=value)
+    need(key.shape == value.shape and key.ndim == 3, "int8 is simulated on a 3-D cache")
+    need(size % 32 == 0 and size <= 512, "int8 takes blocks of a multiple of 32, at most 512")
+    need(any(lengths), "some sequence must have a key")
+    where = limits.blocks_of(block_table, lengths, len(query), len(key), size)
+    need(sum(map(len, where)) <= len(key), "the cache must have as many blocks as the batch refers to")
+    parts, head_size = [_by_token(part, kv_heads, size, False) for part in (key, value)], query.shape[3]
+    need(head_size % 32 == 0 and query.shape[1] // kv_heads <= 64, "int8 takes heads of a multiple of 32, 64 on one")
+    need(mode in (0, 3) and all(x is not None for x in scales), "int8 is simulated with scales in the modes 0 and 3")
+    for x in scales:
+        limits.tensors([query.dtype] if mode == 0 else [torch.float32], scales=x)
+        need(mode == 3 or x.shape == (1, kv_heads, 1, head_size), "scales by channel must be [1, KV_N, 1, D]")
+        need(mode == 0 or x.shape[:-1] == (len(query), kv_heads), "scales by token must be [B, KV_N, S]")
+        need(mode == 0 or x.shape[2] >= block_table.shape[1] * size, "scales by token must reach as far as the table")
+
+    queries = query[:, :, 0].unflatten(1, (kv_heads, -1)).float()
+    out, lse = torch.full(queries.shape, math.nan), torch.full(queries.shape[:3], math.inf)
+    for b, (cells, length) in enumerate(zip(where, lengths, strict=True)):
+        factors = (x[0, :, 0].float() if mode == 0 else x[b, :, :length].T[..., None] for x in scales)
+        keys, values = (part[cells].flatten(0, 1)[:length] * x for part, x in zip(parts, factors, strict=True))
+        _attend(queries[b : b + 1], keys, values, scale, 2**62, 2**62, out[b : b + 1], lse[b : b + 1])
+    return out.to(query.dtype).view(query.shape), lse.view(*query.shape[:3], 1)
 
 
 def _has_unsigned_mask(sizes):

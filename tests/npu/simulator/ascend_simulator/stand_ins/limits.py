@@ -23,6 +23,10 @@ def chip():
     return next(family for prefix, family in SOCS.items() if os.environ["SIMULATED_SOC"].startswith(prefix))
 
 
+def cann():
+    return tuple(map(int, os.environ["SIMULATED_CANN"].split(".")[:2]))
+
+
 def runs_on(*families):
     need(chip() in families, f"the chip must be one of {families}")
 
@@ -33,7 +37,7 @@ def tensors(dtypes, paged=(), **named):
     From CANN 9.2 on, those named in `paged` may have any stride between their pages.
     """
     given = {name: tensor for name, tensor in named.items() if tensor is not None}
-    takes_page_stride = [*map(int, os.environ["SIMULATED_CANN"].split(".")[:2])] >= [9, 2]
+    takes_page_stride = cann() >= (9, 2)
     for name, tensor in given.items():
         part = tensor[0] if name in paged and takes_page_stride else tensor
         need(part.is_contiguous(), f"{name} must be contiguous")

@@ -1,47 +1,65 @@
-"""`npu_recurrent_gated_delta_rule`."""
+"""`cann_ops_transformer.recurrent_kda`, in the layout TND and with a slot for each token.
+
+The kernel checks its indices on the device, and where they are wrong it stops without an error.
+"""
 
 import itertools
+import math
 
 import torch
 
 from ascend_simulator.stand_ins import limits
 from ascend_simulator.stand_ins.limits import need
 
+FLOATS = (*limits.HALVES, torch.float32)
+MAX_TOKENS = math.inf  # of a sequence. In the kernel's first version it was 8
 
-def recurrent_gated_delta_rule(
-    query, key, value, state, beta, scale, actual_seq_lengths, ssm_state_indices, num_accepted_tokens, g, gk
-):
-    limits.runs_on("A2", "A3")
-    need(all(given is not None for given in (beta, scale, actual_seq_lengths, ssm_state_indices)), "an input is None")
-    limits.tensors([torch.bfloat16], query=query, key=key, value=value, state=state, beta=beta)
-    limits.tensors([torch.float32], g=g, gk=gk)
-    limits.tensors([torch.int32], lengths=actual_seq_lengths, slots=ssm_state_indices, accepted=num_accepted_tokens)
-    (tokens, key_heads, key_size), (_, heads, size) = key.shape, value.shape
-    need(heads <= 256 and heads % key_heads == 0, "there must be at most 256 heads")
-    need(max(key_size, size) <= 512, "a head must be at most 512 wide")
-    need(query.shape == key.shape and beta.shape == (tokens, heads) == value.shape[:2], "the shapes must agree")
-    need(state.shape[1:] == (heads, size, key_size), "the state must be [blocks, Nv, Dv, Dk]")
-    need(gk is None or gk.shape == (tokens, heads, key_size), "gk must be [T, Nv, Dk]")
-    need(len(state) >= tokens, "the state must have at least T blocks")
-    lengths, slots = actual_seq_lengths.tolist(), ssm_state_indices.tolist()
-    accepted = [1] * len(lengths) if num_accepted_tokens is None else num_accepted_tokens.tolist()
-    need(all(1 <= length <= 8 for length in lengths), "a sequence must have 1 to 8 tokens")
-    need(all(1 <= count <= n for count, n in zip(accepted, lengths, strict=True)), "accepted must be 1 to the length")
-    need(len(slots) == tokens and all(0 <= slot < len(state) for slot in slots), "each token's slot must be a block")
-    need((query.abs() <= 1).all() and (key.abs() <= 1).all(), "query and key must lie between -1 and 1")
-    need(all(decay is None or (decay < 0).all() for decay in (g, gk)), "g and gk must be below 0")
-    need(((beta > 0) & (beta < 1)).all(), "beta must lie strictly between 0 and 1")
 
-    q, k = (x.float().repeat_interleave(heads // key_heads, 1) for x in (query, key))
-    log_decay = torch.zeros(tokens, heads, key_size) + (0 if g is None else g[..., None]) + (0 if gk is None else gk)
-    out = torch.empty_like(value)
-    rows = limits.spans(list(itertools.accumulate(lengths)), tokens, "the sum of actual_seq_lengths")
-    for own, count in zip(rows, accepted, strict=True):
-        memory = state[slots[own.start + count - 1]].float()
-        for t in range(own.start, own.stop):
-            memory = memory * log_decay[t, :, None].exp()
-            change = beta[t, :, None].float() * (value[t].float() - torch.einsum("nvk,nk->nv", memory, k[t]))
+def recurrent_kda(
+    q, k, v, g, beta, initial_state, cu_seqlens, ssm_state_indices, A_log, dt_bias, layout, inplace_final_state,
+    use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, safe_gate, lower_bound, state_v_first,
+):  # fmt: skip
+    limits.runs_on("A2", "A3", "A5")
+    need(layout == "TND" and state_v_first, "only TND on a state [slots, H, V, K] is simulated")
+    need({q.dtype, k.dtype, v.dtype} == {torch.bfloat16}, "q, k and v must be bf16")
+    need(g.dtype in FLOATS and beta.dtype in FLOATS, "g and beta must be floats")
+    need(initial_state.dtype in (torch.bfloat16, torch.float32), "the state must be bf16 or fp32")
+    (tokens, heads, size), value_size = q.shape, v.shape[2]
+    need(size == 128 and value_size in (128, 256), "K must be 128, and V 128 or 256")
+    need(q.shape == k.shape == g.shape and beta.shape == v.shape[:2] == (tokens, heads), "the shapes must agree")
+    need(initial_state.shape[1:] == (heads, value_size, size), "the state must be [slots, H, V, K]")
+    need(initial_state[0, 0].is_contiguous(), "a head's state must be contiguous")
+    need(use_gate_in_kernel == (A_log is not None), "A_log and use_gate_in_kernel must come together")
+    need(use_gate_in_kernel or (dt_bias is None and not safe_gate), "dt_bias and safe_gate need use_gate_in_kernel")
+    need(all(x is None or x.dtype == torch.float32 for x in (A_log, dt_bias)), "A_log and dt_bias must be fp32")
+    need(not safe_gate or -5 <= lower_bound < 0, "lower_bound must be from -5 to below 0")
+    bounds = [0, tokens] if cu_seqlens is None else cu_seqlens.tolist()
+    if ssm_state_indices is None:
+        need(len(initial_state) == len(bounds) - 1 == 1, "without indices, one sequence on one slot is simulated")
+    slots = [0] * tokens if ssm_state_indices is None else ssm_state_indices.tolist()
+    need(len(slots) >= tokens, "there must be a slot for each token")
+
+    q, k, v, g, beta = (x.float() for x in (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    if use_gate_in_kernel:
+        x, rate = g if dt_bias is None else g + dt_bias.view(heads, size), A_log.exp()[:, None]
+        g = lower_bound / (1 + (-rate * x).exp()) if safe_gate else -rate * (x.exp() + 1).log()
+    beta = beta.sigmoid() if use_beta_sigmoid_in_kernel else beta
+
+    out, pairs = torch.full(v.shape, math.nan, dtype=torch.bfloat16), list(itertools.pairwise(bounds))
+    if bounds[0] or bounds[-1] > tokens or not all(0 <= end - start <= MAX_TOKENS for start, end in pairs):
+        return out, None
+    for start, end in pairs:
+        if not all(0 <= slot < len(initial_state) for slot in slots[start:end]):
+            break
+        for t in range(start, end):
+            if t == start:
+                memory = initial_state[slots[t]].float()
+            memory = memory * g[t, :, None].exp()
+            change = beta[t, :, None] * (v[t] - (memory * k[t, :, None]).sum(2))
             memory = memory + change[:, :, None] * k[t, :, None]
-            out[t] = torch.einsum("nvk,nk->nv", memory, q[t] * scale)
-            state[slots[t]] = memory
-    return out
+            out[t] = (memory * q[t, :, None]).sum(2) * size**-0.5
+            if inplace_final_state:
+                initial_state[slots[t]] = memory
+    return out, None

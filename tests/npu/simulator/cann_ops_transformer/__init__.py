@@ -1,0 +1,1 @@
+"""A stand-in for CANN's Python package of operators."""
