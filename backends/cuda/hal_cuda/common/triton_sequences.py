@@ -177,13 +177,6 @@ def lacks_page(batch: tl.tuple, table_row: tl.tensor, keys: tl.tensor, wanted: t
 
 
 @triton.jit
-def upper_halves(batch: tl.tuple, table_row: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Return the upper 32 bits of what `pages_of` reads from an int64 table, or else 0."""
-    pointers = _entries(batch, table_row, divide(keys, batch.page_size))
-    return tl.load(pointers + 1, mask=wanted & (batch.wide_table != 0), other=0)
-
-
-@triton.jit
 def existing(batch: tl.tuple, pages: tl.tensor) -> tl.tensor:
     """Clamp page numbers to the cache, so that a missing one is safe to read. The caller marks the result."""
     return tl.minimum(pages.to(tl.uint32), batch.pages.to(tl.uint32) - 1).to(tl.int32)
