@@ -26,21 +26,28 @@ runs = pytest.mark.skipif(not CAN_RUN, reason="needs a GPU or the interpreter")
 
 
 def write_key(
-    dtype=torch.bfloat16, fp8=False, size=128, tokens=4, scale=0.5, index=torch.int32, pages=(2, 16), int8=False
+    dtype=torch.bfloat16,
+    fp8=False,
+    size=128,
+    tokens=4,
+    scale=0.5,
+    index=torch.int32,
+    pages=(2, 16),
+    int8=False,
+    arch=80,
 ):
     with torch.device("meta"):
         stored = torch.empty(*pages, 2, size, dtype=FP8 if fp8 else torch.int8 if int8 else dtype)
         new, slots = torch.empty(tokens, 2, size, dtype=dtype), torch.empty(tokens, dtype=index)
     cache = hal.KVCache(stored, stored, *[scale] * 2 * (fp8 or int8))
     call = OPERATIONS["write_kv"].prepare(cache=cache, k=new, v=new, slots=slots, workspace_bytes=0)
-    return keys_of(write.write_kv, call, 80)[0]
+    return keys_of(write.write_kv, call, arch)[0]
 
 
-def merge_key(dtype=torch.bfloat16, parts=2, size=128, tokens=4, form=list):
+def merge_key(dtype=torch.bfloat16, parts=2, size=128, tokens=4, form=list, arch=80):
     outs, lses = form(torch.empty(parts, tokens, 2, size, dtype=dtype)), form(torch.empty(parts, tokens, 2))
-    return merge.specialization(
-        OPERATIONS["merge_attention"].prepare(outs=outs, lses=lses, out=None, workspace_bytes=0)
-    )
+    call = OPERATIONS["merge_attention"].prepare(outs=outs, lses=lses, out=None, workspace_bytes=0)
+    return keys_of(merge.merge_attention, call, arch)[0]
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
@@ -56,12 +63,13 @@ def merge_key(dtype=torch.bfloat16, parts=2, size=128, tokens=4, form=list):
     ],
 )
 def test_compiles(arch, key, arguments):
-    ptx = key(**arguments).compile(compiler.GPUTarget("cuda", arch, 32)).asm["ptx"]
+    ptx = key(**arguments, arch=arch).compile(compiler.GPUTarget("cuda", arch, 32)).asm["ptx"]
     assert f".target sm_{arch}" in ptx
     for access in ("ld", "st"):
         assert bool(re.search(rf"{access}\.global\.v[24]", ptx)) == ("size" not in arguments)
     if arguments.get("fp8"):
         assert set(re.findall(r"\bdiv\S*f32", ptx)) == {"div.rn.f32"}, "the bytes depend on a true division"
+        assert ("cvt.rn.satfinite.e4m3x2.f32" in ptx) == (arch >= 90)
 
 
 def test_sizes_scales_and_index_types_cause_no_compilation():

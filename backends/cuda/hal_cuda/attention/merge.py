@@ -12,7 +12,7 @@ from hal_cuda.common.arguments import is_aligned
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
-ROWS, WIDTH = 8, 128
+ROWS, WIDTH = 16, 128
 FEW_STACKS, MOST_STACKS = 2, 8  # a compiled kernel takes one of these numbers of them
 
 
@@ -48,7 +48,13 @@ def specialization(call: hal.MergeAttentionCall) -> Specialization:
     from hal_cuda.attention.triton.merge import merge_rows
 
     aligned = is_aligned(call.out, *(stack.out for stack in _stacks(call))) and call.out.shape[-1] % 8 == 0
-    return Specialization.of(merge_rows, _arguments(call), {"ROWS": ROWS, "WIDTH": WIDTH, "ALIGNED": aligned})
+    constants = {
+        "ROWS": ROWS,
+        "WIDTH": WIDTH,
+        "ALIGNED": aligned,
+        "OVERLAP": platform.gpu(call.device).overlaps_launches,
+    }
+    return Specialization.of(merge_rows, _arguments(call), constants)
 
 
 def _bind(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:

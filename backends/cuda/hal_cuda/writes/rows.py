@@ -97,7 +97,8 @@ class Writer:
         arguments = parts, vector_of(field(call, "slots")), sizes, *([own] if own else [])
         aligned = is_aligned(*[getattr(owner, name) for name in scales for owner in (call, cache)])
         aligned = aligned and all(part.size % 8 == 0 for part in parts)
-        constants = {"ROWS": ROWS, "ALIGNED": aligned, "OVERLAP": platform.gpu(call.device).overlaps_launches}
+        gpu = platform.gpu(call.device)
+        constants = {"ROWS": ROWS, "ALIGNED": aligned, "NATIVE": gpu.has_fp8, "OVERLAP": gpu.overlaps_launches}
         self._binder = Binder(call.device, arguments)
         self._kernel = launch.bind(self._binder, write_rows_and_scales if own else write_rows, arguments, constants)
         self._heads, self._column_tiles = heads, math.ceil(max(part.size for part in parts) / FP8_TILE)

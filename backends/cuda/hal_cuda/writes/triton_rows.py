@@ -1,7 +1,8 @@
 """The kernel that writes new rows to a cache. A row is one head of one token.
 
 A part is one tensor of the cache, such as K or V. The grid is tiles of rows by tiles of 128 columns, and a program
-copies its tile of every part. The tuple arguments are defined in `rows.py`.
+copies its tile of every part, with all loads in flight before the first store.
+The tuple arguments are defined in `rows.py`.
 """
 
 import triton
@@ -12,6 +13,10 @@ from hal_cuda.common.triton_language import await_previous_kernel, narrow, read_
 
 FP8_MAX = tl.constexpr(448.0)
 WIDTH = tl.constexpr(FP8_TILE)
+TO_FP8 = tl.constexpr(
+    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
+    "cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
+)
 
 
 @triton.jit
@@ -24,8 +29,14 @@ def _read_slots(slots: tl.tuple, tokens: tl.tensor, mask: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _fp8_bytes(x: tl.tensor) -> tl.tensor:
-    """Convert fp32 to e4m3fn, saturating and rounding to nearest even. This is manual, as sm80 has no `cvt` for it."""
+def _fp8_bytes(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Convert fp32 to e4m3fn, saturating and rounding to nearest even."""
+    return tl.inline_asm_elementwise(TO_FP8, "=r,f,f,f,f", [x], tl.uint8, True, 4) if NATIVE else _fp8_by_hand(x)
+
+
+@triton.jit
+def _fp8_by_hand(x: tl.tensor) -> tl.tensor:
+    """For sm80, which has no `cvt` to FP8."""
     magnitude = tl.minimum(tl.abs(x), FP8_MAX)
     bits = magnitude.to(tl.int32, bitcast=True)
     # Round away 20 bits of the mantissa, and move the exponent's bias from 127 to 7.
@@ -46,40 +57,43 @@ def _to_int8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(slots: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
-    """Return this program's rows: their tokens, heads, pages and offsets in the page, and whether to write each."""
+    """Return this program's rows: their tokens, heads, pages and offsets in the page, and whether each exists.
+
+    The last field is whether to write each. Loads do not depend on it, so that they need not wait for the slots.
+    """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens, heads = rows // sizes.heads, rows % sizes.heads
     slot = _read_slots(slots, tokens, tokens < sizes.tokens)
     pages = slot // sizes.page_size
-    return tokens, heads, pages, slot % sizes.page_size, (slot >= 0) & (pages < sizes.pages)
+    return tokens, heads, pages, slot % sizes.page_size, tokens < sizes.tokens, (slot >= 0) & (pages < sizes.pages)
 
 
 @triton.jit
-def _mask(part: tl.tuple, is_written: tl.tensor, tile: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+def _mask(part: tl.tuple, wanted: tl.tensor, tile: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     # If ALIGNED, the size is already a multiple of 8. Rounding it tells the compiler that it can use vector accesses.
     size = part.size // 8 * 8 if ALIGNED else part.size
-    return is_written[:, None] & (tile.to(tl.int64) * WIDTH + tl.arange(0, WIDTH) < size)[None, :]
+    return wanted[:, None] & (tile.to(tl.int64) * WIDTH + tl.arange(0, WIDTH) < size)[None, :]
 
 
 @triton.jit
 def _load(part: tl.tuple, rows: tl.tuple, tile: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    tokens, heads, _, _, is_written = rows
+    tokens, heads, _, _, exists, _ = rows
     token_stride, head_stride, stride = part.new_strides
     sources = part.new + tokens * token_stride + heads * head_stride + tile.to(tl.int64) * WIDTH * stride
-    return tl.load(spread(sources, stride, WIDTH, ALIGNED), mask=_mask(part, is_written, tile, ALIGNED), other=0.0)
+    return tl.load(spread(sources, stride, WIDTH, ALIGNED), mask=_mask(part, exists, tile, ALIGNED), other=0.0)
 
 
 @triton.jit
-def _store(part: tl.tuple, rows: tl.tuple, x: tl.tensor, scale: tl.tensor, ALIGNED: tl.constexpr) -> None:
-    """Convert `x` to the cache's dtype and store it. `scale` is used only if the part is quantized."""
+def _store(part: tl.tuple, rows: tl.tuple, x: tl.tensor, ALIGNED: tl.constexpr, NATIVE: tl.constexpr) -> None:
+    """Convert `x` to the cache's dtype and store it. For a quantized part it is fp32, and divided by its scale."""
     dtype: tl.constexpr = part.cache.dtype.element_ty
     if dtype == tl.uint8:
-        x = _fp8_bytes(tl.div_rn(widen(x), scale[:, None]))
+        x = _fp8_bytes(x, NATIVE)
     elif dtype == tl.int8:
-        x = _to_int8(tl.div_rn(widen(x), scale[:, None]))
+        x = _to_int8(x)
     elif dtype != x.dtype:
         x = narrow(widen(x), dtype)
-    _, heads, pages, page_offsets, is_written = rows
+    _, heads, pages, page_offsets, _, is_written = rows
     tile = tl.program_id(1)
     page_stride, token_stride, head_stride, stride = part.cache_strides
     targets = part.cache + pages * page_stride + page_offsets * token_stride + heads * head_stride
@@ -88,16 +102,29 @@ def _store(part: tl.tuple, rows: tl.tuple, x: tl.tensor, scale: tl.tensor, ALIGN
 
 
 @triton.jit
-def _copy(part: tl.tuple, rows: tl.tuple, ALIGNED: tl.constexpr) -> None:
-    x = _load(part, rows, tl.program_id(1), ALIGNED)
-    _store(part, rows, x, read_float(part.scales, rows[1], part.scale), ALIGNED)
+def _read_all(parts: tl.tuple, rows: tl.tuple, ALIGNED: tl.constexpr) -> tl.tuple:
+    """Load this program's tile of each part, and its rows' scales."""
+    tiles = [_load(part, rows, tl.program_id(1), ALIGNED) for part in parts]
+    read: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        read += ((tiles[i], read_float(parts[i].scales, rows[1], parts[i].scale)),)
+    return read
 
 
 @triton.jit
-def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIGNED: tl.constexpr) -> None:
+def _write(part: tl.tuple, rows: tl.tuple, read: tl.tuple, ALIGNED: tl.constexpr, NATIVE: tl.constexpr) -> None:
+    x, scale = read
+    if part.cache.dtype.element_ty.primitive_bitwidth == 8:
+        x = tl.div_rn(widen(x), scale[:, None])
+    _store(part, rows, x, ALIGNED, NATIVE)
+
+
+@triton.jit
+def _write_with_own_scales(
+    part: tl.tuple, scales: tl.tuple, rows: tl.tuple, x: tl.tensor, ALIGNED: tl.constexpr, NATIVE: tl.constexpr
+) -> None:
     """Quantize a part with scales computed from its rows' largest magnitudes, and store those scales too."""
     tile = tl.program_id(1)
-    x = _load(part, rows, tile, ALIGNED)
     amax = tl.max(tl.abs(widen(x)), 1)
     if (scales.per_row == 1) & (part.size > WIDTH):  # one scale for the whole row, so read all its tiles
         other = 0
@@ -107,8 +134,11 @@ def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIG
     scale = tl.maximum(tl.div_rn(tl.maximum(amax, scales.least_value), FP8_MAX), scales.least_scale)
     if scales.powers_of_two != 0:  # round up: any set bit of the mantissa carries into the exponent
         scale = ((scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    _store(part, rows, x, scale, ALIGNED)
-    _, _, pages, page_offsets, is_written = rows
+        scaled = widen(x) * tl.div_rn(1.0, scale)[:, None]  # exact, and much faster than a division
+    else:
+        scaled = tl.div_rn(widen(x), scale[:, None])
+    _store(part, rows, scaled, ALIGNED, NATIVE)
+    _, _, pages, page_offsets, _, is_written = rows
     page_stride, token_stride, stride = scales.strides
     targets = scales.cache + pages * page_stride + page_offsets * token_stride + tile.to(tl.int64) * stride
     tl.store(targets, scale, mask=is_written & (tile < scales.per_row))
@@ -116,13 +146,20 @@ def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIG
 
 @triton.jit
 def write_rows(
-    parts: tl.tuple, slots: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr, ALIGNED: tl.constexpr, OVERLAP: tl.constexpr
+    parts: tl.tuple,
+    slots: tl.tuple,
+    sizes: tl.tuple,
+    ROWS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    NATIVE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Copy this program's tile of every part."""
     await_previous_kernel(OVERLAP)
     rows = _locate(slots, sizes, ROWS)
+    read = _read_all(parts, rows, ALIGNED)
     for i in tl.static_range(len(parts)):
-        _copy(parts[i], rows, ALIGNED)
+        _write(parts[i], rows, read[i], ALIGNED, NATIVE)
 
 
 @triton.jit
@@ -133,11 +170,13 @@ def write_rows_and_scales(
     scales: tl.tuple,
     ROWS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    NATIVE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Copy this program's tile of every part, and compute and store the scales of the first part."""
     await_previous_kernel(OVERLAP)
     rows = _locate(slots, sizes, ROWS)
-    _copy_with_own_scales(parts[0], scales, rows, ALIGNED)
+    read = _read_all(parts, rows, ALIGNED)
+    _write_with_own_scales(parts[0], scales, rows, read[0][0], ALIGNED, NATIVE)
     for i in tl.static_range(1, len(parts)):
-        _copy(parts[i], rows, ALIGNED)
+        _write(parts[i], rows, read[i], ALIGNED, NATIVE)

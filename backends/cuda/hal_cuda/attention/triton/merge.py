@@ -7,7 +7,7 @@ that element of every part, so the result may alias one of the parts.
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import narrow, spread, steps
+from hal_cuda.common.triton_language import await_previous_kernel, narrow, spread, steps
 
 INF = tl.constexpr(float("inf"))
 
@@ -34,6 +34,27 @@ def _outs(
 
 
 @triton.jit
+def _load(stack: tl.tuple, part: tl.tensor, place: tl.tuple, ALIGNED: tl.constexpr) -> tl.tuple:
+    """Return a part's output and LSE. One that the stack lacks has an LSE of -inf."""
+    tokens, heads, first, is_row, mask = place
+    out = tl.load(_outs(stack, part, tokens, heads, first, mask.shape[1], ALIGNED), mask=mask & (part < stack.parts))
+    return out, tl.load(_lses(stack, part, tokens, heads), mask=is_row & (part < stack.parts), other=-INF)
+
+
+@triton.jit
+def _add(acc: tl.tuple, part: tl.tuple) -> tl.tuple:
+    acc_o, old_max, row_sum = acc
+    out, lse = part
+    counts = tl.abs(lse) < INF
+    lse = tl.where(counts, lse, -INF)
+    row_max = tl.maximum(old_max, lse)
+    base = tl.where(row_max == -INF, 0.0, row_max)
+    rescale, weight = tl.exp(old_max - base), tl.exp(lse - base)
+    acc_o = acc_o * rescale[:, None] + weight[:, None] * tl.where(counts[:, None], out.to(tl.float32), 0.0)
+    return acc_o, row_max, row_sum * rescale + weight
+
+
+@triton.jit
 def merge_rows(
     stacks: tl.tuple,
     result: tl.tuple,
@@ -43,8 +64,10 @@ def merge_rows(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Merge the parts of all `stacks` into `result`. Each of them is an `attention.merge.Stack`."""
+    await_previous_kernel(OVERLAP)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens, heads = rows // head_count, rows % head_count
     is_row = tokens < token_count
@@ -53,23 +76,17 @@ def merge_rows(
     merged_lse = tl.zeros([ROWS], tl.float32)
     for first in steps(0, size, WIDTH):
         mask = is_row[:, None] & (first + tl.arange(0, WIDTH) < size)[None, :]
-        row_max = tl.full([ROWS], -INF, tl.float32)
-        row_sum = tl.zeros([ROWS], tl.float32)
-        acc_o = tl.zeros([ROWS, WIDTH], tl.float32)
+        place = tokens, heads, first, is_row, mask
+        acc = tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
+        firsts = [_load(stack, first * 0, place, ALIGNED) for stack in stacks]  # all in flight at once
         for index in tl.static_range(len(stacks)):
-            for part in steps(0, stacks[index].parts):
-                lse = tl.load(_lses(stacks[index], part, tokens, heads), mask=is_row, other=-INF)
-                out = tl.load(_outs(stacks[index], part, tokens, heads, first, WIDTH, ALIGNED), mask=mask)
-                counts = tl.abs(lse) < INF
-                lse = tl.where(counts, lse, -INF)
-                old_max, row_max = row_max, tl.maximum(row_max, lse)
-                base = tl.where(row_max == -INF, 0.0, row_max)
-                rescale, weight = tl.exp(old_max - base), tl.exp(lse - base)
-                row_sum = row_sum * rescale + weight
-                acc_o = acc_o * rescale[:, None] + weight[:, None] * tl.where(counts[:, None], out.to(tl.float32), 0.0)
+            acc = _add(acc, firsts[index])
+            for part in steps(1, stacks[index].parts):
+                acc = _add(acc, _load(stacks[index], part, place, ALIGNED))
+        acc_o, row_max, row_sum = acc
         row_sum = tl.maximum(row_sum, 1.0)  # the largest part has weight 1, so this changes only empty rows
         merged_lse = row_max + tl.log(row_sum)
-        merged = narrow(acc_o / row_sum[:, None], result.out.dtype.element_ty)
+        merged = narrow(acc_o * (1 / row_sum)[:, None], result.out.dtype.element_ty)
         tl.debug_barrier()
         tl.store(_outs(result, 0, tokens, heads, first, WIDTH, ALIGNED), merged, mask=mask)
     tl.store(_lses(result, 0, tokens, heads), merged_lse, mask=is_row)
