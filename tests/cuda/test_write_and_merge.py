@@ -45,7 +45,8 @@ def write_key(
 
 
 def merge_key(dtype=torch.bfloat16, parts=2, size=128, tokens=4, form=list, arch=80):
-    outs, lses = form(torch.empty(parts, tokens, 2, size, dtype=dtype)), form(torch.empty(parts, tokens, 2))
+    with torch.device("meta"):
+        outs, lses = form(torch.empty(parts, tokens, 2, size, dtype=dtype)), form(torch.empty(parts, tokens, 2))
     call = OPERATIONS["merge_attention"].prepare(outs=outs, lses=lses, out=None, workspace_bytes=0)
     return keys_of(merge.merge_attention, call, arch)[0]
 

@@ -6,6 +6,7 @@ from typing import cast
 from hal_conformance.attention.problem import SoftmaxProblem
 from hal_conformance.harness import clauses
 from hal_conformance.harness.context import RunContext
+from hal_conformance.harness.memory import difference
 from hal_conformance.harness.problem import Problem
 from hal_conformance.harness.violation import Violation
 
@@ -21,7 +22,7 @@ def same_in_any_cut(ctx: RunContext, problems: Sequence[Problem]) -> None:
             count, stop = len(span.queries), len(whole.queries) - whole.length + span.length
             wanted = {name: out[stop - count : stop] for name, out in expected.items()}
             got = {name: out[span.queries.start : span.queries.stop] for name, out in results.items()}
-            if how := clauses.difference(wanted, got):
+            if how := difference(wanted, got):
                 raise Violation(
                     "batch invariance",
                     f"the last {count} of {span.length} tokens differ from the whole prompt's: {how}",

@@ -14,7 +14,7 @@ def oracle(batch: hal.Batch, page_size: int | None) -> list[int]:
     rows = range(len(batch)) if batch.table_rows is None else batch.table_rows.tolist()
     lengths = {b: max(length, 0) for b, length in enumerate(batch.kv_lens.tolist()) if 0 <= rows[b] < len(table)}
     size = page_size or max([1, *(-(-length // len(table[0])) for length in lengths.values())])
-    groups = collections.defaultdict(dict[int, list[int]])
+    groups: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
     for b, length in lengths.items():
         if pages := table[rows[b]][: length // size]:
             groups[pages[0]][b] = pages
