@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,11 +29,7 @@ def tables(model: Model, cache: str, with_triton: bool, about: dict[str, str]) -
         theirs, _ = default.run(describe), ours.run(describe)  # nothing is timed until both are up
         about.update(device=theirs["device"], vllm=theirs["vllm"])
         wanted, got = default.run(workloads.logprobs), ours.run(workloads.logprobs)
-        default_us, our_us = default.run(workloads.times), ours.run(workloads.times)
-    rows: list[Row] = [
-        {"workload": name, "vLLM µs": us, "hal µs": our_us[name], "speed-up": ratio(us, our_us[name])}
-        for name, us in default_us.items()
-    ]
+        rows = [compare(workload, default, ours) for workload in (*workloads.PROMPTS, *workloads.DECODES)]
     yield Table(f"{title}: {model.backend} against {theirs['backend']}", rows)
 
     title += f": distance from {theirs['backend']}'s log-probabilities, in 0.001 nats"
@@ -40,6 +37,15 @@ def tables(model: Model, cache: str, with_triton: bool, about: dict[str, str]) -
     if with_triton and model.triton_backend is not None:  # only now, as the GPU may not hold three engines
         with contextlib.closing(Engine(model, cache, model.triton_backend)) as triton:
             yield Table(title, [_distance(model.triton_backend, triton.run(workloads.logprobs), wanted)])
+
+
+def compare(workload: workloads.Prompt | workloads.Decode, default: Engine, ours: Engine) -> Row:
+    """Time the engines' runs alternately, since a host's speed drifts by more than they differ. Take the medians."""
+    for each in (default, ours):
+        each.run(functools.partial(workloads.begin, workload))
+    pairs = [[each.run(workloads.time_run) for each in (default, ours)] for _ in range(workloads.count_runs(workload))]
+    theirs, own = map(statistics.median, zip(*pairs, strict=True))
+    return {"workload": str(workload), "vLLM µs": theirs, "hal µs": own, "speed-up": ratio(theirs, own)}
 
 
 def _distance(backend: str, got: Logprobs, wanted: Logprobs) -> Row:

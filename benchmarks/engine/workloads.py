@@ -2,9 +2,11 @@
 
 import itertools
 import random
-import statistics
 import time
+from collections.abc import Generator
 from typing import Any, NamedTuple
+
+import torch
 
 
 class Prompt(NamedTuple):
@@ -30,19 +32,32 @@ class Decode(NamedTuple):
 
 PROMPTS = [Prompt(32000), Prompt(128), Prompt(64, cached=32000)]
 DECODES = [Decode(1, 512), Decode(64, 1024), Decode(4, 32000), Decode(64, 256, shared=8192)]
-PROMPT_RUNS, LONG_PROMPT_RUNS = 16, 3
-DECODE_RUNS, STEPS_PER_RUN = 5, 16
+PROMPT_RUNS, LONG_PROMPT_RUNS = 41, 3
+DECODE_RUNS, STEPS_PER_RUN = 11, 12
 SCORED_PROMPTS, SCORED_TOKENS = (100, 700, 3000, 6000), 64
 
 _GREEDY = {"temperature": 0, "ignore_eos": True, "detokenize": False}
 _seeds = itertools.count(10**6)  # one for each request, so that the prefix cache serves only what is meant to be shared
 
 
-def times(llm: Any) -> dict[str, float]:
-    """Return each workload's median in microseconds, without its first run."""
-    runs = {str(prompt): _prompt_runs(llm, prompt) for prompt in PROMPTS}
-    runs |= {str(decode): _decode_runs(llm, decode) for decode in DECODES}
-    return {name: 1e6 * statistics.median(seconds[1:]) for name, seconds in runs.items()}
+_runs: list[Generator[float, None, None]] = []  # of the workload that this process's engine is in
+
+
+def count_runs(workload: Prompt | Decode) -> int:
+    return DECODE_RUNS if isinstance(workload, Decode) else LONG_PROMPT_RUNS if workload.new > 4096 else PROMPT_RUNS
+
+
+def begin(workload: Prompt | Decode, llm: Any) -> None:
+    """End the last workload, and run this one once, which also fills the prefix cache."""
+    while _runs:
+        _runs.pop().close()
+    _runs.append(_decode_runs(llm, workload) if isinstance(workload, Decode) else _prompt_runs(llm, workload))
+    time_run(llm)
+
+
+def time_run(llm: Any) -> float:
+    """Run the current workload once more, and return its microseconds."""
+    return 1e6 * next(_runs[0])
 
 
 def logprobs(llm: Any) -> dict[str, list[float]]:
@@ -80,17 +95,17 @@ def _time_prompt(llm: Any, prompt: Prompt) -> float:
     from vllm import SamplingParams
 
     request, params = _request(prompt.cached, prompt.new), SamplingParams(max_tokens=1, **_GREEDY)
-    begin = time.perf_counter()
+    start = time.perf_counter()
     llm.generate([request], params, use_tqdm=False)
-    return time.perf_counter() - begin
+    return time.perf_counter() - start
 
 
-def _prompt_runs(llm: Any, prompt: Prompt) -> list[float]:
-    """The first run fills the prefix cache."""
-    return [_time_prompt(llm, prompt) for _ in range(LONG_PROMPT_RUNS if prompt.new > 4096 else PROMPT_RUNS)]
+def _prompt_runs(llm: Any, prompt: Prompt) -> Generator[float, None, None]:
+    while True:
+        yield _time_prompt(llm, prompt)
 
 
-def _decode_runs(llm: Any, decode: Decode) -> list[float]:
+def _decode_runs(llm: Any, decode: Decode) -> Generator[float, None, None]:
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -104,12 +119,16 @@ def _decode_runs(llm: Any, decode: Decode) -> list[float]:
     while waiting:
         waiting -= {output.request_id for output in engine.step()}
 
-    runs = []
-    for _ in range(DECODE_RUNS):
-        begin = time.perf_counter()
-        sizes = {len(engine.step()) for _ in range(STEPS_PER_RUN)}
-        runs.append((time.perf_counter() - begin) / STEPS_PER_RUN)
-        if sizes != {decode.requests}:
-            raise RuntimeError(f"{decode} had steps of {sorted(sizes)} requests: the KV cache may be too small")
-    engine.abort_request(names)
-    return runs
+    try:
+        while True:
+            engine.step()  # vLLM schedules a step ahead, and that one finished while the other engine ran
+            start = time.perf_counter()
+            sizes = {len(engine.step()) for _ in range(STEPS_PER_RUN)}
+            seconds = (time.perf_counter() - start) / STEPS_PER_RUN
+            if sizes != {decode.requests}:
+                raise RuntimeError(f"{decode} had steps of {sorted(sizes)} requests: the KV cache may be too small")
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            yield seconds
+    finally:
+        engine.abort_request(names)

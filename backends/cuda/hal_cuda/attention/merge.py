@@ -8,11 +8,11 @@ import torch
 
 import hal
 from hal_cuda import platform
-from hal_cuda.common.arguments import is_aligned
+from hal_cuda.common.arguments import divisor, is_aligned
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
-ROWS, WIDTH = 16, 128
+ROWS, WIDTH, WARPS = 16, 128, 4
 FEW_STACKS, MOST_STACKS = 2, 8  # a compiled kernel takes one of these numbers of them
 
 
@@ -40,7 +40,9 @@ def _stacks(call: hal.MergeAttentionCall) -> list[Stack]:
 def _arguments(call: hal.MergeAttentionCall) -> tuple[object, ...]:
     stacks = _stacks(call)
     spare = (FEW_STACKS if len(stacks) <= FEW_STACKS else MOST_STACKS) - len(stacks)
-    return (*stacks, *[stacks[0]._replace(parts=0)] * spare), _single(call.out, call.lse), *call.out.shape
+    tokens, heads, size = call.out.shape
+    all_stacks = *stacks, *[stacks[0]._replace(parts=0)] * spare
+    return all_stacks, _single(call.out, call.lse), tokens, divisor(heads), size
 
 
 def specialization(call: hal.MergeAttentionCall) -> Specialization:
@@ -54,7 +56,7 @@ def specialization(call: hal.MergeAttentionCall) -> Specialization:
         "ALIGNED": aligned,
         "OVERLAP": platform.gpu(call.device).overlaps_launches,
     }
-    return Specialization.of(merge_rows, _arguments(call), constants)
+    return Specialization.of(merge_rows, _arguments(call), constants, warps=WARPS)
 
 
 def _bind(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:

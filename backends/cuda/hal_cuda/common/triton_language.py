@@ -64,6 +64,16 @@ def divide(n: tl.tensor, by: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def own_rows(heads: tl.tuple, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the tokens and heads of the `ROWS` rows of this program on grid axis 0. `heads` is a `Divisor`."""
+    program = tl.program_id(0)
+    tokens = divide(program, heads)  # in two steps, as the row's index may not fit 32 bits
+    rest = (program - tokens * heads.value) * ROWS + tl.arange(0, ROWS)
+    more = divide(rest, heads)
+    return tokens.to(tl.int64) * ROWS + more, (rest - more * heads.value).to(tl.int64)
+
+
+@triton.jit
 def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """Return `index * stride` as an int64, in one instruction. Both must fit 32 bits, unsigned."""
     return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)

@@ -151,10 +151,16 @@ def _entries(batch: tl.tuple, table_row: tl.tensor, columns: tl.tensor) -> tl.te
 
 
 @triton.jit
-def pages_of(batch: tl.tuple, table_row: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Return the pages of the `wanted` keys of one sequence. Without a table, each key is a page."""
+def pages_of(
+    batch: tl.tuple, table_row: tl.tensor, keys: tl.tensor, wanted: tl.tensor, PAGED: tl.constexpr = False
+) -> tl.tensor:
+    """Return the pages of the `wanted` keys of one sequence. Unless `PAGED`, each key may be a page."""
     pointers = _entries(batch, table_row, divide(keys, batch.page_size))
-    return tl.load(pointers, mask=wanted & (batch.table.address != 0), other=table_row + keys)
+    if PAGED:
+        pages = tl.load(pointers, mask=wanted, other=0)
+    else:
+        pages = tl.load(pointers, mask=wanted & (batch.table.address != 0), other=table_row + keys)
+    return pages
 
 
 @triton.jit

@@ -43,6 +43,7 @@ class Traits(NamedTuple):
     native_fp8: bool  # the GPU has FP8 instructions
     dense: bool  # pages, queries and rows of scores are contiguous, and pages and queries are aligned
     tile_in_one_page: bool  # so a tile of keys needs only one lookup in the page table
+    whole_tiles: bool  # and all of its rows lie in the cache, even past the sequence's last key
 
 
 class Plan(NamedTuple):
@@ -91,7 +92,17 @@ def plan(call: Call, gpu: platform.Gpu) -> Plan:
     registers = tile_queries * tile_heads * 3 // 4 + row_bytes // 8 + (16 if tile_in_one_page else 40)
     resident = min(REGISTERS_PER_SM // (32 * WARPS * registers), limits.max_resident) if fast else 2
     traits = Traits(
-        head_size, block_d, num_heads, tile_heads, tile_queries, KEYS, mma_dtype, native_fp8, dense, tile_in_one_page
+        head_size,
+        block_d,
+        num_heads,
+        tile_heads,
+        tile_queries,
+        KEYS,
+        mma_dtype,
+        native_fp8,
+        dense,
+        tile_in_one_page,
+        tile_in_one_page and cache.is_paged,
     )
     return Plan(traits, stages, max(1, min(resident, programs_that_fit(tile_queries))))
 

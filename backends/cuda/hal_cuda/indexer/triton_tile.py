@@ -95,7 +95,8 @@ def _look_up_pages(
     If all share a page, these are the first key's. Otherwise the last key stands in for those past the end.
     """
     keys = first if TRAITS.tile_in_one_page else tl.minimum(first + tl.arange(0, TRAITS.tile_keys), end - 1)
-    return pages_of(params.batch, table_row, keys, first < end), places_of(params.batch, keys)
+    pages = pages_of(params.batch, table_row, keys, first < end, TRAITS.whole_tiles)
+    return pages, places_of(params.batch, keys)
 
 
 @triton.jit
@@ -112,12 +113,17 @@ def _pointers(
 
 @triton.jit
 def _load_keys(params: tl.tuple, location: tl.tuple, count: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
-    """Load a block with `count` keys left. Repeating the last one takes fewer instructions than a mask."""
+    """Load a block with `count` keys left. Repeating the last one takes fewer instructions than a mask.
+
+    A key is a row of the MMA, so whatever a whole tile holds past the last key reaches no stored score.
+    """
     pages, offsets = existing(params.batch, location[0]), location[1]
     rows, last = tl.arange(0, TRAITS.tile_keys), tl.minimum(count, TRAITS.tile_keys) - 1
     if TRAITS.tile_in_one_page and TRAITS.dense:  # one 64-bit address will do
         channels = tl.arange(0, TRAITS.block_d)[None, :]
-        elements = tl.minimum(rows[:, None] * TRAITS.head_size + channels, last * TRAITS.head_size + channels)
+        elements = rows[:, None] * TRAITS.head_size + channels
+        if not TRAITS.whole_tiles:
+            elements = tl.minimum(elements, last * TRAITS.head_size + channels)
         pointers = _pointers(params.keys, pages, offsets, TRAITS.head_size, TRAITS) + elements
         pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 16]), [1, TRAITS.block_d])
     else:

@@ -10,11 +10,11 @@ import torch
 import hal
 from hal import FP8_TILE
 from hal_cuda import platform
-from hal_cuda.common.arguments import Field, Int32, Vector, field, int64, is_aligned, vector_of
+from hal_cuda.common.arguments import Divisor, Field, Int32, Vector, divisor, field, int64, is_aligned, vector_of
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Stage
 
-ROWS = 8
+ROWS, WARPS = 8, 4
 
 kernel = functools.partial(
     hal.kernel,
@@ -61,9 +61,9 @@ class Part(NamedTuple):
 
 class Sizes(NamedTuple):
     tokens: int
-    heads: int
-    pages: int
-    page_size: int
+    heads: Divisor
+    slots: int  # of the cache
+    page_size: Divisor
 
 
 class OwnScales(NamedTuple):
@@ -93,14 +93,15 @@ class Writer:
         from hal_cuda.writes.triton_rows import write_rows, write_rows_and_scales
 
         parts, cache = tuple(Part.of(call, name, scale) for name, scale in scales.items()), call.cache
-        sizes = Sizes(int64("tokens"), heads, cache.pages, cache.page_size)
+        sizes = Sizes(int64("tokens"), divisor(heads), cache.pages * cache.page_size, divisor(cache.page_size))
         arguments = parts, vector_of(field(call, "slots")), sizes, *([own] if own else [])
         aligned = is_aligned(*[getattr(owner, name) for name in scales for owner in (call, cache)])
         aligned = aligned and all(part.size % 8 == 0 for part in parts)
         gpu = platform.gpu(call.device)
         constants = {"ROWS": ROWS, "ALIGNED": aligned, "NATIVE": gpu.has_fp8, "OVERLAP": gpu.overlaps_launches}
         self._binder = Binder(call.device, arguments)
-        self._kernel = launch.bind(self._binder, write_rows_and_scales if own else write_rows, arguments, constants)
+        function = write_rows_and_scales if own else write_rows
+        self._kernel = launch.bind(self._binder, function, arguments, constants, warps=WARPS)
         self._heads, self._column_tiles = heads, math.ceil(max(part.size for part in parts) / FP8_TILE)
 
     def plan(self, call: Any) -> Callable[[Any], None]:

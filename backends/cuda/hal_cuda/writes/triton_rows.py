@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from hal import FP8_TILE
-from hal_cuda.common.triton_language import await_previous_kernel, narrow, read_float, spread, widen
+from hal_cuda.common.triton_language import await_previous_kernel, divide, narrow, own_rows, read_float, spread, widen
 
 FP8_MAX = tl.constexpr(448.0)
 WIDTH = tl.constexpr(FP8_TILE)
@@ -61,11 +61,19 @@ def _locate(slots: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
 
     The last field is whether to write each. Loads do not depend on it, so that they need not wait for the slots.
     """
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    tokens, heads = rows // sizes.heads, rows % sizes.heads
+    tokens, heads = own_rows(sizes.heads, ROWS)
     slot = _read_slots(slots, tokens, tokens < sizes.tokens)
-    pages = slot // sizes.page_size
-    return tokens, heads, pages, slot % sizes.page_size, tokens < sizes.tokens, (slot >= 0) & (pages < sizes.pages)
+    pages = divide(slot, sizes.page_size).to(tl.int64)
+    if sizes.slots >= 2**31:  # only then, as a division of 64 bits takes more instructions than the copy
+        pages = slot // sizes.page_size.value
+    return (
+        tokens,
+        heads,
+        pages,
+        slot - pages * sizes.page_size.value,
+        tokens < sizes.tokens,
+        (slot >= 0) & (slot < sizes.slots),
+    )
 
 
 @triton.jit

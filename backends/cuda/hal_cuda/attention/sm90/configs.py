@@ -111,6 +111,15 @@ class Sm90Config(CuteConfig):
         return not self.latent and max(self.key_chunks, self.value_chunks) <= 2
 
     @property
+    def overlaps_softmax(self) -> bool:
+        """Whether a block's P is computed beside the PV GEMM of the block before. It needs a second P."""
+        return self.consumers == 2 and self.key_chunks == self.value_chunks == 1
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.consumers == 2
+
+    @property
     def registers(self) -> tuple[int, int]:
         """The registers per thread of the producer and of each of two consumers. They average the 168 at launch."""
         if self.traits.fp8 and not self.stores_fp8:

@@ -23,6 +23,26 @@ def _with_key_scale(p: AttentionParams, kv_head: Int32, config: Sm90Config) -> A
     return p._replace(scale=p.scale._replace(number=magnitude(p.scale.number * output.read_scale(p.k_scale, kv_head))))
 
 
+def _update_softmax(
+    p: AttentionParams,
+    scores: cute.Tensor,
+    acc: softmax.Accumulator,
+    probs: cute.Tensor,
+    iteration: Int32,
+    config: Sm90Config,
+) -> None:
+    """Wait for the PV GEMM that reads `probs`, and refill them from the next block's scores."""
+    new_probs = mma.new_fragment_a(config.tile_n) if config.overlaps_softmax else probs
+    added = softmax.begin_update(p, scores, acc, new_probs, config) if config.overlaps_softmax else None
+    mma.wait_wgmma()
+    pipeline.consumer_release(config.memory.values, iteration)
+    if added is None:
+        softmax.update(p, scores, acc, probs, config)
+    else:
+        probs.store(new_probs.load())
+        softmax.finish_update(p, scores, added, acc, probs, config)
+
+
 @cute.jit
 def _run_work_tile(
     params: AttentionParams,
@@ -52,7 +72,7 @@ def _run_work_tile(
 
     for block in cutlass.range(work.block_begin + 1, work.block_end, unroll=1):
         gathered, gathered_before = (masks.may_be_gathered(work, block - back, unmasked, config) for back in (0, 1))
-        if const_expr(config.consumers == 2):
+        if const_expr(config.takes_turns):
             wait_for_turn(consumer)
         scores = mma.gemm_qk(
             queries, pipeline.consumer_wait_operand(config.memory.keys, iteration + 1, gathered), config
@@ -60,15 +80,13 @@ def _run_work_tile(
         mma.gemm_pv(
             acc.acc_o, probs, pipeline.consumer_wait_operand(config.memory.values, iteration, gathered_before), config
         )
-        if const_expr(config.consumers == 2):
+        if const_expr(config.takes_turns):
             pass_turn(consumer)
         mma.wait_wgmma(pending=1)
         pipeline.consumer_release(config.memory.keys, iteration + 1)
         softmax.apply_softcap(p, scores)
         masks.mask(p, work_index, first_row, block, unmasked, scores, config)
-        mma.wait_wgmma()
-        pipeline.consumer_release(config.memory.values, iteration)
-        softmax.update(p, scores, acc, probs, config)
+        _update_softmax(p, scores, acc, probs, iteration, config)
         iteration += 1
 
     if const_expr(not config.q_in_registers):
@@ -85,7 +103,7 @@ def _run_work_tile(
 def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Config) -> None:
     """Run work tiles until the producer has no more."""
     work_index, iteration = Int32(0), Int32(0)
-    if const_expr(config.consumers == 2):
+    if const_expr(config.takes_turns):
         pass_turn(consumer, consumer == 1)
     carry = accumulators.new_carry(config)
     while pipeline.wait_work_tile(work_index, config):
@@ -93,5 +111,5 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
             work_index + 1,
             _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config),
         )
-    if const_expr(config.consumers == 2):
+    if const_expr(config.takes_turns):
         wait_for_turn(consumer, consumer == 0)  # matches the last `pass_turn`, so no arrival is pending at exit

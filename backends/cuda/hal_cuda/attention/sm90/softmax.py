@@ -113,15 +113,30 @@ def _overflowing_rows(added: Sequence[Float32]) -> list[Boolean]:
     return [(cute.arch.vote_ballot_sync(own <= 2.0**HEADROOM) >> (lane() & 28)) & 15 != 15 for own in added]
 
 
-@cute.jit
 def update(
     p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
 ) -> tuple[Float32, Float32]:
-    """Run one block's softmax step: fill `probs` and update `acc`. Return the factors by which O was rescaled.
+    """Run one block's softmax step: fill `probs` and update `acc`. Return the factors by which O was rescaled."""
+    return finish_update(p, scores, begin_update(p, scores, acc, probs, config), acc, probs, config)
 
-    A row whose max is still -inf gives a sum of inf or NaN, and so takes the path that sets its max.
-    """
-    added = _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]), probs, config)
+
+def begin_update(
+    p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
+) -> tuple[Float32, Float32]:
+    """The first half of `update`, which does not touch O. Return this thread's sum of each row."""
+    return _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]), probs, config)
+
+
+@cute.jit
+def finish_update(
+    p: AttentionParams,
+    scores: cute.Tensor,
+    added: Sequence[Float32],
+    acc: Accumulator,
+    probs: cute.Tensor,
+    config: Sm90Config,
+) -> tuple[Float32, Float32]:
+    """The second half. A row whose max is still -inf has a sum of inf or NaN, and so gets its max here."""
     rescales = (Float32(1), Float32(1))
     if cute.arch.vote_all_sync((added[0] <= 2.0**HEADROOM) & (added[1] <= 2.0**HEADROOM)):
         _add_row_sums(acc, added)

@@ -7,7 +7,7 @@ that element of every part, so the result may alias one of the parts.
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import await_previous_kernel, narrow, spread, steps
+from hal_cuda.common.triton_language import await_previous_kernel, narrow, own_rows, spread, steps
 
 INF = tl.constexpr(float("inf"))
 
@@ -59,7 +59,7 @@ def merge_rows(
     stacks: tl.tuple,
     result: tl.tuple,
     token_count: tl.tensor,
-    head_count: tl.tensor,
+    head_count: tl.tuple,
     size: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -68,8 +68,7 @@ def merge_rows(
 ) -> None:
     """Merge the parts of all `stacks` into `result`. Each of them is an `attention.merge.Stack`."""
     await_previous_kernel(OVERLAP)
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    tokens, heads = rows // head_count, rows % head_count
+    tokens, heads = own_rows(head_count, ROWS)
     is_row = tokens < token_count
     if ALIGNED:
         size = size // 8 * 8  # no change, but the compiler learns that vectors fit
