@@ -125,7 +125,10 @@ class Backend:
         page_size: int | None = None,
         scale: Scale | None = None,
     ) -> MLACache:
-        """Allocate a zeroed MLA cache. FP8 uses vLLM's 656-byte rows, or one per-tensor `scale` if that is given."""
+        """Allocate a zeroed MLA cache. FP8 uses vLLM's 656-byte rows, or one per-tensor `scale` if that is given.
+
+        int8 uses Ascend's 656-byte rows.
+        """
         page_size = self.platform.mla_page_size if page_size is None else page_size
         packed = self.platform.packs_mla_cache
         return caches.mla.allocate(tokens, page_size, latent_size, rope_size, dtype, scale, self.device, packed)

@@ -181,7 +181,7 @@ def mla_prefill(call: MLAPrefillCall) -> None:
 
     `kv_b_proj` takes a token's latent to `[H, Dn + Dv]`. Head h has the first Dn of its row and then the token's rope
     part for a key, and the last Dv for a value. The latent and these may be rounded to the queries' dtype, as a model's
-    own layer does. An FP8 part of the cache is read as the stored value times its scale.
+    own layer does. A quantized part of the cache is read as the stored value times its scale.
 
     A layer gets `[n, Dc]` for any n, with finite values in rows that no query sees. It must treat its rows alike.
     """
@@ -194,7 +194,7 @@ def mla_decode(call: MLACall) -> None:
     With `ragged`, a sequence may have any number of queries, as in `chunked_prefill`.
 
     A token's key is its latent and its rope part: `s = scale * (q_latent . latent + q_rope . rope)`. Its value is the
-    latent. An FP8 part is read as the stored value times its scale, and a part may be rounded to the queries' dtype.
+    latent. A quantized part is read as the stored value times its scale, and may be rounded to the queries' dtype.
     """
 
 
@@ -252,8 +252,8 @@ def write_mla(call: WriteMLACall) -> None:
     """Store `latent` and `rope` as `write_kv` does. A rope part that is not FP8 is rounded to its dtype.
 
     If each token has its own scales, they are written too. For each 128 channels, with `a` their largest magnitude, the
-    scale is `max(a / 448, 1e-4)` in fp32, and with "ue8m0" the least power of two that is not below that. Channels
-    that share a scale with a value that is not finite read back as anything.
+    scale is `max(a / 448, 1e-4)` in fp32, and with "ue8m0" the least power of two that is not below that. int8 has
+    127 in place of 448. Channels that share a scale with a value that is not finite read back as anything.
     """
 
 

@@ -97,9 +97,13 @@ class Cache:
         if (known := self._known) is None or states_of(known.tensors) != known.states:
             parts = [getattr(self, name) for name in self._PARTS]
             tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-            known = _Key(tensors, states_of(tensors), interned((type(self), *map(key_of, parts))))
+            known = _Key(tensors, states_of(tensors), interned((type(self), self._arrangement(), *map(key_of, parts))))
             object.__setattr__(self, "_known", known)
         return known.key
+
+    def _arrangement(self) -> Hashable:
+        """Return what a kernel may ask about the parts' places relative to each other."""
+        return None
 
     def layout_key(self) -> Hashable:
         """Return what `dispatch_key` last did. None of a cache's sizes changes from step to step."""
@@ -156,7 +160,7 @@ def paged_shape(
 
 def without_head_axis(packed: Any) -> torch.Tensor:
     """View a packed cache as `[pages, page_size, width]` or `[tokens, width]`. Some engines add a head axis of 1."""
-    check_tensor("the packed cache", packed, (*STORED, torch.uint8), None)
+    check_tensor("the packed cache", packed, (*STORED, INT8, torch.uint8), None)
     if packed.ndim not in (2, 3) and (packed.ndim != 4 or packed.shape[2] != 1):
         raise InvalidInput(f"the packed cache must have shape [pages, page_size, width], got {list(packed.shape)}")
     result: torch.Tensor = packed[:, :, 0] if packed.ndim == 4 else packed

@@ -47,29 +47,23 @@ class View(NamedTuple):
 def locate(parts: Mapping[str, torch.Tensor]) -> dict[str, View]:
     """Views for those of a cache's parts that share a storage, or leave gaps in which other caches may lie."""
     storages = [part.untyped_storage() for part in parts.values()]
+    # No part has the buffer's dtype, so torch refuses a graph that writes to a buffer and has such a part as an input
+    # too. Were their dtypes the same, it would go on, and under dynamic shapes read the wrong elements.
+    byte = torch.uint8 if any(part.dtype == torch.int8 for part in parts.values()) else torch.int8
     return {
-        name: View.of(part, _buffer(part, storage), _start(part))
+        name: View.of(part, _buffer(part, storage, byte), _start(part))
         for (name, part), storage in zip(parts.items(), storages, strict=True)
         if part.numel() and (storages.count(storage) > 1 or not part.is_contiguous())
     }
 
 
-def _buffer(part: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
-    if (buffer := _buffers.get(key := (storage._cdata, _byte_for(part)))) is None:
+def _buffer(part: torch.Tensor, storage: torch.UntypedStorage, byte: torch.dtype) -> torch.Tensor:
+    if (buffer := _buffers.get(key := (storage._cdata, byte))) is None:
         # In inference mode it would become an inference tensor, which no graph outside that mode may update.
         leaves_mode = torch.is_inference_mode_enabled() and not part.is_inference()
         with torch.inference_mode(False) if leaves_mode else contextlib.nullcontext():
-            buffer = _buffers[key] = _bytes(part, storage.nbytes(), _byte_for(part)).detach()
+            buffer = _buffers[key] = _bytes(part, storage.nbytes(), byte).detach()
     return buffer
-
-
-def _byte_for(part: torch.Tensor) -> torch.dtype:
-    """Return the dtype of a part's buffer, which is never the part's own.
-
-    torch then refuses a graph that writes to the buffer and has the part as an input too. Were their dtypes the same,
-    it would go on, and under dynamic shapes read the wrong elements.
-    """
-    return torch.uint8 if part.dtype == torch.int8 else torch.int8
 
 
 def _bytes(tensor: torch.Tensor, count: int, byte: torch.dtype) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """The cache of multi-head latent attention: one row per token, shared by all heads."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
 from hal.caches.base import STORED, Cache, check_scale_values, paged_shape, reinterpret, without_head_axis
 from hal.errors import InvalidInput
-from hal.validation import FLOATS, FP8, Scale, check_scale, check_shape, check_tensor, integer
+from hal.validation import FLOATS, FP8, INT8, Scale, check_scale, check_shape, check_tensor, flag, integer
 
 FP8_TILE = 128  # channels of an FP8 latent that share a scale
 
@@ -19,6 +20,8 @@ class MLACache(Cache):
 
     - One scale above 0, a float or fp32 `[]`, for the latent, and for `rope` if that is FP8 too.
     - fp32 `[pages, page_size, Dc / 128]`: a scale for each 128 channels of each latent. `rope` is not FP8.
+
+    An int8 latent has the second form of scales.
     """
 
     latent: torch.Tensor
@@ -27,6 +30,7 @@ class MLACache(Cache):
 
     _PARTS = ("latent", "rope", "scales")
     _OWN_AXES = ("Dc",)
+    _DTYPES = (*STORED, INT8)
 
     def __post_init__(self) -> None:
         self._check_first()
@@ -35,32 +39,47 @@ class MLACache(Cache):
         if (tile_scales := self.tile_scales) is not None:
             check_tensor("scales", tile_scales, (torch.float32,), self.device)
             check_shape("scales", tile_scales, *tokens, _tiles(self.latent_size))
+        elif self.is_int8:
+            raise InvalidInput(f"scales must have shape {[*tokens, _tiles(self.latent_size)]} for a latent of int8")
         elif self.scales is not None:
             check_scale("scales", self.scales, self.device, positive=True)
-        allowed = (self.dtype,) if not self.is_fp8 else STORED if tile_scales is None else FLOATS
+        allowed = (self.dtype,) if not self.is_quantized else STORED if tile_scales is None else FLOATS
         check_tensor("rope", self.rope, allowed, self.device)
         check_shape("rope", self.rope, *tokens, "Dr")
         super().__post_init__()
 
     @classmethod
     def from_packed(
-        cls, packed: torch.Tensor, scales: Scale | None = None, *, latent_size: int = 512, rope_size: int = 64
+        cls,
+        packed: torch.Tensor,
+        scales: Scale | None = None,
+        *,
+        latent_size: int = 512,
+        rope_size: int = 64,
+        scales_last: bool = False,
     ) -> "MLACache":
         """Views of a cache whose rows are the latent and then the rope part, 576 wide. An FP8 one needs its scale.
 
-        uint8 rows of 656 are vLLM's `fp8_ds_mla`: 512 FP8 values, their four fp32 scales, and 64 bf16 values.
+        uint8 rows of 656 are vLLM's `fp8_ds_mla`: 512 FP8 values, their four fp32 scales, and 64 bf16 values. With
+        `scales_last` the scales follow the bf16 values, as Ascend's kernels want. int8 rows always have that order.
         """
         packed = without_head_axis(packed)
         sizes = integer("latent_size", latent_size, 1), integer("rope_size", rope_size, 0)
         width, tiled = packed.shape[-1], (latent_size, 4 * (latent_size // FP8_TILE), 2 * rope_size)
+        scales_last = flag("scales_last", scales_last) or packed.dtype == INT8
         if packed.itemsize == 1 and width == sum(tiled) and latent_size % FP8_TILE == 0:
             if scales is not None:
                 raise InvalidInput(f"scales must be None for rows of {width} bytes, which hold their own")
-            latent, tile_scales, rope = packed.view(torch.uint8).split(tiled, -1)
-            cache = cls(latent.view(FP8), reinterpret(rope, torch.bfloat16), reinterpret(tile_scales, torch.float32))
-            return cache._cut_from(
-                packed, latent=(latent, 0), scales=(tile_scales, tiled[0]), rope=(rope, tiled[0] + tiled[1])
+            scales_at, rope_at = (width - tiled[1], tiled[0]) if scales_last else (tiled[0], width - tiled[2])
+            latent, tile_scales, rope = (
+                packed.view(torch.uint8).narrow(-1, at, size)
+                for at, size in zip((0, scales_at, rope_at), tiled, strict=True)
             )
+            stored = latent.view(INT8 if packed.dtype == INT8 else FP8)
+            cache = cls(stored, reinterpret(rope, torch.bfloat16), reinterpret(tile_scales, torch.float32))
+            return cache._cut_from(packed, latent=(latent, 0), scales=(tile_scales, scales_at), rope=(rope, rope_at))
+        if scales_last:
+            raise InvalidInput(f"the packed cache must be {sum(tiled)} bytes wide, got {width} in {packed.dtype}")
         if width != sum(sizes):
             raise InvalidInput(
                 f"the packed cache must be {sum(sizes)} wide, or {sum(tiled)} in uint8, got {width} in {packed.dtype}"
@@ -81,6 +100,22 @@ class MLACache(Cache):
     def tile_scales(self) -> torch.Tensor | None:
         """`scales`, if each token has its own."""
         return self.scales if isinstance(self.scales, torch.Tensor) and self.scales.ndim > 1 else None
+
+    @property
+    def has_scales_last(self) -> bool:
+        """Whether each token's latent, rope part and `tile_scales` follow each other in memory, without gaps."""
+        if self.tile_scales is None:
+            return False
+        end, strides = self.latent.data_ptr(), self.latent.stride()[:-1]
+        for part in (self.latent, self.rope, self.tile_scales):
+            own = tuple(step * part.itemsize for step in part.stride()[:-1])
+            if part.data_ptr() != end or part.stride(-1) != 1 or own != strides:
+                return False
+            end += part.shape[-1] * part.itemsize
+        return True
+
+    def _arrangement(self) -> bool:
+        return self.has_scales_last
 
     def stored(self) -> dict[str, torch.Tensor]:
         scales = {} if self.tile_scales is None else {"scales": self.tile_scales}
@@ -106,12 +141,15 @@ def allocate(
     device: torch.device,
     packed: bool,
 ) -> MLACache:
-    shape = paged_shape(tokens, page_size, dtype)
-    sizes = {"latent_size": integer("latent_size", latent_size, 1), "rope_size": integer("rope_size", rope_size, 0)}
-    if dtype == FP8 and scale is None:
+    shape = paged_shape(tokens, page_size, dtype, MLACache._DTYPES)
+    sizes: dict[str, Any] = {
+        "latent_size": integer("latent_size", latent_size, 1),
+        "rope_size": integer("rope_size", rope_size, 0),
+    }
+    if dtype == INT8 or (dtype == FP8 and scale is None):
         width = latent_size + 4 * _tiles(latent_size) + 2 * rope_size
-        rows = torch.zeros(*shape, width + -width % 4, dtype=torch.uint8, device=device)[..., :width]
-        return MLACache.from_packed(rows, **sizes)
+        rows = torch.zeros(*shape, width + -width % 4, dtype=INT8 if dtype == INT8 else torch.uint8, device=device)
+        return MLACache.from_packed(rows[..., :width], scale, **sizes)
     if packed:
         rows = torch.zeros(*shape, latent_size + rope_size, dtype=dtype, device=device)
         return MLACache.from_packed(rows, scale, **sizes)

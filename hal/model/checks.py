@@ -43,7 +43,6 @@ def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype 
     if isinstance(layer, Attention):
         return _attention(name, Attention(**values))
     if isinstance(layer, MLA):
-        cache_dtype_of(f"{name}.cache_dtype", cache_dtype if own is None else own, dtype, (FP8,))  # MLA has no int8
         return _mla(name, MLA(**values), str(cache_dtype if own is None else own).lower())
     return type(layer)(**values)
 
@@ -61,6 +60,7 @@ def _mla(name: str, layer: MLA, cache_name: str) -> MLA:
     fp8_format = layer.fp8_format or (cache_name if cache_name in FP8_FORMATS else None)
     if fp8_format not in (None, *FP8_FORMATS):
         raise InvalidInput(f"{name}.fp8_format must be {' or '.join(FP8_FORMATS)}, got {fp8_format!r}")
-    if fp8_format == "fp8_ds_mla" and layer.latent_size % FP8_TILE:
-        raise InvalidInput(f"fp8_ds_mla needs a latent size that is a multiple of {FP8_TILE}, got {layer.latent_size}")
+    tiled = "int8" if cache_name.removeprefix("torch.") == "int8" else fp8_format
+    if tiled in ("int8", "fp8_ds_mla") and layer.latent_size % FP8_TILE:
+        raise InvalidInput(f"{tiled} needs a latent size that is a multiple of {FP8_TILE}, got {layer.latent_size}")
     return layer._replace(fp8_format=fp8_format)

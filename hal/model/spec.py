@@ -73,8 +73,8 @@ class ModelSpec:
             speculative_tokens: The most draft tokens that a sequence has in a step.
             page_size: The caches' page size. By default the backend's.
             dtype: The activations' dtype. By default the config's, or else bf16.
-            cache_dtype: The KV or latent cache's dtype: `dtype`, which is the default, FP8, or without MLA int8. For
-                MLA, "fp8" covers both FP8 formats, and "fp8_ds_mla" or "fp8_per_tensor" only that one.
+            cache_dtype: The KV or latent cache's dtype: `dtype`, which is the default, FP8 or int8. For MLA,
+                "fp8" covers both FP8 formats, and "fp8_ds_mla" or "fp8_per_tensor" only that one.
             indexer_dtype: The indexer cache's dtype: `dtype` or FP8. By default both are warmed up.
             state_dtype: The dtype of KDA's state.
             max_batch: The most sequences in a step.

@@ -26,7 +26,7 @@ class MLACall(NamedTuple):
     """A validated call of MLA in its absorbed form. Read its fields by name, as later versions add more."""
 
     op: str  # "mla_decode" or "sparse_mla"
-    q_latent: torch.Tensor  # [T, H, Dc]: bf16, fp16 or fp32, and the cache's dtype unless that is FP8
+    q_latent: torch.Tensor  # [T, H, Dc]: bf16, fp16 or fp32, and the cache's dtype unless that is quantized
     q_rope: torch.Tensor  # [T, H, Dr], in the same dtype
     cache: MLACache
     positions: torch.Tensor | None  # [T, k], int32 or int64, in `sparse_mla`
@@ -69,7 +69,10 @@ class MLACall(NamedTuple):
 
 CACHE_OPTIONS: Options = {
     "fp8": lambda call: call.cache.is_fp8 and call.cache.tile_scales is None and "an FP8 cache with one scale",
-    "fp8_tiles": lambda call: call.cache.tile_scales is not None and "an FP8 cache with scales for each token",
+    "fp8_tiles": lambda call: (
+        call.cache.is_fp8 and call.cache.tile_scales is not None and "an FP8 cache with scales for each token"
+    ),
+    "int8": lambda call: call.cache.is_int8 and "an int8 cache",
 }
 RAGGED: Options = {"ragged": lambda call: call.ragged and "more than T // B queries in a sequence"}
 
@@ -168,7 +171,7 @@ def sparse_mla(
 
 def check_queries(name: str, q: torch.Tensor, cache: MLACache) -> None:
     check_instance("cache", cache, MLACache)
-    check_tensor(name, q, FLOATS if cache.is_fp8 else (cache.dtype,), None)
+    check_tensor(name, q, FLOATS if cache.is_quantized else (cache.dtype,), None)
     check_shape(name, q, "T", "H", "D")
     integer(f"the number of heads in {name}", q.shape[1], 1)
 

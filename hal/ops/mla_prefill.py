@@ -37,7 +37,7 @@ class Layer:
 class MLAPrefillCall(NamedTuple):
     """A validated call. Read its fields by name, as later versions add more."""
 
-    q: torch.Tensor  # [T, H, Dn + Dr]: bf16, fp16 or fp32, and the cache's dtype unless that is FP8
+    q: torch.Tensor  # [T, H, Dn + Dr]: bf16, fp16 or fp32, and the cache's dtype unless that is quantized
     cache: MLACache
     kv_b_proj: torch.Tensor | Layer  # [H * (Dn + Dv), Dc], in q's dtype
     batch: Batch

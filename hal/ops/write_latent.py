@@ -18,7 +18,7 @@ class WriteMLACall(NamedTuple):
     """A validated call. Read its fields by name, as later versions add more."""
 
     cache: MLACache
-    latent: torch.Tensor  # [at least N, Dc], in the cache's dtype unless that is FP8
+    latent: torch.Tensor  # [at least N, Dc], in the cache's dtype unless that is quantized
     rope: torch.Tensor  # [at least N, Dr], in the latent's dtype
     slots: torch.Tensor  # [N]: int32 or int64
     scale_format: ScaleFormat  # used only if the cache has `tile_scales`
@@ -103,7 +103,7 @@ def write_mla(
 ) -> WriteMLACall:
     """Store latents `[T, Dc]` and rope parts `[T, Dr]` at their slots, as `write_kv` does.
 
-    New FP8 scales are rounded up to powers of two, unless `scale_format` is "fp32".
+    New scales are rounded up to powers of two, unless `scale_format` is "fp32".
     """
     if ctx.validate:
         check_instance("cache", cache, MLACache)

@@ -149,10 +149,11 @@ class MetaInputs:
 
     def mla_cache(self, layer: MLA) -> MLACache:
         pages, dtype = self._pages(layer.page_size, self.platform.mla_page_size), self.spec.cache_dtype_of(layer)
-        sizes = {"latent_size": layer.latent_size, "rope_size": layer.rope_size}
+        sizes: dict[str, Any] = {"latent_size": layer.latent_size, "rope_size": layer.rope_size}
         tiles, rest = divmod(layer.latent_size, FP8_TILE)
         formats = [layer.fp8_format] if layer.fp8_format else FP8_FORMATS
         tiled = dtype == FP8 and not rest and self.choose("FP8 format", formats) == "fp8_ds_mla"
+        tiled = tiled or dtype == INT8
         scale = self._scale([]) if dtype == FP8 and not tiled else None
         if self.either("the other packing") != self.platform.packs_mla_cache:
             width = layer.latent_size + (4 * tiles + 2 * layer.rope_size if tiled else layer.rope_size)

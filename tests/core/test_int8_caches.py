@@ -1,4 +1,4 @@
-"""int8 KV caches beyond the conformance suite: their arguments, their option, warmup and `torch.compile`."""
+"""int8 caches beyond the conformance suite: their arguments, their option, warmup and `torch.compile`."""
 
 import pytest
 import torch
@@ -32,10 +32,36 @@ def test_a_kernel_that_lists_only_fp8_does_not_get_it():
     assert older.hal_kernel.refusals(call) == ["does not honour an int8 cache"]
 
 
-def test_only_ordinary_attention_is_warmed_up_for_it():
-    assert hal.ModelSpec.from_config("llama-3.1-8b", cache_dtype="int8").cache_dtype == torch.int8
-    with pytest.raises(hal.InvalidInput, match="cache_dtype must be one of bfloat16, float8_e4m3fn, got 'int8'"):
-        hal.ModelSpec.from_config("deepseek-v3.1", cache_dtype="int8")
+def test_a_model_may_have_it_but_not_in_its_indexer():
+    assert hal.ModelSpec.from_config("deepseek-v3.2", cache_dtype="int8").cache_dtype == torch.int8
+    with pytest.raises(hal.InvalidInput, match="indexer_dtype must be one of bfloat16, float8_e4m3fn, got 'int8'"):
+        hal.ModelSpec.from_config("deepseek-v3.2", indexer_dtype="int8")
+
+
+def test_packed_latents_are_followed_by_their_rope_parts_and_then_their_scales():
+    rows = torch.zeros(1, 2, 656, dtype=torch.int8)
+    latent = torch.tensor([127.0, 254, -508, 63.5]).repeat_interleave(128)[None]
+    write = torch.compile(BACKEND.write_mla, fullgraph=True, backend="aot_eager")
+    write(hal.MLACache.from_packed(rows), latent, torch.full((1, 64), 3.0), torch.tensor([1]))
+    assert rows[0, 1, :512:128].tolist() == [127, 127, -127, 127]
+    assert rows[0, 1, 512:640].view(torch.bfloat16).unique().tolist() == [3]
+    assert rows[0, 1, 640:].view(torch.float32).tolist() == [1, 2, 4, 0.5]
+
+
+def test_the_order_of_a_packed_row_is_part_of_the_dispatch_key():
+    rows = torch.zeros(1, 2, 656, dtype=torch.uint8)
+    usual, last = (hal.MLACache.from_packed(rows, scales_last=order) for order in (False, True))
+    apart = hal.MLACache(last.latent, hal.MLACache.from_packed(rows.clone(), scales_last=True).rope, last.scales)
+    assert [cache.has_scales_last for cache in (usual, last, apart)] == [False, True, False]
+    assert apart.dispatch_key() != last.dispatch_key()
+
+
+def test_int8_latents_need_scales_for_each_token():
+    latent = torch.zeros(2, 128, dtype=torch.int8)
+    with pytest.raises(hal.InvalidInput, match=r"scales must have shape \[2, 1\] for a latent of int8"):
+        hal.MLACache(latent, torch.zeros(2, 8), 0.5)
+    with pytest.raises(hal.InvalidInput, match="must be 656 bytes wide, got 576"):
+        hal.MLACache.from_packed(latent.new_zeros(2, 576))
 
 
 def test_a_compiled_write_reaches_halves_of_one_buffer_and_is_refused_beside_a_read_of_them():

@@ -129,10 +129,9 @@ def _select(
         "sparse_count": call.k,
         "sparse_mode": 3,  # causal, aligned bottom-right
     }
-    best: torch.Tensor
     if scales is None:
-        best = torch.ops.npu.npu_lightning_indexer(*inputs, weights.contiguous(), **options)[0]
+        best: torch.Tensor = torch.ops.npu.npu_lightning_indexer(*inputs, weights.contiguous(), **options)[0]
     else:  # its weights are bf16 and its queries' scales fp32, so they get the signs and the magnitudes
         factors = weights.sign().bfloat16().contiguous(), weights.abs().contiguous(), scales.unsqueeze(-1)
         best = torch.ops.npu.npu_quant_lightning_indexer(*inputs, *factors, 0, 0, **options)
-    return best[:, 0]
+    return best.squeeze(1)

@@ -1,7 +1,11 @@
-"""MLA in its absorbed form, dense and sparse. Both kernels need the latents and the rope parts in two tensors."""
+"""MLA in its absorbed form, dense and sparse. The kernels need the latents and the rope parts in two tensors.
+
+The exception is the sparse kernel for a quantized cache, which needs rows of the latent, the rope part and the scales.
+"""
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -21,6 +25,8 @@ from hal_npu.declaring import (
 
 OPTIONS = ["unpaged", "table_rows", "shard"]
 MAX_QUERIES = 16  # of a sequence, in the fused attention on latents
+ROW = 656  # the bytes of a quantized token
+PER_TILE = 2  # the value of `key_quant_mode` for a scale on each 128 channels
 
 
 def _limits(call: hal.MLACall) -> Iterator[str]:
@@ -76,7 +82,7 @@ def _declines_sparse(call: hal.MLACall) -> Iterator[str]:
     yield from needs_half(call.out)
     yield from needs_pages(call.cache)
     yield from _limits(call)
-    yield from needs_contiguous(**parts_of(call.cache))
+    yield from _needs_rows(call) if call.cache.is_quantized else needs_contiguous(**parts_of(call.cache))
     if call.positions is not None and not call.cache.is_paged:  # see `sparse_mla` on the length of the keys
         yield from needs_at_most(
             "positions in a row, the unpaged cache's tokens", call.positions.shape[1], call.cache.pages
@@ -87,7 +93,18 @@ def _declines_sparse(call: hal.MLACall) -> Iterator[str]:
         yield "needs a newer torch-npu for sinks, such as 2.10.0.post7"
 
 
-@aclnn("sparse_mla", options=[*OPTIONS, "sinks"], declines=_declines_sparse)
+def _needs_rows(call: hal.MLACall) -> Iterator[str]:
+    cache = call.cache
+    yield from needs("queries and rope parts", {call.out.dtype, cache.rope.dtype}, [{torch.bfloat16}], "in bf16")
+    if not (cache.is_paged and cache.has_scales_last and cache.latent.stride()[:2] == (cache.page_size * ROW, ROW)):
+        yield f"needs a quantized cache in contiguous pages of {ROW}-byte rows, as from_packed(scales_last=True) takes"
+    if cache.is_fp8 and platform.family() != "A5":
+        yield f"needs a chip of the family A5 for FP8, got {platform.family()}"
+    if call.sinks is not None:
+        yield "needs no sinks on a quantized cache"
+
+
+@aclnn("sparse_mla", options=[*OPTIONS, "sinks", "fp8_tiles", "int8"], declines=_declines_sparse)
 def sparse_mla(call: hal.MLACall) -> None:
     assert call.positions is not None
     batch, cache, heads, k = call.batch, call.cache, call.out.shape[1], call.positions.shape[1]
@@ -104,9 +121,8 @@ def sparse_mla(call: hal.MLACall) -> None:
         positions = positions + layout.table_or_starts.index_select(0, layout.sequence_of_row)[:, None]
         table, q_ends, kv_lens = None, layout.q_ends[-1:], layout.q_ends.new_full((1,), cache.pages)
     positions = _valid_first(positions, is_valid)
-    out, _, _ = torch.ops.npu.npu_sparse_flash_attention(
-        **_queries(call, any_heads=platform.family() == "A5"),
-        **_keys(call.cache, head_axis=-2),
+    out = (_sparse_quantized if cache.is_quantized else _sparse)(
+        call,
         sparse_indices=positions[:, None],
         scale_value=call.scale,
         block_table=table,
@@ -117,10 +133,26 @@ def sparse_mla(call: hal.MLACall) -> None:
         layout_kv="PA_BSND" if call.cache.is_paged else "TND",
         sparse_mode=0,  # no causal mask
         attention_mode=2,  # absorbed
-        **({} if call.sinks is None else {"sinks": call.sinks.float().contiguous()}),
     )
     is_empty = positions[:, :1, None] < 0  # the kernel may leave such a row as it is
     call.out.copy_(out[:, :heads].masked_fill_(is_empty, 0).masked_fill_(is_broken[:, None, None], math.nan))
+
+
+def _sparse(call: hal.MLACall, **arguments: Any) -> torch.Tensor:
+    arguments |= _queries(call, any_heads=platform.family() == "A5") | _keys(call.cache, head_axis=-2)
+    if call.sinks is not None:
+        arguments["sinks"] = call.sinks.float().contiguous()
+    out: torch.Tensor = torch.ops.npu.npu_sparse_flash_attention(**arguments)[0]
+    return out
+
+
+def _sparse_quantized(call: hal.MLACall, **arguments: Any) -> torch.Tensor:
+    latent, query = call.cache.latent, torch.cat(list(_queries(call).values()), 2)
+    rows = latent.as_strided((*latent.shape[:2], 1, ROW), (*latent.stride()[:2], ROW, 1))
+    out: torch.Tensor = torch.ops.npu.npu_kv_quant_sparse_flash_attention(
+        query, rows, rows, key_quant_mode=PER_TILE, value_quant_mode=PER_TILE, **arguments
+    )
+    return out
 
 
 def _valid_first(positions: torch.Tensor, is_valid: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ def _declines(call: hal.MLAPrefillCall) -> Iterator[str]:
 
 @aclnn(
     "mla_prefill",
-    options=["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "layer", "noncausal", "lse"],
+    options=["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "int8", "layer", "noncausal", "lse"],
     declines=_declines,
     needs_host_lengths=True,
 )

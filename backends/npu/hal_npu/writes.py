@@ -51,7 +51,7 @@ def write_indexer(call: hal.WriteIndexerCall) -> None:
 
 def _write_pair(call: Call, k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> None:
     """Write to two tensors. The kernel skips a slot of -1, but would write past the cache's end."""
-    slots = call.slots.masked_fill(~_is_real(call), -1).contiguous()
+    slots = call.slots.clamp(min=-1).masked_fill_(call.slots > _last_slot(call), -1).contiguous()
     parts = map(_as_halves, (k[: len(slots)].contiguous(), v[: len(slots)].contiguous(), k_cache, v_cache))
     torch.ops.npu.npu_scatter_pa_kv_cache(*parts, slots, cache_mode="Norm")  # not its blocked format
 
@@ -63,13 +63,12 @@ def _as_halves(part: torch.Tensor) -> torch.Tensor:
 
 def _write_one(call: Call, rows: torch.Tensor, cache: torch.Tensor) -> None:
     """Write to one tensor. The kernel skips no row, so padding repeats a real row, or else what slot 0 holds."""
-    cache, is_real = cache.view(-1, cache.shape[-1]), _is_real(call)
+    cache, is_real = cache.view(-1, cache.shape[-1]), (call.slots >= 0) & (call.slots <= _last_slot(call))
     sources = torch.arange(len(is_real), device=call.device).where(is_real, is_real.int().argmax(0, keepdim=True))
     any_real = is_real[sources, None]
     slots, rows = call.slots[sources, None].where(any_real, 0), rows[sources].where(any_real, cache[0])
     torch.ops.npu.npu_scatter_nd_update_(cache, slots.contiguous(), rows.contiguous())
 
 
-def _is_real(call: Call) -> torch.Tensor:
-    last = min(call.cache.pages * call.cache.page_size - 1, torch.iinfo(call.slots.dtype).max)
-    return (call.slots >= 0) & (call.slots <= last)
+def _last_slot(call: Call) -> int:
+    return min(call.cache.pages * call.cache.page_size - 1, torch.iinfo(call.slots.dtype).max)

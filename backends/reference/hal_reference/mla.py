@@ -7,7 +7,7 @@ from hal_reference.declaring import kernel
 from hal_reference.softmax import attend
 from hal_reference.tiles import Attention, CacheSlots
 
-OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "tensor_scale", "lse"]
+OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "int8", "tensor_scale", "lse"]
 
 
 @kernel("mla_decode", options=[*OPTIONS, "noncausal", "ragged"])

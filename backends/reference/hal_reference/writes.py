@@ -27,7 +27,7 @@ def write_kv(call: hal.WriteKVCall) -> None:
                 scatter.store(stored, block, scale)
 
 
-@kernel("write_mla", options=["unpaged", "fp8", "fp8_tiles", "fp32_scales"])
+@kernel("write_mla", options=["unpaged", "fp8", "fp8_tiles", "int8", "fp32_scales"])
 def write_mla(call: hal.WriteMLACall) -> None:
     with torch.inference_mode():
         latent, rope, scales = call.cache.paged()
@@ -36,7 +36,8 @@ def write_mla(call: hal.WriteMLACall) -> None:
                 scatter.store(latent, block, call.cache.scales)
             else:
                 tiles = block.unflatten(1, (scales.shape[2], -1))
-                scale = _in_format(_divide(_amax(tiles), FP8_MAX).clamp_(min=FLOOR), call.scale_format)
+                largest = 127 if call.cache.is_int8 else FP8_MAX
+                scale = _in_format(_divide(_amax(tiles), largest).clamp_(min=FLOOR), call.scale_format)
                 scatter.store(latent.unflatten(2, tiles.shape[1:]), tiles, scale)
                 scatter.store(scales, scale)
         for block, scatter in _blocks(call, call.rope):

@@ -163,12 +163,14 @@ MLAS = {
     **_unpaged(MLA),
 }
 ASSORTED = [picks.holes, picks.outside, picks.only_last, picks.stated()]
+INT8_ROWS = MLA.but(fp8="fp32", int8=True, packed=True)
 OWN_MLAS = {
     "mla_prefill": {
         "fused/padding": MLA.but(q_lens=[9, 0, 2], padding=3),
         "fused/fp16": MLA.but(dtype=FP16, coarse=False),
         "fused/heads-of-64": MLA.but(sizes=(128, 32), head_sizes=(32, 64)),
         "fused/heads-of-256": MLA.but(head_sizes=(192, 256)),
+        "fused/int8": INT8_ROWS,
         "fused/no-rope": MLA.but(sizes=(128, 0)),
     },
     "mla_decode": {
@@ -182,6 +184,10 @@ OWN_MLAS = {
         "fused/repeats": MLA.but(picks=[picks.repeats]),
         "fused/beyond-int32": MLA.but(picks=[picks.beyond_int32], indices=torch.int64),
         "fused/sinks": MLA.but(picks=ASSORTED, sinks=FP32),
+        "fused/int8": INT8_ROWS.but(picks=ASSORTED, q_lens=[5, 0, 4], padding=3, heads=12),
+        "fused/int8-repeats": INT8_ROWS.but(picks=[picks.repeats]),
+        "fused/fp8-scales-last": INT8_ROWS.but(int8=False, scales_last=True),
+        "fused/fp8-scales-first": INT8_ROWS.but(int8=False),
         "fused/k-2048": MLA.but(kv_lens=[2500, 300], q_lens=1, heads=16, k=2048),
     },
 }

@@ -3,6 +3,7 @@
 The groups are those of `attention.cases`, without windows and with 1 to 128 heads, and these:
 
 - `fp8/`: 656-byte rows, with scales that are powers of two or not; one scale, with an FP8 or a float rope part.
+- `int8/`: latents of int8, in Ascend's 656-byte rows and in separate tensors.
 - `positions/` (sparse): holes, repeats, entries outside the sequence or beyond int32; k from 0 to 300, and up to 4096
   under `split/`.
 - `projection/` (prefill): `kv_b_proj` as a weight in any strides, as a layer, and as a layer that one NaN row would
@@ -81,6 +82,7 @@ FP8 = {
     "656-bytes-any-scale": TILES.but(fp8="fp32", gain=128, paging=Paged(3)),
     "656-bytes-fp16": TILES.but(dtype=FP16, fp8="fp32", gain=128),
     "656-bytes-every-value": TILES.but(pattern=patterns.every_fp8),
+    "656-bytes-scales-last": TILES.but(scales_last=True),
     "656-bytes-subnormal": TILES.but(gain=2**-8),
     "656-bytes-unpaged": TILES.but(paging=Unpaged(gaps=True), unused=math.inf),
     "tiles-separate": SHORT.but(sizes=(256, 32), dtype=FP32, fp8="fp32", packed=False),
@@ -88,6 +90,11 @@ FP8 = {
     "one-scale-tensor": ONE_SCALE.but(fp8="tensor", packed=False, gain=64),
     "one-scale-every-value": ONE_SCALE.but(pattern=patterns.every_fp8),
     "one-scale-float-rope": ONE_SCALE.but(fp8_rope=False, packed=False, dtype=FP16),
+}
+INT8 = {
+    "656-bytes": TILES.but(int8=True),
+    "656-bytes-any-scale": TILES.but(int8=True, fp8="fp32", pattern=patterns.every_int8, paging=Paged(3)),
+    "tiles-separate": FP8["tiles-separate"].but(int8=True),
 }
 VECTORS = ("batch.kv_lens", "batch.page_table", "batch.table_rows", "batch.q_starts", "positions")
 QUERIES = ("q", "q_latent", "q_rope")  # `_fit` drops the views of parts that an operation lacks
@@ -141,6 +148,7 @@ SHARED = {
     "shape": SHAPES,
     "cache": CACHES,
     "fp8": FP8,
+    "int8": INT8,
     "layout": LAYOUTS,
     "offset": OFFSETS,
     "length": LENGTHS,
@@ -361,6 +369,7 @@ def _broken(op: str) -> Iterator[Case]:
     variants: dict[str, dict[str, Any]] = {
         "real": {**REAL, "heads": 2 if prefill else 16, "paging": Paged(64)},
         "656-bytes": {**REAL, "fp8": "ue8m0", "paging": Paged(64)},
+        "int8": {**REAL, "fp8": "ue8m0", "int8": True, "paging": Paged(64)},
         "one-scale": {"fp8": "float", "fp8_rope": True},
         "fp32": {"dtype": FP32},
     }

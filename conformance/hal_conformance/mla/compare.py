@@ -22,7 +22,7 @@ def decode(call: hal.MLACall, got: Tensors, expected: Tensors) -> None:
     def bounds(rows: list[int], _: object) -> Answer:
         return oracle.absorbed(call.q_latent, call.q_rope, call.cache, call.batch, rows, **options_of(call))
 
-    out_and_lse(got, expected, bounds, rounds_keys=call.cache.is_fp8)
+    out_and_lse(got, expected, bounds, rounds_keys=call.cache.is_quantized)
 
 
 def prefill(call: hal.MLAPrefillCall, got: Tensors, expected: Tensors) -> None:

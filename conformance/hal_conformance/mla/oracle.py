@@ -24,7 +24,7 @@ def absorbed(
 
     def read(cells: Cells) -> Iterator[Head]:
         k, error = bounds.dequantized(torch.cat(_parts(cache, cells), 1), q_latent.dtype)
-        yield Head(k, k[:, :size], error, error[:, :size]) if cache.is_fp8 else Head(k, k[:, :size])
+        yield Head(k, k[:, :size], error, error[:, :size]) if cache.is_quantized else Head(k, k[:, :size])
 
     options = Options(**{"causal": "positions" not in named, **named})
     return attend(torch.cat([q_latent, q_rope], 2), cache, batch, rows, options, read, 1, size)
@@ -45,7 +45,7 @@ def expanded(
         latents, rope = _parts(cache, cells)
         rope_error = bounds.dequantized(rope, q.dtype).error
         for of_head in weight.chunk(heads):
-            both, error = bounds.expanded(latents, exact(of_head), q.dtype, cache.is_fp8)
+            both, error = bounds.expanded(latents, exact(of_head), q.dtype, cache.is_quantized)
             k, k_error = torch.cat([both[:, :nope], rope], 1), torch.cat([error[:, :nope], rope_error], 1)
             yield Head(k, both[:, nope:], k_error, error[:, nope:])
 

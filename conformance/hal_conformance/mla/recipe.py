@@ -11,7 +11,7 @@ import torch
 from hal_conformance.attention.paging import GARBAGE, Paged
 from hal_conformance.attention.patterns import Tokens
 from hal_conformance.attention.recipe import Layout, Placed, Sequences
-from hal_conformance.harness.caches import FP8
+from hal_conformance.harness.caches import FP8, INT8_STEP, in_int8_steps
 from hal_conformance.harness.views import viewed
 from hal_conformance.mla.layers import Linear
 from hal_conformance.mla.picks import Pick, draw, top
@@ -30,6 +30,8 @@ class Recipe(Sequences):
     # one scale for the cache, as a float or a tensor, or per-tile scales in ue8m0 or fp32
     fp8: Literal["float", "tensor", "ue8m0", "fp32"] | None = None
     fp8_rope: bool = False
+    int8: bool = False  # with per-tile scales: whether the latent is int8 in place of FP8
+    scales_last: bool = False  # in a packed row with scales. Rows of int8 always have them last
     gain: float = 1.0  # an FP8 latent is stored multiplied by this, and its scales divide it out
     # In `sparse_mla`:
     k: int = 40
@@ -95,7 +97,10 @@ class Recipe(Sequences):
         latent_size, rope_size = self.sizes
         rope, latent = rows.split([rope_size, latent_size], -1)
         tiled = self.fp8 in ("ue8m0", "fp32")
-        latent = (latent * self.gain).clamp(-448, 448).to(FP8) if self.fp8 else latent.to(self.dtype)
+        if self.int8:
+            latent, tile_scales = in_int8_steps(latent), tile_scales * INT8_STEP
+        else:
+            latent = (latent * self.gain).clamp(-448, 448).to(FP8) if self.fp8 else latent.to(self.dtype)
         rope = rope.to(FP8 if self.fp8_rope else torch.bfloat16 if tiled and self.packed else self.dtype)
         one = ONE_SCALE / self.gain
         scale = {"float": one, "tensor": torch.tensor(one)}.get(str(self.fp8))
@@ -106,9 +111,12 @@ class Recipe(Sequences):
                 "scales": tile_scales if tiled else scale,
             }
         else:
-            pieces = [part.view(torch.uint8) for part in (latent, tile_scales, rope)] if tiled else [latent, rope]
+            order = (latent, rope, tile_scales) if self.scales_last or self.int8 else (latent, tile_scales, rope)
+            pieces = (
+                [part.view(torch.int8 if self.int8 else torch.uint8) for part in order] if tiled else [latent, rope]
+            )
             fields = {"packed": torch.cat(pieces, -1), "scales": scale, "latent_size": latent_size}
-            fields["rope_size"] = rope_size
+            fields |= {"rope_size": rope_size, "scales_last": self.scales_last}
         return {f"cache.{name}": part for name, part in fields.items()}
 
     def _weight(self) -> torch.Tensor:

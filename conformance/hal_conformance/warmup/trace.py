@@ -192,7 +192,10 @@ class _Step:
 
     def _mla_cache(self, layer: hal.MLA) -> hal.MLACache:
         dtype, latent, rope = self.spec.cache_dtype_of(layer), layer.latent_size, layer.rope_size
-        sizes = {"latent_size": latent, "rope_size": rope}
+        sizes: dict[str, Any] = {"latent_size": latent, "rope_size": rope}
+        if dtype == torch.int8:
+            rows = self.arena.plain(dtype, self.pages, self.page_size, latent + latent // 32 + 2 * rope)
+            return hal.MLACache.from_packed(rows, **sizes)
         if dtype == FP8 and (layer.fp8_format == "fp8_ds_mla" if layer.fp8_format else self._chance(0.5)):
             rows = self.arena.plain(torch.uint8, self.pages, self.page_size, latent + latent // 32 + 2 * rope)
             return hal.MLACache.from_packed(rows, **sizes)

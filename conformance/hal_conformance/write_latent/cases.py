@@ -4,6 +4,7 @@
 - `slots/`: padding, and slots outside the cache or beyond int32.
 - `scale/`: both scale formats, at powers of two, around their lower limits, and for huge values.
 - `one-scale/` (MLA): one scale for the whole cache, with an FP8 or a float rope part.
+- `int8/` (MLA): latents of int8.
 - `value/`: fp16 inputs, ties between FP8 numbers, and tiles that are not finite.
 - `layout/`, `offset/`: misaligned, strided and broadcast tensors; offsets past 2^31.
 - `golden/`, `property/`: the cache bytes that other projects write; small calls drawn by Hypothesis.
@@ -38,6 +39,9 @@ ONLY_MLA = {
     "one-scale/float": MLA.but(fp8="float", rope_dtype=FP8),
     "one-scale/tensor": MLA.but(fp8="tensor", rope_dtype=FP8),
     "one-scale/rope-in-fp16": MLA.but(fp8="float", rope_dtype=FP16),
+    "int8/packed": DEEPSEEK.but(fp8="packed", int8=True),
+    "int8/fp32-scales": MLA.but(fp8="own", int8=True, scale_format="fp32"),
+    "int8/around-the-floor": MLA.but(fp8="own", int8=True, scale_format="fp32", pattern=around_the_floors),
     "layout/576-wide": DEEPSEEK.but(views={"cache.latent": padded(0, 64), "cache.rope": padded(512, 0)}),
     "layout/fused-rows": DEEPSEEK.but(fp8="packed", views={"latent": padded(0, 64), "rope": padded(512, 0)}),
 }

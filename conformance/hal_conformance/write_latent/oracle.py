@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hal_conformance.harness.caches import FP8
-from hal_conformance.write_kv.oracle import quantize
+from hal_conformance.write_kv.oracle import quantize, quantize_to_int8
 
 MOST, FLOOR = np.float32(448), np.float32(1e-4)
 
@@ -27,24 +27,27 @@ def oracle(cache: Mapping[str, Any], new: Mapping[str, torch.Tensor], scale_form
     stored, scales = {}, cache.get("scales")
     for name, rows in new.items():
         nowhere = torch.zeros(rows.shape, dtype=torch.bool)
-        if cache[name].dtype != FP8:
+        if cache[name].itemsize > 1:
             stored[name] = Stored(rows.to(cache[name].dtype), nowhere)
         elif torch.as_tensor(scales).ndim == 0:
             stored[name] = Stored(quantize(rows, cache["scales"]), nowhere)
         else:
-            stored[name], stored["scales"] = _with_own_scales(rows, name == "keys", scale_format)
+            stored[name], stored["scales"] = _with_own_scales(rows, name == "keys", cache[name].dtype, scale_format)
     return stored
 
 
-def _with_own_scales(rows: torch.Tensor, are_keys: bool, scale_format: str) -> tuple[Stored, Stored]:
+def _with_own_scales(
+    rows: torch.Tensor, are_keys: bool, dtype: torch.dtype, scale_format: str
+) -> tuple[Stored, Stored]:
     groups = rows.float().reshape(-1, rows.shape[1] if are_keys else 128)
     free = ~groups.isfinite().all(1, keepdim=True)
     largest = np.abs(groups.masked_fill(free, 0).numpy()).max(1)
-    scales = np.maximum(largest, FLOOR) / MOST if are_keys else np.maximum(largest / MOST, FLOOR)
+    most, rounded = (MOST, quantize) if dtype == FP8 else (np.float32(127), quantize_to_int8)
+    scales = np.maximum(largest, FLOOR) / most if are_keys else np.maximum(largest / most, FLOOR)
     if scale_format == "ue8m0":
         powers = 2.0 ** np.arange(-30, 128)
         scales = powers[np.searchsorted(powers, scales)].astype(np.float32)
-    values = quantize(groups, torch.from_numpy(scales)).view(rows.shape)
+    values = rounded(groups, torch.from_numpy(scales)).view(rows.shape)
     shape = len(rows), 1 if are_keys else rows.shape[1] // 128
     return Stored(values, free.expand_as(groups).reshape(rows.shape)), Stored(
         torch.from_numpy(scales).view(shape), free.view(shape)
@@ -52,9 +55,15 @@ def _with_own_scales(rows: torch.Tensor, are_keys: bool, scale_format: str) -> t
 
 
 def unpack(packed: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Return copies of the tensors inside vLLM's packed uint8 `[pages, page_size, 656 or 132]`."""
+    """Return copies of the tensors in vLLM's packed uint8 `[pages, page_size, 656 or 132]`, or Ascend's int8 rows."""
     pages, page_size, width = packed.shape
-    if width == 656:
+    if packed.dtype == torch.int8:
+        spans = {
+            "latent": (0, 512, torch.int8),
+            "rope": (512, 640, torch.bfloat16),
+            "scales": (640, 656, torch.float32),
+        }
+    elif width == 656:
         spans = {"latent": (0, 512, FP8), "scales": (512, 528, torch.float32), "rope": (528, 656, torch.bfloat16)}
     else:  # a page holds all its keys, and then their scales
         packed = packed.flatten(1)

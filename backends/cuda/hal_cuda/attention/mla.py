@@ -92,6 +92,7 @@ def traits_of(call: hal.MLACall) -> Traits:
         biased=needs_biased(call.scale),
         fp8=cache.is_fp8,
         native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
+        int8=cache.is_int8,
         unscaled_rope=cache.tile_scales is None and rope.dtype != latent.dtype,
     )
 

@@ -8,7 +8,7 @@ from hal_cuda.writes.rows import Writer, kernel, own_scales
 FLOOR = 1e-4  # of a latent's scale, and of a key's largest magnitude
 
 
-@kernel("write_mla", options=("unpaged", "fp8", "fp8_tiles", "fp32_scales"))
+@kernel("write_mla", options=("unpaged", "fp8", "fp8_tiles", "int8", "fp32_scales"))
 def write_mla(call: hal.WriteMLACall) -> Planner[hal.WriteMLACall]:
     parts = ["latent", "rope"] if call.cache.rope_size else ["latent"]
     if call.cache.tile_scales is None:

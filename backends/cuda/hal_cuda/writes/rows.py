@@ -67,7 +67,7 @@ class Sizes(NamedTuple):
 
 
 class OwnScales(NamedTuple):
-    """Scales that are written too: `max(max(largest magnitude, least_value) / 448, least_scale)`."""
+    """Scales that are written too: `max(max(largest magnitude, least_value) / 448, least_scale)`. int8 has 127."""
 
     cache: torch.Tensor
     strides: tuple[int, ...]  # by page, token and scale

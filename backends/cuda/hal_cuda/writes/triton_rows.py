@@ -104,7 +104,8 @@ def _copy_with_own_scales(part: tl.tuple, scales: tl.tuple, rows: tl.tuple, ALIG
         while other < tl.num_programs(1):
             amax = tl.maximum(amax, tl.max(tl.abs(widen(_load(part, rows, other, ALIGNED))), 1))
             other += 1
-    scale = tl.maximum(tl.div_rn(tl.maximum(amax, scales.least_value), FP8_MAX), scales.least_scale)
+    LARGEST: tl.constexpr = 127.0 if part.cache.dtype.element_ty == tl.int8 else FP8_MAX
+    scale = tl.maximum(tl.div_rn(tl.maximum(amax, scales.least_value), LARGEST), scales.least_scale)
     if scales.powers_of_two != 0:  # round up: any set bit of the mantissa carries into the exponent
         scale = ((scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     _store(part, rows, x, scale, ALIGNED)

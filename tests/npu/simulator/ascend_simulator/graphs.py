@@ -4,6 +4,7 @@ All work is done as soon as it is submitted. Mistakes that would hang a card or 
 """
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -43,6 +44,21 @@ def _hold(work, launched):
         return False
     submit(functools.partial(torch.ops.stand_in.perform.default, work))
     return True
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_char_p)
+def _drop(work, launched):
+    return True
+
+
+@contextlib.contextmanager
+def computing_nothing():
+    """Let this thread's operators launch as usual, but leave their results unwritten. Any size is then quick."""
+    operators.library.hold_with(_drop)
+    try:
+        yield
+    finally:
+        operators.library.hold_with(None)
 
 
 def _open(handle):

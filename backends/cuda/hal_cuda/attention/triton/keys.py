@@ -97,7 +97,7 @@ def find_faults(p: tl.tuple, source: tl.tuple, TRAITS: tl.constexpr) -> tl.tenso
     faults = tl.zeros((1,), tl.int32)  # among expanded keys, `mla_rounds.gather` has made such keys NaN
     if TRAITS.keys == "sparse":
         faults += source[5].to(tl.int32)
-        if p.sparse_batch.wide_table != 0:
+        if TRAITS.int8 or p.sparse_batch.wide_table != 0:  # int8 has no NaN for `nan_key`
             faults |= tl.max(_scan_positions(p, source))
     elif TRAITS.checks_lookups:
         if p.batch.wide_table != 0:

@@ -16,8 +16,8 @@ from hal_cuda.attention.triton.schedules import QTiled, SplitKV
 from hal_cuda.common.sequences import batch_sizes
 from hal_cuda.compile.binding import Plan, Planner
 
-OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "tensor_scale", "lse")
-PAGED_OPTIONS = (*OPTIONS, "int8", "noncausal", "window", "softcap", "alibi_slopes", "sinks")
+OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "int8", "tensor_scale", "lse")
+PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "alibi_slopes", "sinks")
 MLA_OPTIONS = (*OPTIONS, "fp8_tiles")
 SHORT_ROWS = 16  # outside a decode, a sequence uses split-KV up to this many rows for each KV head
 

@@ -64,18 +64,18 @@ def for_latents(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int
     """MLA's accumulator limits a tile to 64 rows. A small `block_d` gives each thread fewer pages to look up."""
     if dtype == torch.float32 or not traits.aligned:
         tiling, buffers = PLAIN._replace(tile_n=16, block_d=64), 1
-    elif rows > 32 and gpu.arch == 90 and not traits.fp8:
+    elif rows > 32 and gpu.arch == 90 and not traits.quantized:
         tiling, buffers = TileConfig(64, 32, 8, 4, resident=1, block_d=64, promotes="long ranges"), 4
-    elif traits.fp8 and rows <= 16:  # conversions and lookups stall a program, so a second one on the SM fills in
+    elif traits.quantized and rows <= 16:  # conversions and lookups stall a program, so a second one on the SM fills in
         tiling, buffers = TileConfig(16, 32, 4, 3, block_d=128), 2
-    elif traits.fp8 or traits.keys == "sparse":
-        tiling, buffers = TileConfig(16 if rows <= 16 else 32, 64, 4, 2, block_d=128 if traits.fp8 else 64), 1
+    elif traits.quantized or traits.keys == "sparse":
+        tiling, buffers = TileConfig(16 if rows <= 16 else 32, 64, 4, 2, block_d=128 if traits.quantized else 64), 1
     else:
         tiling = TileConfig(16 if rows <= 16 else 32, 64, 8, 3, resident=1, block_d=128, evict_first=rows <= 16)
         buffers = 2
         if rows <= 16 and gpu.arch == 90:  # 192 registers leave room on the SM for a program of `combine`
             tiling = tiling._replace(registers=192, promotes="long ranges")
-    tiling = tiling._replace(warps_split_keys=True, checks_lookups=traits.keys == "sparse")
+    tiling = tiling._replace(warps_split_keys=True, checks_lookups=traits.keys == "sparse" and not traits.int8)
     return _fitted(tiling, traits, dtype, gpu.shared_bytes // tiling.resident, buffers, with_values=False)
 
 

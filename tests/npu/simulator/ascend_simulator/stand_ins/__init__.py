@@ -14,6 +14,7 @@ from ascend_simulator.stand_ins.limits import Refused
 BY_NAME = {
     "npu_attention_update": merge.attention_update,
     "npu_fused_infer_attention_score_v2": attention.fused_infer_attention_score_v2,
+    "npu_kv_quant_sparse_flash_attention": sparse.kv_quant_sparse_flash_attention,
     "npu_lightning_indexer": indexer.lightning_indexer,
     "npu_quant_lightning_indexer": indexer.quant_lightning_indexer,
     "npu_scatter_nd_update_": scatter.scatter_nd_update_,

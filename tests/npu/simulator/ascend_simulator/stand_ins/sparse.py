@@ -1,4 +1,4 @@
-"""`npu_sparse_flash_attention`, with TND queries."""
+"""`npu_sparse_flash_attention` and `npu_kv_quant_sparse_flash_attention`, with TND queries."""
 
 import math
 
@@ -49,3 +49,26 @@ def sparse_flash_attention(
                 scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
                 out[token] = scores.softmax(1)[:, : len(chosen)] @ latent
     return out, None, None
+
+
+def kv_quant_sparse_flash_attention(
+    query, key, value, sparse_indices, scale_value, key_quant_mode, value_quant_mode, block_table,
+    actual_seq_lengths_query, actual_seq_lengths_kv, sparse_block_size, layout_query, layout_kv, sparse_mode,
+    attention_mode,
+):  # fmt: skip
+    """The same kernel, after each row is dequantized in fp32 and rounded to the queries' dtype."""
+    limits.runs_on("A2", "A3", "A5")
+    need(key_quant_mode == value_quant_mode == 2, "both modes must be 2")
+    limits.tensors([torch.bfloat16], query=query)
+    limits.tensors([torch.int8, torch.float8_e4m3fn] if limits.chip() == "A5" else [torch.int8], key=key, value=value)
+    need(query.shape[2] == 576 and key.shape[-2:] == (1, 656), "queries must be 576 wide, and keys 656")
+    need(query.shape[1] in (*limits.POWERS_OF_TWO, *[48] * (limits.chip() == "A5")), "there cannot be that many heads")
+    need(value.data_ptr() == key.data_ptr(), "the values must be the keys")
+    stored, rope, scales = (part.contiguous() for part in key.split([512, 128, 16], -1))
+    latent = (stored.float() * scales.view(torch.float32).repeat_interleave(128, -1)).to(query.dtype)
+    q_latent, q_rope = (part.contiguous() for part in query.split([512, 64], -1))
+    return sparse_flash_attention(
+        q_latent, latent, latent, sparse_indices, scale_value, block_table, actual_seq_lengths_query,
+        actual_seq_lengths_kv, q_rope, rope.view(query.dtype), sparse_block_size, layout_query, layout_kv, sparse_mode,
+        attention_mode, False, None,
+    )[0]  # fmt: skip
