@@ -97,6 +97,24 @@ can_simulate_npu() {
     "$venv/bin/python" -c 'import sys, torch; sys.exit(bool(torch.version.cuda or torch.version.hip) and torch.__version__ >= (2, 11))'
 }
 
+has_torch_npu() {
+  "${PYTHON:-python3}" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch_npu"))'
+}
+
+# An engine's torch and torch-npu must match its CANN. So this environment sees their packages, and changes none of them.
+install_beside_torch_npu() {
+  "$venv/bin/python" -m pip --version &>/dev/null || make_venv "$venv"
+  "${PYTHON:-python3}" -c '
+import sys
+for folder in sys.path:
+    if folder.endswith("-packages"):
+        print(f"import site; site.addsitedir({folder!r})")' >"$(packages_of "$venv")/shared.pth"
+  # Naming the installed torch makes pip fail if it is too old, where it would otherwise install another.
+  local installed
+  installed=$("$venv/bin/python" -c 'import importlib.metadata as m; print(m.version("torch"))')
+  pip_install "torch==$installed" --editable "$root"
+}
+
 has_gpu() {
   [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* ]]
 }

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import pluggy
@@ -47,6 +47,8 @@ class Platform:
     missing: Callable[[], Iterable[str]] = _nothing
     """What this machine lacks, and how to get it. Must not start a device context."""
     device_name: Callable[[torch.device], str] = str
+    details: Callable[[torch.device], Mapping[str, str]] = lambda device: {}
+    """What else a conformance report should say about a device, such as its driver's version."""
     is_capturing: Callable[[], bool] = lambda: False
     """Whether the current stream is being captured into a graph."""
     capture: Capture | None = None

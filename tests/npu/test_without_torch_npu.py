@@ -31,9 +31,9 @@ def test_vanilla_offers_every_operation_in_a_graph(npu):
     assert {kernel.op for kernel in npu.kernels if kernel.name == "vanilla" and kernel.graph_safe} == set(OPERATIONS)
 
 
-def test_only_the_kda_kernel_must_be_asked_for(npu):
+def test_only_the_fp8_indexer_must_be_asked_for(npu):
     by_name = [(kernel.op, kernel.name) for kernel in npu.kernels if kernel.preference == hal.Preference.BY_NAME]
-    assert by_name == [("recurrent_kda", "aclnn")]
+    assert by_name == [("indexer_topk", "aclnn_fp8")]
 
 
 def test_torchs_extensions_load_and_a_broken_one_does_not_stop_hal(fresh_python, tmp_path, monkeypatch):

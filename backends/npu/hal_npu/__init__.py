@@ -5,7 +5,7 @@ Importing it does not import torch-npu.
 
 import hal
 import hal_reference
-from hal_npu import graphs, platform
+from hal_npu import details, graphs, platform
 from hal_npu.attention import chunked_prefill, decode
 from hal_npu.indexer import indexer_topk, indexer_topk_fp8
 from hal_npu.kda import recurrent_kda
@@ -44,6 +44,7 @@ def hal_backend() -> hal.Platform:
         device_type="npu",
         missing=platform.missing,
         device_name=platform.device_name,
+        details=details.details,
         is_capturing=platform.is_capturing,
         capture=graphs.capture,
         page_size=128,

@@ -86,16 +86,17 @@ def _with_drafts(call: hal.RecurrentKDACall) -> None:
     rows, owners = torch.arange(tokens, device=call.device), hal.sequence_of_rows(bounds[1:], tokens)
     is_token, owners = owners < sequences, owners.clamp_(max=sequences - 1)
     is_live = runs[owners] & is_token
+    is_broken = ~in_order[owners] | ((origins >= slots)[owners] & is_token)
     log_decay, starts = kda_log_decay(call, call.raw_g.float()), pad(bounds[1:], (1, 0))
     from_slots = origins.clamp(0, slots - 1)[owners]
     inputs = call.q, call.k, call.v, log_decay, call.raw_beta
     out = _launch(*inputs, call.state, cu_seqlens=starts, ssm_state_indices=from_slots, inplace_final_state=False)
-    is_broken = call.broken_rows()
 
     steps = (rows - bounds[owners]).clamp_(0, call.state_indices.shape[1] - 1)
     targets = call.state_indices[owners, steps].long()
     stores = is_live & (targets > 0) & (targets < slots)
     _store_states(call, log_decay, bounds, origins, targets, stores)
+    is_broken |= is_live & (targets >= slots)
     if call.cu_seqlens is not None and tokens >= OLD_MAX_TOKENS:
         is_broken |= (starts.diff().amax() >= OLD_MAX_TOKENS) & _skips_long_sequences(call)
     _store_output(call, out, is_live, is_broken)

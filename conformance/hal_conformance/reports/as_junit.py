@@ -15,10 +15,11 @@ COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipp
 def render(findings: Findings) -> str:
     root = Element("testsuites", name="hal conformance", time=f"{findings.seconds:.3f}")
     common = {"format_version": FORMAT_VERSION, **findings.versions}
+    details = {backend.name: backend.details for backend in findings.plan.backends}
     for row in findings.rows:
         name, seconds = f"{row.backend}.{row.op}.{row.kernel}", sum(one.result.seconds for one in row.findings)
         suite = _add(root, "testsuite", name=name, time=f"{seconds:.3f}", timestamp=findings.started.isoformat())
-        _add_properties(suite, {**common, "device": row.device})
+        _add_properties(suite, {**common, **details.get(row.backend, {}), "device": row.device})
         for finding in row.findings:
             _add_case(suite, name, finding)
     if findings.verdict != "passed":

@@ -32,6 +32,7 @@ class BackendEntry(NamedTuple):
     ran_on: str  # the device's name, or "interpreted" or "simulated"
     execution: str
     caveat: str | None
+    details: Mapping[str, str] = {}  # from `Platform.details`
 
     def __str__(self) -> str:
         return f"{self.name} on {self.ran_on}" if self.execution == "native" else f"{self.name}, {self.execution}"

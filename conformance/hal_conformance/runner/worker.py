@@ -123,10 +123,13 @@ def _entry(item: TestItem) -> Entry:
 
 
 def _backend_entry(target: Target) -> BackendEntry:
-    backend = target.backend
-    return BackendEntry(
-        backend.name, str(backend.device), target.ran_on, target.hardware.execution, backend.platform.caveat
-    )
+    backend, platform = target.backend, target.backend.platform
+    try:
+        details = {str(name): str(value) for name, value in platform.details(backend.device).items()}
+    except Exception as error:  # the cases matter more
+        details = {"error": summarize(error)}
+    execution = target.hardware.execution
+    return BackendEntry(backend.name, str(backend.device), target.ran_on, execution, platform.caveat, details)
 
 
 def _fault(target: Target) -> str:
@@ -137,5 +140,5 @@ def _fault(target: Target) -> str:
     try:
         device_for(target.backend.device).synchronize()
     except RuntimeError as error:
-        return summarize(error).partition("\n")[0]
+        return summarize(error)  # all of it: CANN names the kernel and the cause only in later lines
     return ""

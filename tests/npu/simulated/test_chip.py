@@ -12,19 +12,25 @@ from hal_conformance.plan import Selection, plan
 
 ATTENTION = "aclnnFusedInferAttentionScore"
 FUSED = {  # the vendor's kernel, and cases that reach it
-    "chunked_prefill": (ATTENTION, ["fused/sinks", "fused/replay-with-padding", "fused/unpaged-head-major"]),
-    "decode": (ATTENTION, ["fused/window", "fused/replay", "fused/heads-of-256", "fused/page-stride"]),
+    "chunked_prefill": (
+        ATTENTION,
+        ["fused/sinks", "fused/replay-with-padding", "fused/unpaged-head-major", "fused/int8"],
+    ),
+    "decode": (
+        ATTENTION,
+        ["fused/window", "fused/replay", "fused/heads-of-256", "fused/page-stride", "fused/int8-one-query"],
+    ),
     "mla_prefill": (ATTENTION, ["fused/padding", "fused/unpaged-replay"]),
     "mla_decode": (ATTENTION, ["fused/heads-12", "fused/replay-in-a-recording", "fused/page-stride"]),
     "sparse_mla": ("aclnnSparseFlashAttention", ["fused/heads-12", "fused/holes", "fused/unpaged"]),
     "indexer_topk": ("aclnnLightningIndexer", ["fused/short-rows", "fused/unpaged-out-of-order"]),
-    "write_kv": ("aclnnScatterPaKvCache", ["slots/outside"]),
+    "write_kv": ("aclnnScatterPaKvCache", ["slots/outside", "int8/ties"]),
     "write_mla": ("aclnnScatterPaKvCache", ["fused/padding"]),
     "write_indexer": ("aclnnScatterNdUpdate", ["fused/padding"]),
     "merge_attention": ("aclnnAttentionUpdate", ["value/plus-inf"]),
-    "recurrent_kda": ("aclnnRecurrentGatedDeltaRule", ["fused/one-draft-null-slots"]),
+    "recurrent_kda": ("aclnnRecurrentKda", ["fused/null-slots", "fused/one-draft-null-slots"]),
 }
-LACKS = {"A2": [], "A3": [], "A5": ["indexer_topk", "recurrent_kda"], "310P": list(FUSED)}[chip()]
+LACKS = {"A2": [], "A3": [], "A5": ["indexer_topk"], "310P": list(FUSED)}[chip()]
 REACHING = [(op, case) for op, (_, cases) in FUSED.items() for case in cases]
 
 
@@ -49,11 +55,10 @@ def test_these_are_all_the_fused_kernels(backend):
 
 @pytest.mark.parametrize(("op", "case"), REACHING)
 def test_the_fused_kernel_runs_if_the_chip_has_it(op, case):
-    outcome, launched = run(op, "aclnn" if op == "recurrent_kda" and op not in LACKS else "automatic", case)
+    outcome, launched = run(op, "automatic", case)
     assert outcome == Outcome(Status.PASSED)
     assert (FUSED[op][0] in launched) == (op not in LACKS)
-    if op not in (*LACKS, "recurrent_kda"):  # those run the reference's code, which searches
-        assert "aiCpu" not in launched
+    assert "aiCpu" not in launched
 
 
 def test_an_fp8_cache_is_read_on_every_chip():
@@ -72,8 +77,27 @@ def test_sparse_sinks_are_fused_on_an_a5_alone():
     assert (FUSED["sparse_mla"][0] in launched) == (chip() == "A5")
 
 
+@pytest.mark.parametrize(
+    ("case", "chips"), [("fused/int8", "A2 A3 A5"), ("fused/fp8-scales-last", "A5"), ("fused/fp8-scales-first", "")]
+)
+def test_quantized_sparse_attention_is_fused_on_rows_with_their_scales_last(case, chips):
+    outcome, launched = run("sparse_mla", "automatic", case)
+    assert outcome == Outcome(Status.PASSED)
+    assert ("aclnnKvQuantSparseFlashAttention" in launched) == (chip() in chips.split())
+
+
+@pytest.mark.skipif(chip() != "A5", reason="only an A5 takes FP8")
+@pytest.mark.parametrize("kernel", ["automatic", "aclnn_fp8"])
+def test_the_fp8_indexer_runs_only_by_name(kernel):
+    outcome, launched = run("indexer_topk", kernel, "fused/fp8-page-stride")
+    assert outcome == Outcome(Status.PASSED)
+    assert ("aclnnQuantLightningIndexer" in launched) == (kernel == "aclnn_fp8")
+
+
 @pytest.mark.skipif(chip() == "A2", reason="it runs the whole suite")
 @pytest.mark.parametrize("op", OPERATIONS)
-def test_vanilla_runs_without_a_sync(op):
+def test_vanilla_runs_without_a_sync_or_the_ai_cpu(op):
     jobs = plan(hal.default_registry(), Selection("npu", op, "vanilla", "no-host-sync/"))
-    assert jobs[0].judge() == Outcome(Status.PASSED)
+    with runtime.tracing() as trace:
+        assert jobs[0].judge() == Outcome(Status.PASSED)
+    assert not any(name.startswith("aiCpu") for name in trace)

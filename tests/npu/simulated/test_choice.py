@@ -9,6 +9,7 @@ from hal_npu import fused, platform
 pytestmark = pytest.mark.usefixtures("only_on_a2")
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+INT8 = {"dtype": torch.int8, "k_scale": 0.5, "v_scale": 0.5}
 
 
 def empty(*shape, dtype=BF16):
@@ -23,7 +24,7 @@ def batch(sequences=2, **fields):
 def attention(backend, heads=8, kv_heads=2, size=128, tokens=2, new=None, view=None, **options):
     cache = backend.new_kv_cache(1, kv_heads, size, **new or {})
     cache = hal.KVCache(view(cache.k), view(cache.v)) if view else cache
-    q = empty(tokens, heads, size, dtype=BF16 if cache.is_fp8 else cache.dtype)
+    q = empty(tokens, heads, size, dtype=BF16 if cache.is_quantized else cache.dtype)
     return backend.explain("chunked_prefill", q, cache, **{"batch": batch()} | options)
 
 
@@ -97,6 +98,12 @@ TAKEN = {
     "sparse MLA, unpaged": lambda b: sparse_unpaged(b, k=8),
     "MLA prefill": mla_prefill,
     "the allocator's indexer cache": indexer,
+    "a stable top-k of all keys": lambda b: indexer(b, k=128, stable=True),
+    "an int8 cache": lambda b: attention(b, tokens=4, new=INT8),
+    "an int8 decode with scales on the device": lambda b: attention(
+        b, new=INT8 | {"k_scale": empty(2, dtype=torch.float32)}
+    ),
+    "the allocator's int8 latents": lambda b: mla(b, "sparse_mla", cache=b.new_mla_cache(1, dtype=torch.int8)),
     "k=8192": lambda b: indexer(b, k=8192),
     "an MLA write": lambda b: write_mla(b, b.new_mla_cache(1)),
     "16 parts": lambda b: merge(b, parts=16),
@@ -132,7 +139,10 @@ DECLINED = {
     "the unpaged cache's tokens, got 9": lambda b: sparse_unpaged(b, k=9),
     "A5 for sinks, got A2": lambda b: mla(b, "sparse_mla", sinks=empty(16)),
     "or of 192 and 128, got (256, 128)": lambda b: mla_prefill(b, nope_size=192),
-    "stable=True": lambda b: indexer(b, stable=True),
+    "stable=True with more than k keys, got up to 128": lambda b: indexer(b, k=127, stable=True),
+    "no window on an int8 cache": lambda b: attention(b, new=INT8, window=8),
+    "a float for the k_scale": lambda b: attention(b, tokens=4, new=INT8 | {"k_scale": empty(dtype=torch.float32)}),
+    "A5 for FP8, got A2": lambda b: mla(b, "sparse_mla", cache=b.new_mla_cache(1, dtype=FP8)),
     "return_candidates=True": lambda b: indexer(b, return_candidates=True),
     "up to 8192, got 3000": lambda b: indexer(b, k=3000),
     "at most 64 heads, got 65": lambda b: indexer(b, heads=65),
@@ -165,6 +175,16 @@ def test_no_cache_is_copied(backend, is_paged, is_head_major):
     torch.npu.reset_peak_memory_stats()
     backend.decode(q, cache, lengths, kernel="aclnn")
     assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < keys.nbytes // 100
+
+
+def test_an_int8_decode_reads_the_cache_where_it_lies(backend):
+    cache, q = backend.new_kv_cache(2**14, 2, 128, **INT8), empty(1, 8, 128).zero_()
+    cache.v.fill_(6)
+    lengths = hal.Batch.from_lengths(torch.arange(128, dtype=torch.int32)[None].npu(), [2**14])
+    torch.npu.reset_peak_memory_stats()
+    out = backend.decode(q, cache, lengths)
+    assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < cache.k.nbytes // 100
+    assert out.cpu().unique().tolist() == [3]
 
 
 def test_pages_that_hold_keys_and_then_values_are_used_in_place(backend):

@@ -61,20 +61,22 @@ SCATTER = {
 }  # fmt: skip
 UPDATE = {"input": half(4, 8), "indices": ints([1], [1]), "updates": half(2, 8)}
 MERGE = {"lse": [torch.zeros(3)] * 2, "local_out": [half(3, 8)] * 2, "update_type": 1}
-DELTA = {
-    "query": half(2, 1, 8), **both(half(2, 1, 8)), "state": half(9, 1, 8, 8), "beta": half(2, 1) + 0.5,
-    "scale": 1.0, "actual_seq_lengths": ints(2), "ssm_state_indices": ints(0, 1), "gk": -torch.ones(2, 1, 8),
+INT8 = {
+    "query": half(2, 4, 1, 128), **both(half(4, 32, 256).to(torch.int8)), "block_table": ints([0, 1], [2, 3]),
+    "actual_seq_kvlen": [40, 0], "num_query_heads": 4, "num_key_value_heads": 2, "input_layout": "BNSD",
+    "block_size": 32, "dequant_scale_key": half(1, 2, 1, 128), "dequant_scale_value": half(1, 2, 1, 128),
 }  # fmt: skip
+ROWS = {name: x for name, x in SPARSE.items() if "rope" not in name} | {"key_quant_mode": 2, "value_quant_mode": 2}
+ROWS |= {"query": half(2, 4, 576), **both(half(2, 16, 1, 656).to(torch.int8))}
+KDA = {
+    **dict.fromkeys("qkvg", half(2, 1, 128)), "beta": half(2, 1), "initial_state": torch.ones(3, 1, 128, 128),
+    "cu_seqlens": ints(0, 1, 2), "ssm_state_indices": ints(0, 1), "layout": "TND", "state_v_first": True,
+}  # fmt: skip
+GATED = KDA | {"use_gate_in_kernel": True, "A_log": torch.zeros(1)}
 
 
 def heads(count, size=128):
     return {"query": half(3, count, size), "num_query_heads": count}
-
-
-def delta(tokens=2, count=1, size=8):
-    rows, state = half(tokens, count, size), half(9, count, size, size)
-    changes = {"query": rows, **both(rows), "state": state, "beta": half(tokens, count), "gk": None}
-    return changes | {"actual_seq_lengths": ints(tokens), "ssm_state_indices": ints(*range(tokens))}
 
 
 HUGE = torch.empty(2**19, 16, 256, dtype=torch.bfloat16, device="meta")
@@ -85,7 +87,9 @@ LIMITS = [
         "the chip": P310,
         "only the layouts TND": {"input_layout": "BSH"},
         "no pse_shift": {"pse_shift": half(1)},
-        "not simulated": {"learnable_sink": half(4)},
+        "not simulated": {"quant_scale_out": half(4)},
+        "includes a sink": {"learnable_sink": half(4)},
+        "learnable_sink must have a dtype": {"learnable_sink": torch.zeros(4)},
         "query must have a dtype": retyped(PAGED, torch.float32),
         "must have one dtype": {"query": half(3, 4, 128).half()},
         "query must be contiguous": {"query": strided(half(3, 4, 128))},
@@ -201,30 +205,37 @@ LIMITS = [
         "at most 512": {"local_out": [half(3, 520)] * 2},
         "not finite": {"lse": [torch.full((3,), -math.inf)] * 2},
     }),
-    ("npu_recurrent_gated_delta_rule", DELTA, {
-        "the chip": A5,
-        "is None": {"scale": None},
-        "state must have a dtype": {"state": torch.zeros(9, 1, 8, 8)},
-        "gk must have a dtype": {"gk": half(2, 1, 8)},
-        "256 heads": delta(count=257),
-        "512 wide": delta(size=513),
-        "at least T blocks": {"state": half(1, 1, 8, 8)},
-        "1 to 8 tokens": delta(tokens=9),
-        "have 1 to 8": {"actual_seq_lengths": ints(2, 0)},
-        "accepted must be": {"num_accepted_tokens": ints(3)},
-        "must be a block": {"ssm_state_indices": ints(0, -1)},
-        "query and key must lie": {"query": half(2, 1, 8) + 2},
-        "between -1 and 1": {"key": half(2, 1, 8) - 2},
-        "g and gk must be": {"g": torch.zeros(2, 1)},
-        "gk must be below 0": {"gk": torch.zeros(2, 1, 8)},
-        "beta must lie": {"beta": half(2, 1)},
-        "strictly between": {"beta": half(2, 1) + 1},
+    (FIA, INT8, {
+        "BNSD with one query": {"input_layout": "TND"},
+        "with one query": {"query": half(2, 4, 2, 128)},
+        "a multiple of 32": {**both(half(4, 16, 256).to(torch.int8)), "block_size": 16},
+        "scales must have a dtype": {"dequant_scale_key": torch.ones(1, 2, 1, 128)},
+        "must agree": {"key_quant_mode": 3},
+        "as far as the table": {
+            **dict.fromkeys(["key_quant_mode", "value_quant_mode"], 3),
+            **dict.fromkeys(["dequant_scale_key", "dequant_scale_value"], torch.ones(2, 2, 40)),
+        },
+    }),
+    ("npu_kv_quant_sparse_flash_attention", ROWS, {
+        "key must have a dtype": both(half(2, 16, 1, 656).to(torch.float8_e4m3fn)),
+        "key must be contiguous": both(half(2, 16, 1, 672).to(torch.int8)[..., :656]),
+        "576 wide": {"query": half(2, 4, 512)},
+        "both modes": {"key_quant_mode": 0},
+    }),
+    ("recurrent_kda", GATED, {
+        "the chip": P310,
+        "must be bf16": {"v": half(2, 1, 128).half()},
+        "bf16 or fp32": {"initial_state": half(3, 1, 128, 128).half()},
+        "V 128 or 256": {"v": half(2, 1, 64)},
+        "must be contiguous": {"initial_state": torch.ones(3, 1, 128, 128).mT},
+        "must be fp32": {"A_log": half(1)},
+        "lower_bound must be": {"safe_gate": True, "lower_bound": -6.0},
     }),
 ]  # fmt: skip
 
 
 def call(name, arguments):
-    return stand_ins.find(getattr(torch.ops.npu, name).default)(**arguments)
+    return stand_ins.find(stand_ins.operator(name).default)(**arguments)
 
 
 @pytest.mark.parametrize(
@@ -288,3 +299,26 @@ def test_sparse_attention_reads_no_more_positions_than_there_are_keys():
 
 def test_the_indexer_is_causal_and_gives_ties_to_the_later_key():
     assert call("npu_lightning_indexer", INDEXER)[0].tolist() == [[[1, 0, -1, -1]], [[2, 1, 0, -1]]]
+
+
+def test_kda_stops_silently_at_a_slot_outside_the_state():
+    for slots, is_written in [((0, 1), [True, True]), ((0, -1), [True, False]), ((3, 1), [False, False])]:
+        out, _ = call("recurrent_kda", KDA | {"ssm_state_indices": ints(*slots)})
+        assert out.isfinite().all(2)[:, 0].tolist() == is_written
+
+
+def test_kdas_own_softplus_overflows():
+    slow = {"g": half(2, 1, 128) + 100, "A_log": torch.tensor([-20.0]), "initial_state": torch.ones(3, 1, 128, 128)}
+    call("recurrent_kda", GATED | slow)
+    assert slow["initial_state"][0].unique().tolist() == [0]  # the decay should be nearly 1
+
+
+def test_the_fp8_indexer_ranks_scores_in_bf16(monkeypatch):
+    monkeypatch.setenv("SIMULATED_SOC", A5)
+    ones = {name: (INDEXER[name] + 1).to(torch.float8_e4m3fn) for name in ("query", "key")}
+    ones |= {"weights": half(2, 8) + 1, "query_dequant_scale": torch.ones(2, 8)}
+    for lead, best in [(2**-6, 0), (2**-10, 2)]:
+        scales = torch.ones(2, 16, 1)
+        scales[0, 0] += lead
+        modes = {"query_quant_mode": 0, "key_quant_mode": 0, "key_dequant_scale": scales}
+        assert call("npu_quant_lightning_indexer", INDEXER | ones | modes)[1, 0, 0] == best

@@ -1,5 +1,6 @@
 """What a user sees: the commands' words, a machine without CANN, and the example engine."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -19,6 +20,17 @@ LABEL = "simulated; not yet run on Ascend hardware"
 def test_info_says_that_it_is_simulated(capsys):
     assert cli.main(["info"]) == 0
     assert f"npu: {LABEL}" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_report_names_the_chip_and_cann(tmp_path):
+    files = [tmp_path / f"report.{kind}" for kind in ("json", "html", "xml")]
+    selection = ["--backend", "npu", "--op", "write_kv", "--case", "size/plain", "--jobs", "1"]
+    assert cli.main(["conformance", *selection, "--report", *map(str, files)]) == 0
+    report = json.loads(files[0].read_text())
+    [details] = (backend["details"] for backend in report["backends"])
+    assert (details["CANN"], details["CANN's recurrent_kda"]) == (os.environ["SIMULATED_CANN"], "imports")
+    assert "torch-npu" in report["versions"]
+    assert all("Ascend910B3, SoC version 223, family A2" in file.read_text() for file in files)
 
 
 def test_without_cann_hal_says_what_is_missing():

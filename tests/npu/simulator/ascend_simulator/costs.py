@@ -3,6 +3,7 @@
 An operator is one launch by torch-npu. CANN may run several kernels for it, and add a workspace of its own.
 """
 
+import argparse
 import collections
 import functools
 from typing import NamedTuple
@@ -55,8 +56,7 @@ def operators_in_a_graph(backend, call):
 
 
 def _launches(trace):
-    operators = [name for name in trace if name.startswith(("aclnn", "aclrtMemset"))]
-    return len(operators), sum(name.startswith("aiCpu") for name in trace)
+    return [sum(name.startswith(prefix) for name in trace) for prefix in ("aclnn", "aiCpu")]
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -158,4 +158,5 @@ def _cells(calls):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(table(hal.get_backend("npu", strict=True)))
