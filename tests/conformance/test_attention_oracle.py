@@ -126,9 +126,11 @@ def test_verify_checks_the_rows_that_it_is_given():
 
 
 def test_the_cases_make_a_kernel_compile_few_times():
-    forms = set()
+    forms, int8_forms = set(), set()
     for op in ("chunked_prefill", "decode"):
         for recipe in (b for case in CASES[op] for b in case.builders if isinstance(b, type(BASE))):
             extras = bool(recipe.softcap or recipe.alibi)
-            forms.add((recipe.dtype, bool(recipe.fp8), recipe.size, recipe.value_size, extras))
+            form = recipe.dtype, bool(recipe.fp8), recipe.size, recipe.value_size, extras
+            (int8_forms if recipe.int8 else forms).add(form)
     assert len(forms) <= 16
+    assert len(int8_forms) <= 4

@@ -3,7 +3,6 @@
 An operator is one launch by torch-npu. CANN may run several kernels for it, and add a workspace of its own.
 """
 
-import argparse
 import collections
 import functools
 from typing import NamedTuple
@@ -158,5 +157,4 @@ def _cells(calls):
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
     print(table(hal.get_backend("npu", strict=True)))
