@@ -112,7 +112,7 @@ class Sm90Config(CuteConfig):
 
     @property
     def overlaps_softmax(self) -> bool:
-        """Whether a block's P is computed beside the PV GEMM of the block before. It needs a second P."""
+        """Whether a block's P is computed beside the PV GEMM of the block before. It takes registers."""
         return self.consumers == 2 and self.key_chunks == self.value_chunks == 1
 
     @property

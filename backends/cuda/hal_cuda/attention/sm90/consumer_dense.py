@@ -32,15 +32,10 @@ def _update_softmax(
     config: Sm90Config,
 ) -> None:
     """Wait for the PV GEMM that reads `probs`, and refill them from the next block's scores."""
-    new_probs = mma.new_fragment_a(config.tile_n) if config.overlaps_softmax else probs
-    added = softmax.begin_update(p, scores, acc, new_probs, config) if config.overlaps_softmax else None
+    early = softmax.exponentiate(p, scores, acc) if config.overlaps_softmax else None
     mma.wait_wgmma()
     pipeline.consumer_release(config.memory.values, iteration)
-    if added is None:
-        softmax.update(p, scores, acc, probs, config)
-    else:
-        probs.store(new_probs.load())
-        softmax.finish_update(p, scores, added, acc, probs, config)
+    softmax.update(p, scores, early or softmax.exponentiate(p, scores, acc), acc, probs, config)
 
 
 @cute.jit

@@ -64,13 +64,15 @@ def _factor(p: AttentionParams) -> Float32:
     return (p.bias.softcap if p.bias else p.scale.number) * LOG2_E
 
 
-def _exponentiate(
-    p: AttentionParams, scores: cute.Tensor, offsets: Sequence[Float32], probs: cute.Tensor, config: Sm90Config
-) -> tuple[Float32, Float32]:
+def _exponentiate(p: AttentionParams, scores: cute.Tensor, offsets: Sequence[Float32]) -> list[Float32]:
+    return [exp2(cute.math.fma(scores[i], _factor(p), -offsets[i // 2 % 2])) for i in range(cute.size(scores))]
+
+
+def _round(weights: Sequence[Float32], probs: cute.Tensor, config: Sm90Config) -> tuple[Float32, Float32]:
     """Fill `probs` with P, and return this thread's sum of each row."""
     sums: list[list[Float32]] = [[], []]
     for i in range(cute.size(probs)):
-        pair = [exp2(cute.math.fma(scores[2 * i + e], _factor(p), -offsets[i % 2])) for e in (0, 1)]
+        pair = [weights[2 * i], weights[2 * i + 1]]
         probs[i] = pack(pair[0], pair[1], config)
         sums[i % 2] = [a + b for a, b in zip(sums[i % 2], pair, strict=True)] if i > 1 else pair
     return sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]
@@ -98,7 +100,7 @@ def update_with_new_max(
         acc.row_max[row] = where(raised[row], new_max, old_max[row]) if raised else new_max
     offsets = [finite(acc.row_max[row]) for row in (0, 1)]
     rescales = exp2(old_max[0] - offsets[0]), exp2(old_max[1] - offsets[1])
-    for row, added in enumerate(_exponentiate(p, scores, offsets, probs, config)):
+    for row, added in enumerate(_round(_exponentiate(p, scores, offsets), probs, config)):
         acc.row_sum[row] = acc.row_sum[row] * rescales[row] + added
     return rescales
 
@@ -113,30 +115,25 @@ def _overflowing_rows(added: Sequence[Float32]) -> list[Boolean]:
     return [(cute.arch.vote_ballot_sync(own <= 2.0**HEADROOM) >> (lane() & 28)) & 15 != 15 for own in added]
 
 
-def update(
-    p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
-) -> tuple[Float32, Float32]:
-    """Run one block's softmax step: fill `probs` and update `acc`. Return the factors by which O was rescaled."""
-    return finish_update(p, scores, begin_update(p, scores, acc, probs, config), acc, probs, config)
-
-
-def begin_update(
-    p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
-) -> tuple[Float32, Float32]:
-    """The first half of `update`, which does not touch O. Return this thread's sum of each row."""
-    return _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]), probs, config)
+def exponentiate(p: AttentionParams, scores: cute.Tensor, acc: Accumulator) -> list[Float32]:
+    """Return a block's P in fp32, for `update`. This touches nothing that a running PV GEMM uses."""
+    return _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]))
 
 
 @cute.jit
-def finish_update(
+def update(
     p: AttentionParams,
     scores: cute.Tensor,
-    added: Sequence[Float32],
+    weights: Sequence[Float32],
     acc: Accumulator,
     probs: cute.Tensor,
     config: Sm90Config,
 ) -> tuple[Float32, Float32]:
-    """The second half. A row whose max is still -inf has a sum of inf or NaN, and so gets its max here."""
+    """Finish a block's softmax step: fill `probs` and update `acc`. Return the factors by which O was rescaled.
+
+    A row whose max is still -inf gives a sum of inf or NaN, and so takes the path that sets its max.
+    """
+    added = _round(weights, probs, config)
     rescales = (Float32(1), Float32(1))
     if cute.arch.vote_all_sync((added[0] <= 2.0**HEADROOM) & (added[1] <= 2.0**HEADROOM)):
         _add_row_sums(acc, added)
