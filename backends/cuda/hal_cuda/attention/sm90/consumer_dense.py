@@ -5,6 +5,8 @@ consumers ping-pong: barriers make them take turns to issue their GEMMs, so that
 WGMMAs. Without the barriers, that overlap would depend on how they happen to start.
 """
 
+import functools
+
 import cutlass
 from cutlass import Int32, Int64, const_expr, cute
 
@@ -23,19 +25,9 @@ def _with_key_scale(p: AttentionParams, kv_head: Int32, config: Sm90Config) -> A
     return p._replace(scale=p.scale._replace(number=magnitude(p.scale.number * output.read_scale(p.k_scale, kv_head))))
 
 
-def _update_softmax(
-    p: AttentionParams,
-    scores: cute.Tensor,
-    acc: softmax.Accumulator,
-    probs: cute.Tensor,
-    iteration: Int32,
-    config: Sm90Config,
-) -> None:
-    """Wait for the PV GEMM that reads `probs`, and refill them from the next block's scores."""
-    early = softmax.exponentiate(p, scores, acc) if config.overlaps_softmax else None
+def _finish_pv(iteration: Int32, config: Sm90Config) -> None:
     mma.wait_wgmma()
     pipeline.consumer_release(config.memory.values, iteration)
-    softmax.update(p, scores, early or softmax.exponentiate(p, scores, acc), acc, probs, config)
 
 
 @cute.jit
@@ -81,15 +73,18 @@ def _run_work_tile(
         pipeline.consumer_release(config.memory.keys, iteration + 1)
         softmax.apply_softcap(p, scores)
         masks.mask(p, work_index, first_row, block, unmasked, scores, config)
-        _update_softmax(p, scores, acc, probs, iteration, config)
+        if const_expr(config.overlaps_softmax):
+            softmax.update_beside_gemm(p, scores, acc, probs, functools.partial(_finish_pv, iteration, config), config)
+        else:
+            _finish_pv(iteration, config)
+            softmax.update(p, scores, acc, probs, config)
         iteration += 1
 
     if const_expr(not config.q_in_registers):
         pipeline.consumer_release(config.memory.queries, work_index)
     mma.gemm_pv(acc.acc_o, probs, pipeline.consumer_wait_operand(config.memory.values, iteration), config)
     softmax.reduce_row_sum(acc)
-    mma.wait_wgmma()
-    pipeline.consumer_release(config.memory.values, iteration)
+    _finish_pv(iteration, config)
     epilogue.run(p, scratch, carry, work_index, epilogue.Origin(first_row, 0), acc, config)
     return iteration + 1
 

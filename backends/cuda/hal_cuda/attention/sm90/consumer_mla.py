@@ -95,7 +95,7 @@ def _run_first_consumer(
             masks.mask_sparse(seen, scores, config)
         else:
             masks.mask(p, work_index, 0, block, unmasked, scores, config)
-        _send_probs(probs, softmax.update(p, scores, softmax.exponentiate(p, scores, acc), acc, probs, config), config)
+        _send_probs(probs, softmax.update(p, scores, acc, probs, config), config)
         _accumulate_block(acc, probs, keys, iteration, config)
         iteration += 1
     softmax.reduce_row_sum(acc)

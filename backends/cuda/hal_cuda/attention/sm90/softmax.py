@@ -9,7 +9,8 @@ Only the rows that need it are raised, so a row's bits do not depend on the tile
 """
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, cute
@@ -68,14 +69,15 @@ def _exponentiate(p: AttentionParams, scores: cute.Tensor, offsets: Sequence[Flo
     return [exp2(cute.math.fma(scores[i], _factor(p), -offsets[i // 2 % 2])) for i in range(cute.size(scores))]
 
 
-def _round(weights: Sequence[Float32], probs: cute.Tensor, config: Sm90Config) -> tuple[Float32, Float32]:
-    """Fill `probs` with P, and return this thread's sum of each row."""
-    sums: list[list[Float32]] = [[], []]
+def _sum_rows(weights: Sequence[Float32]) -> list[Float32]:
+    """Return this thread's sum of each row, from two independent chains."""
+    chains = [functools.reduce(operator.add, weights[start::4]) for start in range(4)]
+    return [chains[0] + chains[1], chains[2] + chains[3]]
+
+
+def _round(weights: Sequence[Float32], probs: cute.Tensor, config: Sm90Config) -> None:
     for i in range(cute.size(probs)):
-        pair = [weights[2 * i], weights[2 * i + 1]]
-        probs[i] = pack(pair[0], pair[1], config)
-        sums[i % 2] = [a + b for a, b in zip(sums[i % 2], pair, strict=True)] if i > 1 else pair
-    return sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]
+        probs[i] = pack(weights[2 * i], weights[2 * i + 1], config)
 
 
 def rescale_rows(acc_o: cute.Tensor, factors: Sequence[Float32]) -> None:
@@ -100,7 +102,8 @@ def update_with_new_max(
         acc.row_max[row] = where(raised[row], new_max, old_max[row]) if raised else new_max
     offsets = [finite(acc.row_max[row]) for row in (0, 1)]
     rescales = exp2(old_max[0] - offsets[0]), exp2(old_max[1] - offsets[1])
-    for row, added in enumerate(_round(_exponentiate(p, scores, offsets), probs, config)):
+    _round(weights := _exponentiate(p, scores, offsets), probs, config)
+    for row, added in enumerate(_sum_rows(weights)):
         acc.row_sum[row] = acc.row_sum[row] * rescales[row] + added
     return rescales
 
@@ -110,37 +113,59 @@ def _add_row_sums(acc: Accumulator, added: Sequence[Float32]) -> None:
         acc.row_sum[row] += added[row]
 
 
+def _fit(added: Sequence[Float32]) -> Boolean:
+    """Return whether all sums in the warp are within the headroom."""
+    return cute.arch.vote_all_sync((added[0] <= 2.0**HEADROOM) & (added[1] <= 2.0**HEADROOM))
+
+
 def _overflowing_rows(added: Sequence[Float32]) -> list[Boolean]:
     """Return for each row whether one of its quad's sums is too large, or NaN."""
     return [(cute.arch.vote_ballot_sync(own <= 2.0**HEADROOM) >> (lane() & 28)) & 15 != 15 for own in added]
 
 
-def exponentiate(p: AttentionParams, scores: cute.Tensor, acc: Accumulator) -> list[Float32]:
-    """Return a block's P in fp32, for `update`. This touches nothing that a running PV GEMM uses."""
-    return _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]))
-
-
 @cute.jit
 def update(
-    p: AttentionParams,
-    scores: cute.Tensor,
-    weights: Sequence[Float32],
-    acc: Accumulator,
-    probs: cute.Tensor,
-    config: Sm90Config,
+    p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, config: Sm90Config
 ) -> tuple[Float32, Float32]:
-    """Finish a block's softmax step: fill `probs` and update `acc`. Return the factors by which O was rescaled.
+    """Run one block's softmax step: fill `probs` and update `acc`. Return the factors by which O was rescaled.
 
     A row whose max is still -inf gives a sum of inf or NaN, and so takes the path that sets its max.
     """
-    added = _round(weights, probs, config)
+    weights = _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]))
+    added = _sum_rows(weights)
+    _round(weights, probs, config)
     rescales = (Float32(1), Float32(1))
-    if cute.arch.vote_all_sync((added[0] <= 2.0**HEADROOM) & (added[1] <= 2.0**HEADROOM)):
+    if _fit(added):
         _add_row_sums(acc, added)
     else:
         rescales = update_with_new_max(p, scores, acc, probs, config, _overflowing_rows(added))
         rescale_rows(acc.acc_o, rescales)
     return rescales
+
+
+@cute.jit
+def update_beside_gemm(
+    p: AttentionParams,
+    scores: cute.Tensor,
+    acc: Accumulator,
+    probs: cute.Tensor,
+    wait: Callable[[], None],
+    config: Sm90Config,
+) -> None:
+    """Do what `update` does, while a PV GEMM still uses `probs` and O. `wait` waits for that GEMM.
+
+    It is called inside the branches, or ptxas would move it before the exponentials.
+    """
+    weights = _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]))
+    added = _sum_rows(weights)
+    if _fit(added):
+        wait()
+        _round(weights, probs, config)
+        _add_row_sums(acc, added)
+    else:
+        raised = _overflowing_rows(added)
+        wait()
+        rescale_rows(acc.acc_o, update_with_new_max(p, scores, acc, probs, config, raised))
 
 
 def reduce_row_sum(acc: Accumulator) -> None:
