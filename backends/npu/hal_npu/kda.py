@@ -29,17 +29,15 @@ _loaded = threading.Event()
 
 
 def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
-    slots, heads, value_size, key_size = call.state.shape
+    _, heads, value_size, key_size = call.state.shape
     if (error := platform.kda_error()) is not None:
         yield f"needs recurrent_kda from CANN's package cann_ops_transformer ({error})"
     yield from needs("the dtype", call.q.dtype, [torch.bfloat16], "bf16")
     yield from needs("a state", call.state.dtype, [torch.bfloat16, torch.float32], "in bf16 or fp32")
     yield from needs("head sizes", (key_size, value_size), [(128, 128), (128, 256)], "of 128, and 128 or 256")
     slot_stride, head_stride, *inner = call.state.stride()
-    is_nested = (heads == 1 or head_stride >= value_size * key_size) and (
-        slots == 1 or slot_stride >= heads * head_stride
-    )
-    if inner != [key_size, 1] or not is_nested:
+    is_nested = head_stride >= value_size * key_size and slot_stride >= heads * head_stride
+    if not call.state.is_contiguous() and (inner != [key_size, 1] or not is_nested):
         yield f"needs a state with gaps only between heads and slots, got strides {call.state.stride()}"
     if (needed := _head_bytes(call)) > call.workspace_bytes:
         yield f"needs a workspace of {needed} bytes, got {call.workspace_bytes}"
@@ -88,7 +86,7 @@ def _with_drafts(call: hal.RecurrentKDACall) -> None:
     is_live = runs[owners] & is_token
     is_broken = ~in_order[owners] | ((origins >= slots)[owners] & is_token)
     log_decay, starts = kda_log_decay(call, call.raw_g.float()), pad(bounds[1:], (1, 0))
-    from_slots = origins.clamp(0, slots - 1)[owners]
+    from_slots = origins.clamp(1, slots - 1)[owners]  # a sequence that does not run reads any slot but the null one
     inputs = call.q, call.k, call.v, log_decay, call.raw_beta
     out = _launch(*inputs, call.state, cu_seqlens=starts, ssm_state_indices=from_slots, inplace_final_state=False)
 
