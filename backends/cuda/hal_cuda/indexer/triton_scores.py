@@ -65,17 +65,59 @@ def _write_ends(window: tl.tuple, rows: tl.tensor, ends: tl.tensor, mask: tl.ten
 
 
 @triton.jit
-def _write_nan(window: tl.tuple, first_row: tl.tensor, stop_row: tl.tensor) -> None:
-    """Write NaN for all the window's scores of the rows `[first_row, stop_row)`."""
+def _write_nan(window: tl.tuple, first_row: tl.tensor, stop_row: tl.tensor, start: tl.tensor, stop: tl.tensor) -> None:
+    """Write NaN for the scores of the rows `[first_row, stop_row)` in the columns `[start, stop)`."""
     for row in steps(first_row, stop_row):
-        for column in steps(window.first_column, window.stop_column, FILL_WIDTH):
+        for column in steps(start, stop, FILL_WIDTH):
             columns = (column + tl.arange(0, FILL_WIDTH)).to(tl.int64)
             cells = window.out.start + (row - window.first_row).to(tl.int64) * window.out.strides[0]
             tl.store(
                 cells + (columns - window.first_column) * window.out.strides[1],
                 nan(),
-                mask=columns < window.stop_column,
+                mask=columns < stop,
             )
+
+
+@triton.jit
+def _check_pages(
+    params: tl.tuple,
+    window: tl.tuple,
+    table_row: tl.tensor,
+    tile: tl.tuple,
+    begins_tile: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    TRAITS: tl.constexpr,
+) -> tl.tensor:
+    """Return whether a scan finds a missing page that the main loop would not mark well enough.
+
+    A top-k would rank NaN scores last, so the program that begins a tile scans all its keys, and ends its rows at 0 if
+    one is missing. Plain scores need a scan of `[start, stop)` only in an int64 table, for its upper halves.
+    """
+    token, count, shift = tile
+    has_ends, is_unreadable = window.ends != 0, tl.full((), 0, tl.int1)
+    if tl.where(has_ends, begins_tile, params.batch.wide_table != 0):
+        start, stop = (
+            tl.where(has_ends, 0, start),
+            tl.where(has_ends, _local_keys(params, token + count - 1 + shift), stop),
+        )
+        is_unreadable = tl.max(scan_pages(params.batch, table_row, start, stop)) != 0
+        rows = token + tl.arange(0, TRAITS.tile_queries)
+        _write_ends(window, rows, tl.where(is_unreadable, 0, _local_keys(params, rows + shift)), rows < token + count)
+    return is_unreadable
+
+
+@triton.jit
+def _write_other_rows(params: tl.tuple, window: tl.tuple, in_order: tl.tensor) -> None:
+    """With the whole grid, end the padding rows at 0. If `q_starts` is out of order, mark all rows."""
+    if window.ends != 0:
+        padding = tl.maximum(tl.where(in_order, query_start(params.batch, params.batch.size), 0), window.first_row)
+        for row in steps(padding + tl.program_id(0) * FILL_WIDTH, window.stop_row, tl.num_programs(0) * FILL_WIDTH):
+            rows = row + tl.arange(0, FILL_WIDTH)
+            _write_ends(window, rows, tl.zeros_like(rows), rows < window.stop_row)
+    elif not in_order:
+        for row in steps(window.first_row + tl.program_id(0), window.stop_row, tl.num_programs(0)):
+            _write_nan(window, row, row + 1, window.first_column, window.stop_column)
 
 
 @triton.jit
@@ -86,9 +128,11 @@ def score_splits(params: tl.tuple, window: tl.tuple, TRAITS: tl.constexpr, OVERL
     in_order = tl.full((), 1, tl.int1)
     if any_broken:
         in_order = starts_ascend(params.batch)
-    begin, end = begin - sequence_start, end - sequence_start  # relative to the start of sequence b
-    while in_order & (begin < end) & (b < params.batch.size):
-        tiles, blocks_per_tile, first, stop, shift, table_row, broken = _describe_sequences(params, window, b, TRAITS)
+    _write_other_rows(params, window, in_order)
+    # From here on these are relative to the start of sequence b.
+    begin, end = begin - sequence_start, tl.where(in_order, end, begin) - sequence_start
+    while (begin < end) & (b < params.batch.size):
+        tiles, blocks_per_tile, first, stop, shift, table_row, _broken = _describe_sequences(params, window, b, TRAITS)
         while begin < tl.minimum(end, tiles * blocks_per_tile):
             tile = begin // blocks_per_tile
             low, high = begin - tile * blocks_per_tile, tl.minimum(end - tile * blocks_per_tile, blocks_per_tile)
@@ -96,32 +140,25 @@ def score_splits(params: tl.tuple, window: tl.tuple, TRAITS: tl.constexpr, OVERL
             # Late queries score the most keys. Alternating late and early tiles evens out the splits.
             token = first + TRAITS.tile_queries * tl.where(tile % 2 == 0, tiles - 1 - tile // 2, tile // 2)
             count = tl.minimum(stop - token, TRAITS.tile_queries)
-            if (low == 0) & (window.ends != 0):
-                # A row with a key outside the cache ends at 0, so that the top-k gives -1 for all of it.
-                rows, keys = token + tl.arange(0, TRAITS.tile_queries), _local_keys(params, token + count - 1 + shift)
-                is_unreadable = tl.max(scan_pages(params.batch, table_row, tl.zeros_like(keys), keys)) != 0
-                ends = tl.where(is_unreadable, 0, _local_keys(params, rows + shift))
-                _write_ends(window, rows, ends, rows < stop)
             start = window.first_column + tl.maximum(low - TILE_OVERHEAD, 0) * TRAITS.tile_keys
             last = window.first_column + tl.minimum(
                 _needed_columns(params, window, token + count - 1 + shift), (high - TILE_OVERHEAD) * TRAITS.tile_keys
             )
-            if start < last:
+            is_unreadable = _check_pages(
+                params, window, table_row, (token, count, shift), low == 0, start, last, TRAITS
+            )
+            if (start < last) & ~is_unreadable:
                 if TRAITS.num_heads > TRAITS.tile_heads:
                     for head in steps(0, TRAITS.num_heads, TRAITS.tile_heads):
                         score_tile(params, window, table_row, token, count, head, start, last, TRAITS)
                         tl.debug_barrier()
                 else:
                     score_tile(params, window, table_row, token, count, 0, start, last, TRAITS)
-            elif broken & (low == 0) & (window.ends == 0):
-                _write_nan(window, token, token + count)
+            elif window.ends == 0:
+                is_broken = (low == 0) & inspect(params.batch, b)[4]  # again, as the loop has no register for it
+                start, last = (
+                    tl.where(is_broken, window.first_column, start),
+                    tl.where(is_broken, window.stop_column, last),
+                )
+                _write_nan(window, token, token + count, start, last)
         b, begin, end = b + 1, begin - tiles * blocks_per_tile, end - tiles * blocks_per_tile
-
-    if window.ends != 0:
-        padding = tl.maximum(tl.where(in_order, query_start(params.batch, params.batch.size), 0), window.first_row)
-        for row in steps(padding + tl.program_id(0) * FILL_WIDTH, window.stop_row, tl.num_programs(0) * FILL_WIDTH):
-            rows = row + tl.arange(0, FILL_WIDTH)
-            _write_ends(window, rows, tl.zeros_like(rows), rows < window.stop_row)
-    elif not in_order:
-        for row in steps(window.first_row + tl.program_id(0), window.stop_row, tl.num_programs(0)):
-            _write_nan(window, row, row + 1)

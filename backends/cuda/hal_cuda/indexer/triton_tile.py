@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from hal_cuda.common.triton_language import add_offset, dot, nan, spread, steps, widen_fp8
-from hal_cuda.common.triton_sequences import existing, pages_of, places_of, scan_pages
+from hal_cuda.common.triton_sequences import existing, is_missing, pages_of, places_of
 
 
 @triton.jit
@@ -134,13 +134,11 @@ def _load_keys(params: tl.tuple, location: tl.tuple, count: tl.tensor, TRAITS: t
 
 
 @triton.jit
-def _load_scales(
-    params: tl.tuple, location: tl.tuple, count: tl.tensor, page_count: tl.tensor, TRAITS: tl.constexpr
-) -> tl.tensor:
+def _load_scales(params: tl.tuple, location: tl.tuple, count: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
     """Load the scales of a block with `count` keys left. A key in a missing page gets NaN, and so do its scores."""
     pages, offsets = location
     columns = tl.arange(0, TRAITS.tile_keys)
-    is_there = (columns < count) & (pages.to(tl.uint32) < page_count.to(tl.uint32))
+    is_there = (columns < count) & ~is_missing(params.batch, pages)
     if params.keys.start.dtype.element_ty == tl.uint8:
         offsets = offsets + columns if TRAITS.tile_in_one_page else offsets
         scales = tl.load(_pointers(params.scales, pages, offsets, 1, TRAITS), mask=is_there, other=nan())
@@ -168,10 +166,7 @@ def score_tile(
     # Pages and scales are loaded one block ahead by hand, as Triton pipelines only the loads that feed an MMA.
     next_location = _look_up_pages(params, table_row, start, end, TRAITS)
     q, weights = _load_queries(params, token, count, first_head, TRAITS)
-    page_count = params.batch.pages
-    if params.batch.wide_table != 0:  # the loop reads only the lower halves, so a bad entry makes all pages missing
-        page_count = tl.where(tl.max(scan_pages(params.batch, table_row, start, end)) != 0, 0, page_count)
-    next_scales = _load_scales(params, next_location, end - start, page_count, TRAITS)
+    next_scales = _load_scales(params, next_location, end - start, TRAITS)
 
     rows, columns = tl.arange(0, TRAITS.tile_queries)[:, None], tl.arange(0, TRAITS.tile_keys)
     stride = 1 if TRAITS.dense else window.out.strides[1].to(tl.int64)
@@ -183,7 +178,7 @@ def score_tile(
     for first in steps(start, end, TRAITS.tile_keys):
         location, scales, in_range = next_location, next_scales, columns < end - first
         next_location = _look_up_pages(params, table_row, first + TRAITS.tile_keys, end, TRAITS)
-        next_scales = _load_scales(params, next_location, end - first - TRAITS.tile_keys, page_count, TRAITS)
+        next_scales = _load_scales(params, next_location, end - first - TRAITS.tile_keys, TRAITS)
         keys = _load_keys(params, location, end - first, TRAITS)
         scores = _sum_heads(dot(keys, tl.trans(q)), weights, TRAITS) * scales[None, :]
         pointers, mask = out + (first - window.first_column) * stride, (rows < count) & in_range[None, :]

@@ -14,7 +14,7 @@ from hal_cuda.common.arguments import Divisor, Field, Int32, Vector, divisor, fi
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Stage
 
-ROWS, WARPS = 8, 4
+ROWS, WARPS = 8, 2
 
 kernel = functools.partial(
     hal.kernel,

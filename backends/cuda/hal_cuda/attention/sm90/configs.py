@@ -116,10 +116,6 @@ class Sm90Config(CuteConfig):
         return self.consumers == 2 and self.key_chunks == self.value_chunks == 1
 
     @property
-    def takes_turns(self) -> bool:
-        return self.consumers == 2
-
-    @property
     def registers(self) -> tuple[int, int]:
         """The registers per thread of the producer and of each of two consumers. They average the 168 at launch."""
         if self.traits.fp8 and not self.stores_fp8:

@@ -59,7 +59,7 @@ def _run_work_tile(
 
     for block in cutlass.range(work.block_begin + 1, work.block_end, unroll=1):
         gathered, gathered_before = (masks.may_be_gathered(work, block - back, unmasked, config) for back in (0, 1))
-        if const_expr(config.takes_turns):
+        if const_expr(config.consumers == 2):
             wait_for_turn(consumer)
         scores = mma.gemm_qk(
             queries, pipeline.consumer_wait_operand(config.memory.keys, iteration + 1, gathered), config
@@ -67,7 +67,7 @@ def _run_work_tile(
         mma.gemm_pv(
             acc.acc_o, probs, pipeline.consumer_wait_operand(config.memory.values, iteration, gathered_before), config
         )
-        if const_expr(config.takes_turns):
+        if const_expr(config.consumers == 2):
             pass_turn(consumer)
         mma.wait_wgmma(pending=1)
         pipeline.consumer_release(config.memory.keys, iteration + 1)
@@ -93,7 +93,7 @@ def _run_work_tile(
 def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Config) -> None:
     """Run work tiles until the producer has no more."""
     work_index, iteration = Int32(0), Int32(0)
-    if const_expr(config.takes_turns):
+    if const_expr(config.consumers == 2):
         pass_turn(consumer, consumer == 1)
     carry = accumulators.new_carry(config)
     while pipeline.wait_work_tile(work_index, config):
@@ -101,5 +101,5 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
             work_index + 1,
             _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config),
         )
-    if const_expr(config.takes_turns):
+    if const_expr(config.consumers == 2):
         wait_for_turn(consumer, consumer == 0)  # matches the last `pass_turn`, so no arrival is pending at exit

@@ -19,6 +19,7 @@ from hal_cuda.compile import launch as triton_launch
 from hal_cuda.compile.binding import BoundKernel, Stage
 
 FLOATS_PER_COMBINE_CTA = 2048  # of one partial result
+MIN_BUSY_UNSPLIT = 0.6  # the least share of the SMs that is better left with one sparse query each
 COMBINE_PROGRAMS = 2  # of `combine_tiles`, for each slot
 TILES_PER_QUEUE_PROGRAM = 512  # of `build_work_queue`, if the sequences are alike
 
@@ -75,7 +76,9 @@ class SplitKV:
         split_bytes = 2 * head_tiles * rows * layout.partial_bytes  # a partial result for each end of a split
         spare_bytes = layout.workspace_bytes if spare_bytes is None else spare_bytes
         most = min(layout.gpu.multiprocessors // head_tiles, spare_bytes // (split_bytes + 32))
-        splits = count_splits(most, sequences)
+        # Sparse queries are equally long, and idle SMs then cost less than their large partial results would.
+        is_whole = layout.traits.keys == "sparse" and MIN_BUSY_UNSPLIT * most <= sequences <= most
+        splits = sequences if is_whole else count_splits(most, sequences)
         combining = min(math.ceil(floats / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM)
         values = sizes._asdict()
         values.update(
