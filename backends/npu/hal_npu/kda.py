@@ -26,6 +26,7 @@ OLD_MAX_TOKENS = 8  # of a sequence. Given a longer one, the kernel's first vers
 BYTES_PER_CHANNEL = 32  # of a token's head: its gate in fp32 on the way to a decay, and the packed inputs
 
 _loaded = threading.Event()
+_skips_long: list[bool] = []  # whether the kernel is that first version, once it has been tried
 
 
 def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
@@ -41,6 +42,9 @@ def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
         yield f"needs a state with gaps only between heads and slots, got strides {call.state.stride()}"
     if (needed := _head_bytes(call)) > call.workspace_bytes:
         yield f"needs a workspace of {needed} bytes, got {call.workspace_bytes}"
+    may_be_long = call.cu_seqlens is not None and len(call.q) >= OLD_MAX_TOKENS  # `_store_states` adds a token
+    if error is None and may_be_long and not takes_long_sequences():
+        yield f"needs fewer than {OLD_MAX_TOKENS} tokens, until an eager call or a warmup shows that CANN takes more"
 
 
 def _head_bytes(call: hal.RecurrentKDACall) -> int:
@@ -95,8 +99,6 @@ def _with_drafts(call: hal.RecurrentKDACall) -> None:
     stores = is_live & (targets > 0) & (targets < slots)
     _store_states(call, log_decay, bounds, origins, targets, stores)
     is_broken |= is_live & (targets >= slots)
-    if call.cu_seqlens is not None and tokens >= OLD_MAX_TOKENS:
-        is_broken |= (starts.diff().amax() >= OLD_MAX_TOKENS) & _skips_long_sequences(call)
     _store_output(call, out, is_live, is_broken)
 
 
@@ -130,11 +132,17 @@ def _store_states(
     _launch(k, k, v, g, beta, call.state, cu_seqlens=starts, ssm_state_indices=slots)
 
 
-def _skips_long_sequences(call: hal.RecurrentKDACall) -> torch.Tensor:
-    """Return whether the kernel is that first version: a long sequence then does not decay a state. No sync."""
-    zeros, state = call.q.new_zeros(OLD_MAX_TOKENS + 1, 1, 128), call.q.new_ones(1, 1, 128, 128)
-    _launch(zeros, zeros, zeros, zeros - 1, zeros[..., 0], state)
-    return state[0, 0, 0, 0] == 1
+def takes_long_sequences() -> bool:
+    """Return whether the kernel is known to be newer than its first version, which no version number tells.
+
+    The first call outside a capture tries whether a long sequence decays a state. That is one sync in a process.
+    """
+    if not (_skips_long or platform.is_capturing()):
+        with torch.inference_mode():
+            zeros = torch.zeros(OLD_MAX_TOKENS + 1, 1, 128, dtype=torch.bfloat16, device="npu")
+            _launch(zeros, zeros, zeros, zeros - 1, zeros[..., 0], state := zeros.new_ones(1, 1, 128, 128))
+            _skips_long.append(bool(state.cpu()[0, 0, 0, 0] == 1))
+    return _skips_long[:1] == [False]
 
 
 def _launch(*inputs: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -167,3 +175,4 @@ def load(device: torch.device) -> None:
     """Run the kernel once. Its package compiles a binding on first use."""
     zeros = torch.zeros(1, 1, 128, dtype=torch.bfloat16, device=device)
     _launch(zeros, zeros, zeros, zeros, zeros[..., 0], zeros.new_zeros(1, 1, 128, 128))
+    takes_long_sequences()

@@ -29,6 +29,7 @@ def warmup(call: hal.WarmupCall) -> list[hal.Prepared]:
 
 
 def _prepare(call: hal.WarmupCall, device: torch.device) -> Iterator[hal.Prepared]:
+    had_kda = kda.is_loaded()  # choosing a kernel may load it
     if shapes := call.reachable(_shapes):
         is_new = not mask.is_built(device)
         mask.triangle(device)
@@ -41,9 +42,8 @@ def _prepare(call: hal.WarmupCall, device: torch.device) -> Iterator[hal.Prepare
         kept = graphs.spare_workspaces[device] = max(graphs.spare_workspaces.get(device, fresh[0]), *fresh, key=len)
         yield hal.Prepared("attention workspace", f"{kept.nbytes} bytes", is_new)
     if call.reachable(_is_fused_kda):
-        is_new = not kda.is_loaded()
         kda.load(device)
-        yield hal.Prepared("recurrent_kda", "CANN's binding", is_new)
+        yield hal.Prepared("recurrent_kda", "CANN's binding", not had_kda)
 
 
 def _is_fused_kda(kernel: hal.Kernel, call: Any) -> Iterator[bool]:

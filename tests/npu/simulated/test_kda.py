@@ -52,6 +52,7 @@ def test_slot_0_may_change_at_any_time(backend, kernel, recipe):
 
 @pytest.mark.parametrize(("recipe", "launches"), [(PLAIN, 1), (BASE, 2)])
 def test_it_is_the_default_and_copies_no_state(backend, recipe, launches):
+    assert kda.takes_long_sequences()
     problem, arguments = on_npu(recipe)
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()
@@ -69,12 +70,13 @@ def test_vanilla_serves_where_the_kernel_does_not_import(backend, monkeypatch):
     assert "cann_ops_transformer (ModuleNotFoundError)" in choice.reasons["aclnn"][0]
 
 
-def test_the_first_version_is_right_up_to_7_tokens_and_gives_nan_beyond(backend, monkeypatch):
+@pytest.mark.parametrize(("lengths", "kernel"), [([4, 3], "aclnn"), ([8, 3], "vanilla")])
+def test_the_first_version_gets_no_call_that_may_have_a_long_sequence(monkeypatch, lengths, kernel):
     monkeypatch.setattr(recurrent, "MAX_TOKENS", 8)
-    problem, arguments = on_npu(BASE.but(lengths=[7, 3], steps=8))
+    monkeypatch.setattr(kda, "_skips_long", [])
+    backend, (problem, arguments) = hal.Registry().get_backend("npu"), on_npu(BASE.but(lengths=lengths, steps=8))
+    assert backend.explain("recurrent_kda", **arguments).kernel == kernel
     problem.check({"out": backend.recurrent_kda(**arguments), "state": arguments["state"]})
-    _, arguments = on_npu(BASE.but(lengths=[8, 3], steps=8))  # the outputs would be right, and no state stored
-    assert backend.recurrent_kda(**arguments).cpu().isnan().all()
 
 
 def test_warmup_loads_the_binding(backend, monkeypatch):

@@ -26,6 +26,8 @@ def start():
 def _audited(method):
     @functools.wraps(method)
     def call(backend, *args, **kwargs):
+        if method.__name__ == "recurrent_kda" and hal_npu.platform.kda_error() is None:
+            hal_npu.kda.takes_long_sequences()  # syncs once in a process, with the binding's compilation
         with runtime.tracing() as trace:
             result = method(backend, *args, **kwargs)
         may_sync = checking.active.get() or os.environ.get("HAL_CHECK")
