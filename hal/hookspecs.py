@@ -179,7 +179,8 @@ def find_prefixes(call: FindPrefixesCall) -> None:
     n times one less than the sequences that have n or more, and the larger n in a tie. Those sequences get it if that
     saves any, and the others get 0. So does every sequence of a batch that is sharded or not paged.
 
-    Without `page_size`, it is taken to be the least with which the table holds every sequence.
+    Without `page_size`, each sequence is taken to have the smallest pages with which its row of the table holds it, and
+    a prefix has the smallest of its sequences' pages. `out` may be the batch's own `prefix_lens`.
     """
 
 

@@ -108,7 +108,7 @@ def chunked_prefill(
         softcap: Scores become `softcap * tanh(s / softcap)`. 0 is off.
         alibi_slopes: `[H]`. Adds `-slope * abs(key's position - query's position)`.
         sinks: `[H]`. One more logit in each softmax, with a value of zero.
-        batch_invariant: A sequence's bits do not depend on the rest of the batch. This costs speed.
+        batch_invariant: A token's bits depend neither on the batch nor on how its prompt is cut. This costs speed.
         return_lse: Also return fp32 `[T, H]`: the natural log of the softmax's denominator, sink included.
     """
     return _attention(

@@ -55,7 +55,7 @@ def find_prefixes(
 ) -> FindPrefixesCall:
     """Return `prefix_lens` for a batch, as int32 `[B]`, from its page table. Call it once a step.
 
-    Pass the cache's `page_size`. Without it, a table that is wider than its sequences need gives shorter prefixes.
+    Pass the cache's `page_size`. Without it, the prefixes are shorter if the table is wider than their sequences need.
     """
     if ctx.validate:
         check_instance("batch", batch, Batch)

@@ -1,8 +1,8 @@
 """Rejecting an `out=` that shares memory with another tensor of its call.
 
 Kernels write some output rows while they still read inputs for other rows, so even `out=q` is unsafe. Only
-`merge_attention` may overwrite one of its partial results. Views that interleave in one buffer without sharing an
-element are valid.
+`merge_attention` may overwrite one of its partial results, and `find_prefixes` its batch's `prefix_lens`. Views that
+interleave in one buffer without sharing an element are valid.
 """
 
 import functools
@@ -66,6 +66,8 @@ def check_disjoint(name: str, output: torch.Tensor, other_name: str, other: torc
     own, distance = Layout.of(output), other.data_ptr() - output.data_ptr()
     if not share_bytes(own, Layout.of(other), distance):
         return
+    if other_name == "batch.prefix_lens" and not distance and Layout.of(other) == own:
+        return  # no other operation has an output of that shape
     if field_of(other_name) != MAY_ALIAS.get(name):
         raise InvalidInput(f"{name} must not share memory with {other_name}")
     if other.ndim > output.ndim:

@@ -120,7 +120,8 @@ class MetaInputs:
             pages = math.ceil(max(1, (shard or UNSHARDED).local_lengths(widest)) / page_size)
             table = self.indices("page_table", sequences, pages)
             keys = {"table_rows": self.indices("table_rows", sequences) if self.either("has table_rows") else None}
-            keys["prefix_lens"] = self.indices("prefix_lens", sequences) if self.either("has prefix_lens") else None
+            # Usually there, as the hint changes a kernel only with several sequences, which is a second choice.
+            keys["prefix_lens"] = None if self.either("lacks prefix_lens") else self.indices("prefix_lens", sequences)
         else:
             table, keys = None, {"kv_starts": self.indices("kv_starts", sequences + 1)}
             keys["host_kv_starts"] = tuple(range(0, sequences * context, context)) if on_host else None

@@ -24,7 +24,7 @@ What the built-in kernels declare. That a kernel accepts a device does not mean 
 - **Graphs**: it can be captured, and replayed with new lengths. One that needs *host lengths* takes only batches that
   have them, and is captured only inside `backend.recording()`.
 - **Invariant**: it claims that a row's bits do not depend on the rest of the batch. Attention needs
-  `batch_invariant=True` for that."""
+  `batch_invariant=True` for that, and then gives a token the same bits in a prompt and in a decode."""
 
 META = torch.device("meta")
 

@@ -76,3 +76,10 @@ def test_views_share_bytes_if_a_write_to_one_shows_in_the_other(first, second):
     one.fill_(-1)
     distance = other.storage_offset() * other.itemsize - one.storage_offset() * one.itemsize
     assert share_bytes(Layout.of(one), Layout.of(other), distance) == other.any()
+
+
+def test_prefixes_can_be_found_into_the_batch_itself():
+    batch = hal.Batch.from_lengths(torch.tensor([[1, 2], [1, 3]]), [8, 8], prefix_lens=[0, 0])
+    for _ in range(2):
+        hal.get_backend("reference").find_prefixes(batch, 4, out=batch.prefix_lens)
+    assert batch.prefix_lens.tolist() == [4, 4]

@@ -76,6 +76,10 @@ def test_nor_for_one_fp8_format_of_mla(fp8_format):
     check("deepseek-v3", "sm90", tp=8, cache_dtype=fp8_format)
 
 
+def test_nor_for_shared_prefixes_which_take_two_choices_at_once():
+    check("deepseek-v3", "sm90", tp=8, max_batch=16, max_tokens=2048, max_context=131072)
+
+
 def test_nor_on_another_gpu_with_keys_that_take_two_choices_at_once():
     check("glm-5", "sm80", tp=16, dcp=4, page_size=1)
 

@@ -38,6 +38,21 @@ def test_the_metadata_of_a_capture_serves_later_decodes(engine, monkeypatch, bac
 
 
 @BOTH
+def test_requests_on_one_cached_prefix_are_hinted_as_such(engine, monkeypatch, backend, make):
+    model, (prefix,) = make(), models.prompts([64])
+    calls = spy(monkeypatch, hal.Backend, {"HAL": "chunked_prefill", "HAL_MLA": "mla_decode"}[backend])
+    with engine(model, backend, max_num_seqs=8) as llm, hal.checked():  # which refuses a false hint
+        models.generate(llm, [[*prefix, 0]])
+        hints = spy(monkeypatch, hal.Backend, "find_prefixes")
+        models.assert_same(model, models.generate(llm, [[*prefix, n] for n in range(1, 9)]))
+        assert calls[-1][0][-1].prefix_lens is hints[-1][1]["out"]
+        assert hints[-1][1]["out"].tolist() == [64] * 8
+        models.generate(llm, [[1]])
+        assert calls[-1][0][-1].prefix_lens is None
+        assert not hints[-1][1]["out"].any()
+
+
+@BOTH
 def test_speculative_decoding(engine, monkeypatch, backend, make):
     model = make()
     calls = spy(monkeypatch, hal.Backend, {"HAL": "chunked_prefill", "HAL_MLA": "mla_decode"}[backend])

@@ -17,8 +17,10 @@ def find_prefixes(call: hal.FindPrefixesCall) -> None:
     rows = torch.arange(count, device=call.device) if batch.table_rows is None else batch.table_rows.long()
     lengths = batch.kv_lens.long().clamp(0, 2**31 - 1).masked_fill((rows < 0) | (rows >= len(table)), 0)
     rows = rows.clamp(0, len(table) - 1)
-    page_size = call.page_size or ((lengths.max() + width - 1) // width).clamp(min=1)
-    full_pages, first_pages = (lengths // page_size).clamp(max=width), table[rows, 0]
+    page_sizes = (
+        torch.full_like(lengths, call.page_size) if call.page_size else ((lengths - 1) // width + 1).clamp(min=1)
+    )
+    full_pages, first_pages = (lengths // page_sizes).clamp(max=width), table[rows, 0]
     step = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * max(count, width)))
     parts = [slice(start, start + step) for start in range(0, count, step)]
     sequences, columns = torch.arange(count, device=call.device), torch.arange(width, device=call.device)
@@ -37,4 +39,5 @@ def find_prefixes(call: hal.FindPrefixesCall) -> None:
         candidates = saved.where(in_group(part), 0)
         best = candidates.amax(1, keepdim=True)
         pages = common.where((candidates == best) & (best > 0), 0).amax(1)
+        page_size = page_sizes.where(in_group(part) & (common >= pages[:, None]), 2**31).amin(1)
         call.out[part] = pages.where(common[part] >= pages, 0) * page_size

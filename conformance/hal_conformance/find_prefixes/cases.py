@@ -22,6 +22,9 @@ TABLE = {
     "known/outlier-left-out": BASE.but(stated=([[1, 2, 3, 4], [1, 7, 8, 9], [1, 2, 3, 5], [1, 2, 3, 6]], [64] * 4)),
     "known/tie": BASE.but(stated=([[1, 2, 3], [1, 2, 4], [1, 5, 6]], [48] * 3)),
     "known/longer-than-the-table": BASE.but(stated=([[1, 2], [1, 2]], [100, 2**31 - 1])),
+    "known/a-broken-length-misleads-no-other": BASE.but(
+        stated=([[1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 7, 8]], [128, 64, 64]), knows_page_size=False
+    ),
     "size/small": BASE,
     "size/no-page-size": BASE.but(knows_page_size=False),
     "size/one-sequence": BASE.but(count=1),

@@ -13,17 +13,18 @@ def oracle(batch: hal.Batch, page_size: int | None) -> list[int]:
     table = batch.page_table.tolist()
     rows = range(len(batch)) if batch.table_rows is None else batch.table_rows.tolist()
     lengths = {b: max(length, 0) for b, length in enumerate(batch.kv_lens.tolist()) if 0 <= rows[b] < len(table)}
-    size = page_size or max([1, *(-(-length // len(table[0])) for length in lengths.values())])
+    sizes = {b: page_size or max(1, -(-length // len(table[0]))) for b, length in lengths.items()}
     groups: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
     for b, length in lengths.items():
-        if pages := table[rows[b]][: length // size]:
+        if pages := table[rows[b]][: length // sizes[b]]:
             groups[pages[0]][b] = pages
     for group in groups.values():
         first = group[min(group)]
         common = {b: _count_common(pages, first) for b, pages in group.items()}
         saved, best = max((n * (sum(other >= n for other in common.values()) - 1), n) for n in set(common.values()))
-        for b in group:
-            found[b] = best * size if saved and common[b] >= best else 0
+        sharers = [b for b in group if saved and common[b] >= best]
+        for b in sharers:
+            found[b] = best * min(sizes[other] for other in sharers)
     return found
 
 

@@ -57,6 +57,7 @@ class Builder(AttentionMetadataBuilder):
 
     # A batch's `max_q_len` binds every replay, so only steps with equal query lengths may be captured whole.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    is_sparse = False
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -65,7 +66,8 @@ class Builder(AttentionMetadataBuilder):
         layers, settings = self.describe_layers()
         ranks = 1 if self.shard is None else self.shard.world_size
         warmup.warm_up(layers, vllm_config, page_size=kv_cache_spec.block_size, dcp=ranks, **settings)
-        reads_all_keys = self.shard is None and all(map(_reads_all_keys, layers))
+        has_window = any(getattr(layer, "window", None) for layer in layers)  # vLLM frees the pages behind one
+        reads_all_keys = self.shard is None and not (self.is_sparse or has_window)
         self.prefixes = prefixes.PrefixFinder(vllm_config, kv_cache_spec.block_size, reads_all_keys, device)
 
     def describe_layers(self) -> tuple[list[warmup.Layer], dict[str, Any]]:
@@ -86,11 +88,6 @@ class Builder(AttentionMetadataBuilder):
             max_q_len=step.max_query_len,
             max_kv_len=step.max_seq_len,
         )
-
-
-def _reads_all_keys(layer: warmup.Layer) -> bool:
-    """Return False for a layer that makes attention skip keys. vLLM frees the pages behind a window."""
-    return not isinstance(layer, hal.Indexer) and getattr(layer, "window", None) is None
 
 
 class Impl:

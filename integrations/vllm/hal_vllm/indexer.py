@@ -35,6 +35,8 @@ class SparseMetadata:
 
 
 class SparseBuilder(base.Builder):
+    is_sparse = True
+
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> SparseMetadata:
         return SparseMetadata(self.paged_batch(common_attn_metadata), common_attn_metadata.num_actual_tokens)
 

@@ -13,20 +13,13 @@ STEP = tl.constexpr(512)  # sequences, or entries of the table, that are looked 
 
 
 @triton.jit
-def _locate(table: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the table rows and lengths of the sequences `b`. One without a row has no keys."""
+def _locate(table: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Return the table rows of the sequences `b`, their page sizes, and the pages that they fill."""
     rows = read_index(table.table_rows, b, b < table.size, b)
     is_there = (b < table.size) & (rows >= 0) & (rows < table.rows)
-    return rows, tl.maximum(read_index(table.kv_lens, b, is_there, 0), 0)
-
-
-@triton.jit
-def _page_size(table: tl.tuple) -> tl.tensor:
-    """Return the caller's page size, or else the least with which the table holds every sequence."""
-    size = tl.maximum(table.page_size, 1)
-    for start in steps(0, tl.where(table.page_size == 0, table.size, 0), STEP):
-        size = tl.maximum(size, (tl.max(_locate(table, start + tl.arange(0, STEP))[1]) - 1) // table.width + 1)
-    return size
+    lengths = tl.maximum(read_index(table.kv_lens, b, is_there, 0), 0)
+    sizes = tl.where(table.page_size > 0, table.page_size, tl.maximum(lengths - 1, 0) // table.width + 1)
+    return rows, sizes, tl.minimum(lengths // sizes, table.width)
 
 
 @triton.jit
@@ -41,16 +34,16 @@ def _pages(table: tl.tuple, rows: tl.tensor, columns: tl.tensor, wanted: tl.tens
 
 @triton.jit
 def compare_with_leaders(table: tl.tuple, found: tl.tuple) -> None:
-    b, page_size = tl.program_id(0), _page_size(table)
-    row, length = _locate(table, b)
-    first_page, leader = _pages(table, row, b * 0, length >= page_size), b
-    for start in steps(0, tl.where(length >= page_size, b, 0), STEP):
+    b = tl.program_id(0)
+    row, _, filled = _locate(table, b)
+    first_page, leader = _pages(table, row, b * 0, filled > 0), b
+    for start in steps(0, tl.where(filled > 0, b, 0), STEP):
         others = start + tl.arange(0, STEP)
-        rows, lengths = _locate(table, others)
-        is_member = (lengths >= page_size) & (_pages(table, rows, others * 0, lengths >= page_size) == first_page)
+        rows, _sizes, counts = _locate(table, others)
+        is_member = (counts > 0) & (_pages(table, rows, others * 0, counts > 0) == first_page)
         leader = tl.minimum(leader, tl.min(tl.where(is_member, others, b)))
-    leader_row, leader_length = _locate(table, leader)
-    common = tl.minimum(tl.minimum(length, leader_length) // page_size, table.width)
+    leader_row, _, leader_filled = _locate(table, leader)
+    common = tl.minimum(filled, leader_filled)
     start = tl.where(leader == b, common, 0)
     while start < common:
         columns = start + tl.arange(0, STEP)
@@ -84,5 +77,11 @@ def choose_prefixes(table: tl.tuple, found: tl.tuple, out: tl.tuple) -> None:
         saved = common.to(tl.int64) * (_of_group(table, found, found.sharers, start) - 1)
         most = tl.maximum(tl.max(saved), best)
         best, pages = most, tl.max(tl.maximum(tl.where(saved == most, common, 0), tl.where(best == most, pages, 0)))
-    tokens = tl.where(tl.load(found.common + b) >= pages, pages, 0) * _page_size(table)
+    page_size = _locate(table, b)[1]
+    for start in steps(0, tl.where(table.page_size == 0, table.size, 0), STEP):
+        sizes = _locate(table, start + tl.arange(0, STEP))[1]
+        page_size = tl.min(
+            tl.where(_of_group(table, found, found.common, start) >= pages, tl.minimum(sizes, page_size), page_size)
+        )
+    tokens = tl.where(tl.load(found.common + b) >= pages, pages, 0) * page_size
     tl.store((out.address + b.to(tl.int64) * out.stride).to(tl.pointer_type(tl.int32)), tokens)

@@ -15,7 +15,7 @@ class Prefixes(NamedTuple):
     """What `shared_prefixes` needs."""
 
     lengths: Vector  # `Batch.prefix_lens`
-    window: Divisor  # the most queries in a pack
+    max_queries: Divisor  # of a pack
 
 
 class SplitKVParams(NamedTuple):

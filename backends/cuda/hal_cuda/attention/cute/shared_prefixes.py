@@ -4,8 +4,8 @@ Neighbours in the batch that share a prefix form a *pack*: one tile with all the
 prefix, and then each member's own. So a pack is split and combined like one long sequence. Each of these pieces is a
 segment (see `sm90.accumulators`), and a member's segment counts only for that member's rows.
 
-A pack's queries lie in one aligned window of `Prefixes.window` tokens. So whether a sequence joins the one before it
-depends on those two alone, and no CTA has to sort the batch.
+The batch's queries are cut at every multiple of `Prefixes.max_queries`, and no pack crosses a cut. So whether a
+sequence joins the one before it depends on those two alone, and no CTA has to sort the batch.
 """
 
 from typing import NamedTuple
@@ -61,8 +61,8 @@ def _describe(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: Cut
 def _joins(split_kv: SplitKVParams, own: Member, before: Member) -> Boolean:
     """Return whether a sequence is in the pack of the one before it."""
     assert split_kv.prefixes
-    window = split_kv.prefixes.window
-    is_near = divide(before.q_start, window) == divide(own.q_start + own.q_len - 1, window)
+    cut = split_kv.prefixes.max_queries
+    is_near = divide(before.q_start, cut) == divide(own.q_start + own.q_len - 1, cut)
     return (own.shared > 0) & (own.shared == before.shared) & (own.first_page == before.first_page) & is_near
 
 

@@ -89,8 +89,8 @@ class SplitKV:
 
     def _bind(self, tile_m: int, packs: bool) -> BoundKernel:
         layout = self._layout
-        window = min(tile_m // layout.group, MAX_PACKED_QUERIES)
-        prefixes = Prefixes(layout.prefix_lens, divisor(window)) if packs else ()
+        max_queries = min(tile_m // layout.group, MAX_PACKED_QUERIES)
+        prefixes = Prefixes(layout.prefix_lens, divisor(max_queries)) if packs else ()
         kernel, _ = launch.bind(layout, tile_m, SplitKVParams(PARTIALS, RECORDS, int32("rows"), RULE, prefixes))
         self._kernels[tile_m, packs] = kernel
         return kernel
