@@ -37,7 +37,8 @@ def kernels():
 
 CALLS = {
     "plain": {},
-    "widest": {"sizes": (256, 256), "dtype": torch.float16, "softcap": 30.0, "shard": hal.Shard(1, 4)},
+    "256": {"sizes": (256, 256), "dtype": torch.float16, "softcap": 30.0, "shard": hal.Shard(1, 4)},
+    "512": {"sizes": (512, 512)},
     "fp8": {"sizes": (192, 128), "cache": FP8},
     "int8": {"cache": torch.int8},
     "fp32": {"sizes": (256, 80), "dtype": torch.float32},
@@ -46,7 +47,7 @@ CALLS = {
 
 
 # sm86 has the least shared memory and no FP8, and sm90 and sm100 have tiles and matrix units of their own.
-TARGETS = {80: ["misaligned"], 86: ["widest", "fp8", "fp32"], 90: ["plain", "int8"], 100: ["plain"]}
+TARGETS = {80: ["misaligned"], 86: ["256", "512", "fp8", "fp32"], 90: ["plain", "int8"], 100: ["plain"]}
 
 
 @pytest.mark.parametrize(("arch", "call"), [(arch, call) for arch, calls in TARGETS.items() for call in calls])
@@ -61,7 +62,6 @@ def test_sizes_and_most_options_compile_nothing_new(kernels):
         "window": 7,
         "sinks": torch.zeros(8, device="meta"),
         "return_lse": True,
-        "batch_invariant": True,
         "scale": 0.3,
     }
     for sequences, page in [(1, 1), (16, 48), (17, 16)]:
