@@ -72,4 +72,5 @@ def check_sparse():
 
 
 if __name__ == "__main__":
-    print(check_selection(), check_missing_page(), check_sparse())
+    with np.errstate(all="ignore"):  # the interpreter computes masked rows too
+        print(check_selection(), check_missing_page(), check_sparse())

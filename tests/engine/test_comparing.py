@@ -19,6 +19,8 @@ def spoil(call):
         part[3] = 7 if part[3].float() < 0 else -7
     elif call.out.is_floating_point():
         call.out[1].flatten()[0] += 0.25 * call.out[1].flatten()[:2].abs().max() + 0.25
+    elif call.out.ndim == 1:
+        call.out[1] += 1
     else:
         call.out[1, 0] = call.out[1, 1]
 
