@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 # All small cases would take half an hour, so each operation takes one in so many.
 USUAL_STRIDE = 3
 STRIDES = {"topk": 7, "chunked_prefill": 13, "decode": 13, "mla_prefill": 11, "mla_decode": 19, "sparse_mla": 19}
+ALWAYS = {"window/2"}  # a window shorter than a tile, so that a block needs the masks on both sides
 
 
 @pytest.mark.parametrize("op", [op for op in CASES if op != "warmup"])
@@ -21,9 +22,9 @@ def test_conforms(interpreting_python, op):
 
 
 def passes(op):
-    jobs = plan(hal.default_registry(), Selection("cuda", op, "per_row" if op == "topk" else "triton"))[
-        :: STRIDES.get(op, USUAL_STRIDE)
-    ]
+    jobs = plan(hal.default_registry(), Selection("cuda", op, "per_row" if op == "topk" else "triton"))
+    stride = STRIDES.get(op, USUAL_STRIDE)
+    jobs = [job for index, job in enumerate(jobs) if index % stride == 0 or job.case.name in ALWAYS]
     outcomes = {job.case.name: job.judge() for job in jobs}
     failed = [f"{name}: {outcome.reason}" for name, outcome in outcomes.items() if outcome.status is Status.FAILED]
     assert not failed, "\n".join(failed)

@@ -33,13 +33,19 @@ TILE = tl.constexpr(128)  # channels that have one of `tile_scales`
 
 @triton.jit
 def visible(p: tl.tuple, first: tl.tensor, last: tl.tensor, kv_len: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the range of keys that some query at the positions `first` to `last` sees.
-
-    With `first` and `last` swapped, it is the range that all of them see.
-    """
+    """Return the range of keys that some query at the positions `first` to `last` sees."""
     low = tl.maximum(first, p.window_left) - p.window_left  # in this order, an unbounded window does not overflow
     high = tl.maximum(tl.minimum(last, kv_len - 1 - p.window_right) + p.window_right + 1, low)
     return keys_before(p.batch.shard, low), keys_before(p.batch.shard, high)
+
+
+@triton.jit
+def visible_to_all(p: tl.tuple, first: tl.tensor, last: tl.tensor, kv_len: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the highest start and the lowest end of the keys that the queries at `first` to `last` see.
+
+    Under a short window, the end lies before the start, and the blocks between them need both masks.
+    """
+    return visible(p, last, last, kv_len)[0], visible(p, first, first, kv_len)[1]
 
 
 @triton.jit

@@ -104,7 +104,7 @@ def attend(
 ) -> tl.tuple:
     """Add the keys `[low, high)` of a sequence to the accumulator, and return it.
 
-    `bounds` has that range, and then the range that every row sees, which needs no mask. Without `PROMOTE`,
+    `bounds` has that range, and then `visible_to_all` of the tile, which needs no mask. Without `PROMOTE`,
     the accumulator must be new.
     """
     low, high, unmasked_low, unmasked_high = bounds

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from hal_cuda.attention.triton.epilogue import fill_padding, mark_broken, store_output
-from hal_cuda.attention.triton.keys import visible
+from hal_cuda.attention.triton.keys import visible, visible_to_all
 from hal_cuda.attention.triton.mainloop import attend, make_tile, new_accumulator
 from hal_cuda.common.triton_language import divide
 from hal_cuda.common.triton_sequences import find_tile, locate, starts_ascend
@@ -24,7 +24,7 @@ def own_tile(p: tl.tuple, max_short: tl.tensor, band: tl.tensor, M: tl.constexpr
     first_query, last_query = divide(row, p.group), tl.minimum(divide(row + M - 1, p.group), q_len - 1)
     earliest, latest = kv_len - q_len + first_query, kv_len - q_len + last_query
     low, high = visible(p, earliest, latest, kv_len)
-    unmasked_low, unmasked_high = visible(p, latest, earliest, kv_len)
+    unmasked_low, unmasked_high = visible_to_all(p, earliest, latest, kv_len)
     tile = make_tile(p, (q_start, q_len, kv_len), row + tl.arange(0, M), kv_head)
     has_work = (q_len > max_short) & (row >= 0) & (first_query < q_len) & (kv_head < p.kv_heads)
     return has_work, b, table_row, kv_head, tile, (low, high, unmasked_low, unmasked_high)

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from hal_cuda.attention.params import keys_per_accumulator
 from hal_cuda.attention.triton.epilogue import add_partials, fill_padding, mark_broken, store_output, store_partial
-from hal_cuda.attention.triton.keys import visible, write_nan_key
+from hal_cuda.attention.triton.keys import visible, visible_to_all, write_nan_key
 from hal_cuda.attention.triton.mainloop import attend, make_tile, new_accumulator
 from hal_cuda.common.triton_language import await_previous_kernel, steps
 from hal_cuda.common.triton_sequences import inspect, locate, query_start, starts_ascend
@@ -81,7 +81,7 @@ def _run_split(
         began_earlier, continues = seq_begin < begin, may_split & (seq_begin + cost > end)
         if (cost > 0) & (may_split | ~began_earlier):
             low, high = visible(p, kv_len - q_len, kv_len - 1, kv_len)
-            unmasked_low, unmasked_high = visible(p, kv_len - 1, kv_len - q_len, kv_len)
+            unmasked_low, unmasked_high = visible_to_all(p, kv_len - q_len, kv_len - 1, kv_len)
             origin = seq_begin - low // N  # where the sequence's block 0 would lie
             high = tl.where(continues, (end - origin) * N, high)
             low = tl.where(began_earlier, tl.maximum((begin - origin) * N, low), low)
@@ -186,7 +186,7 @@ def combine(
     if any_broken:
         _, queries, _, _ = locate(p.batch, slot)
         in_order = starts_ascend(p.sparse_batch if len(p.sparse_batch) > 0 else p.batch)
-        if len(p.sparse_batch) == 0:
+        if len(p.sparse_batch) == 0 and in_order:  # otherwise `fill_padding` marks every row
             mark_broken(p, TRAITS)
     has_record = in_order & ((scratch.by_sequence == 0) | ((queries > 0) & (queries <= max_short)))
     if has_record & (record[3] >= LOADED_ROWS // 2):

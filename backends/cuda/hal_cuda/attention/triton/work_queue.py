@@ -121,17 +121,19 @@ def build_work_queue(
     splits, first_index, first_slot, all_work_tiles, all_slots = _place(
         p, rules, tiles, tile_splits.slots, span, M, TRAITS
     )
+    may_mark = tl.full((), 1, tl.int1)
     if rules[0].max_queries == 0:  # no split-KV kernel follows, which would write the padding
         in_order = starts_ascend(p.batch)
         if (span.first == 0) & (p.batch.q_starts.kind != 0):
             fill_padding(p, in_order, TRAITS)
         tiles, all_work_tiles = tl.where(in_order, tiles, 0), tl.where(in_order, all_work_tiles, 0)
         all_slots = tl.where(in_order, all_slots, 0)
+        may_mark = in_order  # otherwise `fill_padding` marks every row
     if TRAITS.keys == "expanded":
         origin, round_low, round_high = round_keys(p.batch, b, span)
         table_row = origin.to(tl.int32)
         is_broken |= outlasts_rounds(origin, keys_before(p.batch.shard, kv_len), span)
-    if is_broken & (span.first == 0) & _is_selected(p, rules[1], b):
+    if is_broken & may_mark & (span.first == 0) & _is_selected(p, rules[1], b):
         fill_rows(p, q_start, all_queries, nan(), (tl.program_id(1), tl.num_programs(1)), TRAITS)
     if (b == 0) & (tl.program_id(1) == 0):
         tl.store(queue, 0)
