@@ -34,6 +34,7 @@ class Pipeline(NamedTuple):
     size: int  # bytes per stage
     stages: int
     barriers: int  # the offset of the mbarriers
+    released_by_threads: bool  # and not by one thread of each warp
 
 
 class Memory(NamedTuple):
@@ -111,11 +112,6 @@ class Sm90Config(CuteConfig):
         return not self.latent and max(self.key_chunks, self.value_chunks) <= 2
 
     @property
-    def overlaps_softmax(self) -> bool:
-        """Whether a block's P is computed beside the PV GEMM of the block before. It takes registers."""
-        return self.consumers == 2 and self.key_chunks == self.value_chunks == 1
-
-    @property
     def registers(self) -> tuple[int, int]:
         """The registers per thread of the producer and of each of two consumers. They average the 168 at launch."""
         if self.traits.fp8 and not self.stores_fp8:
@@ -175,7 +171,7 @@ class Sm90Config(CuteConfig):
         small = row_values + 16 * rows
         pipelines, offset, barriers = [], 0, small
         for size, count in shapes:
-            pipelines.append(Pipeline(offset, size, count, barriers))
+            pipelines.append(Pipeline(offset, size, count, barriers, released_by_threads=self.stores_fp8))
             offset, barriers = offset + size * count, barriers + 16 * count
         flags = barriers + WORK_TILE_SLOTS * WORK_TILE_BYTES
         faults = flags + 16 * stages

@@ -5,8 +5,6 @@ consumers ping-pong: barriers make them take turns to issue their GEMMs, so that
 WGMMAs. Without the barriers, that overlap would depend on how they happen to start.
 """
 
-import functools
-
 import cutlass
 from cutlass import Int32, Int64, const_expr, cute
 
@@ -73,11 +71,8 @@ def _run_work_tile(
         pipeline.consumer_release(config.memory.keys, iteration + 1)
         softmax.apply_softcap(p, scores)
         masks.mask(p, work_index, first_row, block, unmasked, scores, config)
-        if const_expr(config.overlaps_softmax):
-            softmax.update_beside_gemm(p, scores, acc, probs, functools.partial(_finish_pv, iteration, config), config)
-        else:
-            _finish_pv(iteration, config)
-            softmax.update(p, scores, acc, probs, config)
+        _finish_pv(iteration, config)
+        softmax.update(p, scores, acc, probs, config)
         iteration += 1
 
     if const_expr(not config.q_in_registers):

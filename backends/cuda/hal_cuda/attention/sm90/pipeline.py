@@ -2,7 +2,8 @@
 
 An `iteration` counts the buffers that have gone through a pipeline, and gives the stage and the phase. A stage is full
 once every producer thread's `cp.async` copies have landed, every producer warp has committed, and all TMA bytes have
-arrived. It is empty once every consumer warp has released it.
+arrived. It is empty once every consumer warp has released it. FP8 stages are read with `ldmatrix`, and there every
+thread releases them: racecheck cannot see that one lane's arrival follows the other lanes' loads.
 """
 
 from cutlass import AddressSpace, Boolean, Int32, Int64, Uint32, cute
@@ -86,7 +87,10 @@ def consumer_wait_operand(pipe: Pipeline, iteration: Int32, gathered: Boolean | 
 
 
 def consumer_release(pipe: Pipeline, iteration: Int32) -> None:
-    _arrive(full_barrier(pipe, iteration) + 8)
+    if pipe.released_by_threads:
+        cute.arch.mbarrier_arrive(as_barrier(full_barrier(pipe, iteration) + 8))
+    else:
+        _arrive(full_barrier(pipe, iteration) + 8)
 
 
 def init_barriers(config: Sm90Config) -> None:
@@ -95,7 +99,9 @@ def init_barriers(config: Sm90Config) -> None:
         for index in range(pipe.stages):
             full = shared(pipe.barriers + 16 * index)
             cute.arch.mbarrier_init(as_barrier(full), WARPGROUP_THREADS + 4)
-            cute.arch.mbarrier_init(as_barrier(full + 8), 4 * config.consumers)
+            cute.arch.mbarrier_init(
+                as_barrier(full + 8), (WARPGROUP_THREADS if pipe.released_by_threads else 4) * config.consumers
+            )
     store(shared(config.memory.scheduler.faults), [0] * WORK_TILE_SLOTS)
     cute.arch.mbarrier_init_fence()
 

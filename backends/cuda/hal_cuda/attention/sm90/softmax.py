@@ -10,7 +10,7 @@ Only the rows that need it are raised, so a row's bits do not depend on the tile
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, cute
@@ -141,31 +141,6 @@ def update(
         rescales = update_with_new_max(p, scores, acc, probs, config, _overflowing_rows(added))
         rescale_rows(acc.acc_o, rescales)
     return rescales
-
-
-@cute.jit
-def update_beside_gemm(
-    p: AttentionParams,
-    scores: cute.Tensor,
-    acc: Accumulator,
-    probs: cute.Tensor,
-    wait: Callable[[], None],
-    config: Sm90Config,
-) -> None:
-    """Do what `update` does, while a PV GEMM still uses `probs` and O. `wait` waits for that GEMM.
-
-    It is called inside the branches, or ptxas would move it before the exponentials.
-    """
-    weights = _exponentiate(p, scores, (acc.row_max[0], acc.row_max[1]))
-    added = _sum_rows(weights)
-    if _fit(added):
-        wait()
-        _round(weights, probs, config)
-        _add_row_sums(acc, added)
-    else:
-        raised = _overflowing_rows(added)
-        wait()
-        rescale_rows(acc.acc_o, update_with_new_max(p, scores, acc, probs, config, raised))
 
 
 def reduce_row_sum(acc: Accumulator) -> None:
