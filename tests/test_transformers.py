@@ -245,8 +245,37 @@ def holed():
     return inputs()["attention_mask"].index_fill(1, torch.tensor([3], device=DEVICE), 0)
 
 
-def packed():
-    return torch.arange(LENGTH, device=DEVICE)[None] % 7
+def test_sequences_packed_into_one_row():
+    packed = {"position_ids": torch.arange(LENGTH, device=DEVICE)[None] % 7, "use_cache": False}
+    assert_close(*(small("llama", name)(inputs()["input_ids"], **packed).logits for name in ("hal", "eager")))
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_llama_4s_chunks(padding):
+    sizes = DECODER | {"num_hidden_layers": 4, "intermediate_size_mlp": 32, "num_local_experts": 2}
+    config = transformers.Llama4TextConfig(**sizes, attention_chunk_size=8)
+    tokens = torch.randint(1, 99, (2, 20), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    batch = {"input_ids": tokens, "attention_mask": (torch.arange(20) >= torch.tensor([[0], [padding]])).to(tokens)}
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    models = list(on_hal_and_eager(transformers.Llama4ForCausalLM, config))
+    assert_close(*(model(**batch).logits for model in models))
+    assert_close(*(model.generate(**batch, **options).logits for model in models))
+
+
+def test_gemma_3s_image_tokens_see_each_other():
+    text = DECODER | {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=VISION, mm_tokens_per_image=4, image_token_index=98
+    )
+    tokens = inputs()["input_ids"].clamp(max=97)
+    tokens[0, 2:6] = tokens[0, 7:11] = tokens[1, 10:] = 98
+    batch = {"input_ids": tokens, "token_type_ids": (tokens == 98).long(), "pixel_values": randn(3, 3, 8, 8)}
+    results = []
+    for model in on_hal_and_eager(transformers.Gemma3ForConditionalGeneration, config):
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # it starts at 0
+        results.append(model(**batch).logits)
+    assert_close(*results)
+    assert not torch.allclose(results[1], model(**batch | {"token_type_ids": 0 * tokens}).logits, atol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +287,6 @@ def packed():
         (lambda: {"attention_mask": additive(causal()[..., :5])}, "cannot apply an attention mask of shape"),
         (lambda: {"attention_mask": additive(torch.cat([causal(), causal().mT] * 2, 1))}, "differs between heads"),
         (lambda: {"attention_mask": additive(causal().tril(-1)) * 2}, "-inf for a query that sees no key"),
-        (lambda: {"position_ids": packed(), "use_cache": False}, "at row 0, query 7, .* packed"),
         (lambda: {"cu_seq_lens_q": torch.tensor([0, 7, LENGTH])}, "cannot honour the cu_seq_lens_q"),
         (lambda: {"output_attentions": True}, "output_attentions"),
     ],

@@ -8,7 +8,7 @@ import torch
 from hal.batch import Batch
 from hal.caches import KVCache
 from hal.errors import InvalidInput
-from hal.ops import sequences
+from hal.ops import masks, sequences
 from hal.ops.declare import Context, Options, operation, options_of
 from hal.validation import (
     FLOATS,
@@ -42,6 +42,8 @@ class AttentionCall(NamedTuple):
     out: torch.Tensor  # [T, H, Dv], in q's dtype
     lse: torch.Tensor | None  # fp32 [T, H], if it was asked for
     workspace_bytes: int
+    key_ranges: torch.Tensor | None = None  # [T, 2]: int32 or int64
+    tree_mask: torch.Tensor | None = None  # bool [T, Q]
 
     @property
     def device(self) -> torch.device:
@@ -60,7 +62,9 @@ class AttentionCall(NamedTuple):
         return options_of(self)
 
     def check_values(self) -> None:
-        sequences.check_values(len(self.q), self.cache, self.batch, decode=self.is_decode, window=self.window)
+        sequences.check_values(
+            len(self.q), self.cache, self.batch, decode=self.is_decode, window=self.window, key_ranges=self.key_ranges
+        )
 
     def is_empty(self) -> bool:
         return sequences.is_empty(self.q.shape[0], self.cache, self.batch)
@@ -73,6 +77,8 @@ OPTIONS: Options = {
     **sequences.ATTENTION_OPTIONS,
     **sequences.NONCAUSAL,
     **sequences.SINKS,
+    **masks.KEY_RANGES,
+    **masks.TREE_MASK,
     "fp8": lambda call: call.cache.is_fp8 and "an FP8 cache",
     "int8": lambda call: call.cache.is_int8 and "an int8 cache",
     "window": lambda call: call.window is not None and f"window={call.window}",
@@ -94,6 +100,8 @@ def chunked_prefill(
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    key_ranges: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     kernel: str | None = None,
@@ -108,25 +116,15 @@ def chunked_prefill(
         softcap: Scores become `softcap * tanh(s / softcap)`. 0 is off.
         alibi_slopes: `[H]`. Adds `-slope * abs(key's position - query's position)`.
         sinks: `[H]`. One more logit in each softmax, with a value of zero.
+        key_ranges: `[T, 2]`. A query sees only the keys at the positions from its start to before its end.
+        tree_mask: Bool `[T, Q]`. A query sees the i-th new key of its sequence, for i < Q, only if column i is true.
         batch_invariant: A token's bits depend neither on the batch nor on how its prompt is cut. This costs speed.
         return_lse: Also return fp32 `[T, H]`: the natural log of the softmax's denominator, sink included.
     """
     return _attention(
-        ctx,
-        "chunked_prefill",
-        q,
-        cache,
-        batch,
-        scale,
-        causal,
-        window,
-        softcap,
-        alibi_slopes,
-        sinks,
-        batch_invariant,
-        return_lse,
-        out,
-    )
+        ctx, "chunked_prefill", q, cache, batch, scale, causal, window, softcap, alibi_slopes, sinks, key_ranges,
+        tree_mask, batch_invariant, return_lse, out,
+    )  # fmt: skip
 
 
 @operation(options=OPTIONS)
@@ -141,6 +139,8 @@ def decode(
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    key_ranges: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     kernel: str | None = None,
@@ -148,21 +148,9 @@ def decode(
 ) -> AttentionCall:
     """Attend causally, as `chunked_prefill` does, for a batch whose sequences have T // B queries each."""
     return _attention(
-        ctx,
-        "decode",
-        q,
-        cache,
-        batch,
-        scale,
-        True,
-        window,
-        softcap,
-        alibi_slopes,
-        sinks,
-        batch_invariant,
-        return_lse,
-        out,
-    )
+        ctx, "decode", q, cache, batch, scale, True, window, softcap, alibi_slopes, sinks, key_ranges,
+        tree_mask, batch_invariant, return_lse, out,
+    )  # fmt: skip
 
 
 def _attention(
@@ -177,6 +165,8 @@ def _attention(
     softcap: float | None,
     alibi_slopes: torch.Tensor | None,
     sinks: torch.Tensor | None,
+    key_ranges: torch.Tensor | None,
+    tree_mask: torch.Tensor | None,
     batch_invariant: bool,
     return_lse: bool,
     out: Any,
@@ -194,6 +184,8 @@ def _attention(
             raise InvalidInput(f"softcap must be at least 0, got {softcap}")
         sequences.check_per_head("alibi_slopes", alibi_slopes, q)
         sequences.check_per_head("sinks", sinks, q)
+        masks.check_key_ranges(key_ranges, q)
+        masks.check_tree_mask(tree_mask, q, window, alibi_slopes)
         sequences.check_attention_outputs(q, cache.v.shape[-1], return_lse, out)
     if scale is None:
         scale = q.shape[2] ** -0.5
@@ -204,7 +196,7 @@ def _attention(
     out, lse = sequences.attention_outputs(q, cache.v.shape[-1], return_lse, out)
     return AttentionCall(
         op, q, cache, batch, scale, causal, window, softcap, alibi_slopes, sinks, batch_invariant, out, lse,
-        ctx.workspace_bytes,
+        ctx.workspace_bytes, key_ranges, tree_mask,
     )  # fmt: skip
 
 

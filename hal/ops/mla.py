@@ -6,7 +6,7 @@ import torch
 
 from hal.batch import Batch
 from hal.caches import MLACache
-from hal.ops import sequences
+from hal.ops import masks, sequences
 from hal.ops.declare import Context, Options, operation, options_of
 from hal.validation import (
     FLOATS,
@@ -39,6 +39,7 @@ class MLACall(NamedTuple):
     lse: torch.Tensor | None  # fp32 [T, H], if it was asked for
     workspace_bytes: int
     ragged: bool = False  # in `mla_decode`: a sequence may have more than T // B queries
+    tree_mask: torch.Tensor | None = None  # bool [T, Q], in `mla_decode`
 
     @property
     def is_decode(self) -> bool:
@@ -77,7 +78,7 @@ CACHE_OPTIONS: Options = {
 RAGGED: Options = {"ragged": lambda call: call.ragged and "more than T // B queries in a sequence"}
 
 
-@operation(options={**sequences.ATTENTION_OPTIONS, **CACHE_OPTIONS, **sequences.NONCAUSAL, **RAGGED})
+@operation(options={**sequences.ATTENTION_OPTIONS, **CACHE_OPTIONS, **sequences.NONCAUSAL, **RAGGED, **masks.TREE_MASK})
 def mla_decode(
     ctx: Context,
     q_latent: torch.Tensor,
@@ -87,6 +88,7 @@ def mla_decode(
     *,
     scale: Scale,
     causal: bool = True,
+    tree_mask: torch.Tensor | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     kernel: str | None = None,
@@ -102,6 +104,7 @@ def mla_decode(
         sequences.check_batch(q_latent, cache, batch)
         check_scale("scale", scale, q_latent.device)
         flag("causal", causal)
+        masks.check_tree_mask(tree_mask, q_latent)
         flag("batch_invariant", batch_invariant)
         sequences.check_attention_outputs(q_latent, cache.latent_size, return_lse, out)
     scale = scale if isinstance(scale, torch.Tensor) else float(scale)
@@ -121,6 +124,7 @@ def mla_decode(
         lse,
         ctx.workspace_bytes,
         batch.q_starts is not None and batch.is_ragged(q_latent.shape[0]),
+        tree_mask,
     )
 
 

@@ -63,6 +63,7 @@ def check_values(
     decode: bool = False,
     window: int | None = None,
     positions: torch.Tensor | None = None,
+    key_ranges: torch.Tensor | None = None,
 ) -> None:
     """Validate the lengths, and the pages that some query sees: an engine may have freed the others. This syncs."""
     cache.check_values()
@@ -73,14 +74,15 @@ def check_values(
         reject("q_lens", q_lens, q_lens > each, f"at most T // B = {each} in a decode", "sequence")
     if batch.page_table is None or not batch.page_table.numel():
         return
-    table, seen = pages_seen(tokens, cache, batch, window=window, positions=positions)
+    table, seen = pages_seen(tokens, cache, batch, window=window, positions=positions, key_ranges=key_ranges)
     if (wrong := seen & ((table < 0) | (table >= cache.pages))).any():
         sequence, column = wrong.nonzero()[0].tolist()
         raise InvalidInput(
             f"page_table of sequence {sequence} must name one of the cache's {cache.pages} pages, "
             f"got {int(table[sequence, column])} in column {column}"
         )
-    if batch.prefix_lens is not None and not batch.is_sharded and window is None and positions is None:
+    sees_all_keys = window is None and positions is None and key_ranges is None
+    if batch.prefix_lens is not None and not batch.is_sharded and sees_all_keys:
         _check_prefixes(
             batch.prefix_lens.cpu().long(), batch.kv_lens.cpu(), table.cpu(), q_lens.cpu() > 0, cache.page_size
         )
@@ -99,9 +101,15 @@ def _check_prefixes(
 
 
 def pages_seen(
-    tokens: int, cache: Cache, batch: Batch, *, window: int | None, positions: torch.Tensor | None
+    tokens: int,
+    cache: Cache,
+    batch: Batch,
+    *,
+    window: int | None,
+    positions: torch.Tensor | None,
+    key_ranges: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each sequence's table row, and whether a query sees each page in it. The lengths must be valid."""
+    """Return each sequence's table row, and whether a kernel may read each page in it. The lengths must be valid."""
     assert batch.page_table is not None
     q_lens = batch.query_starts(tokens).diff()
     table = batch.page_table[: len(batch)]
@@ -111,7 +119,10 @@ def pages_seen(
     shard, lengths = batch.shard or UNSHARDED, batch.kv_lens.long()
     if positions is None:
         ends = lengths.masked_fill(q_lens == 0, 0)[:, None]
-        starts, ends = map(shard.local_lengths, (ends - q_lens[:, None] - (window or INT32_MAX) + 1, ends))
+        starts = ends - q_lens[:, None] - (window or INT32_MAX) + 1
+        if key_ranges is not None:
+            starts = starts.maximum(_least_starts(key_ranges, q_lens)[:, None])
+        starts, ends = map(shard.local_lengths, (starts, ends))
         first = torch.arange(table.shape[1], device=batch.device) * cache.page_size
         seen |= (first < ends) & (first + cache.page_size > starts) & (starts < ends)
     else:
@@ -120,6 +131,12 @@ def pages_seen(
         named = (keys >= 0) & (positions[: len(owners)] < lengths[owners])
         seen[owners[named], keys[named] // cache.page_size] = True
     return table, seen
+
+
+def _least_starts(key_ranges: torch.Tensor, q_lens: torch.Tensor) -> torch.Tensor:
+    owners = torch.repeat_interleave(q_lens.cpu())
+    least = torch.full((len(q_lens),), INT32_MAX, device="cpu")
+    return least.scatter_reduce(0, owners, key_ranges[: len(owners), 0].cpu().long(), "amin").to(q_lens.device)
 
 
 def is_empty(tokens: int, cache: Cache, batch: Batch) -> bool:

@@ -59,8 +59,11 @@ def attend(
 
         shared: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks}
         batch = batch_of(pattern.spans)
-        if queries == 1:
-            out: torch.Tensor = backend.decode(q, cache, batch, window=pattern.window, **shared)
+        if pattern.key_ranges is not None:
+            ranges = pattern.key_ranges.to(q.device)
+            out: torch.Tensor = backend.chunked_prefill(q, cache, batch, causal=False, key_ranges=ranges, **shared)
+        elif queries == 1:
+            out = backend.decode(q, cache, batch, window=pattern.window, **shared)
         else:
             out = backend.chunked_prefill(q, cache, batch, causal=pattern.causal, window=pattern.window, **shared)
 

@@ -1,4 +1,4 @@
-"""Converts the values of an attention mask to lengths, a window and `causal`.
+"""Converts the values of an attention mask to lengths, a window and `causal`, or else to `key_ranges`.
 
 A mask is reduced to a range of keys for each query, and compared with the ranges of each pattern that hal has. So no
 mask is taken on trust, whichever model made it.
@@ -36,6 +36,7 @@ class Pattern:
         padding: The queries that see other keys than `spans` gives them, as those at padding positions may.
         padding_spans: Those queries in order, as the sequences of a call that is not causal and has no window.
         fully_masked: The queries that see no key.
+        key_ranges: Each query's keys, for a mask that has no other form. Each span then has all keys of its row.
         batches: The `Batch` objects made from the spans, kept for the next layer.
     """
 
@@ -45,6 +46,7 @@ class Pattern:
     padding: torch.Tensor | None = None
     padding_spans: list[Span] = dataclasses.field(default_factory=list)
     fully_masked: torch.Tensor | None = None
+    key_ranges: torch.Tensor | None = None
     batches: dict[object, Batch] = dataclasses.field(default_factory=dict, repr=False)
 
 
@@ -87,7 +89,7 @@ def find_pattern(blocks: Iterable[torch.Tensor], offset: int | None = None, loca
     """
     ranges = torch.cat([_ranges(block) for block in blocks], -1)
     firsts, ends, counts = ranges.cpu()
-    _refuse((ends - firsts).clamp(min=0) != counts, "has a hole, as it has when tokens follow padding on the right")
+    _refuse_holes((ends - firsts).clamp(min=0) != counts)
     queries = counts.shape[1]
 
     def numbers(chosen: torch.Tensor) -> torch.Tensor | None:
@@ -117,7 +119,9 @@ def find_pattern(blocks: Iterable[torch.Tensor], offset: int | None = None, loca
     # A query at a padding position does not see itself. Such queries may take a sequence each, which is too slow for
     # the tokens of a whole prompt.
     sees_itself = (firsts <= positions) & (positions < ends)
-    _refuse(differs & sees_itself, "is not causal, full or a sliding window (are sequences packed into one row?)")
+    if (differs & sees_itself).any():  # chunked-local attention, images in a causal prompt, or packed sequences
+        whole_rows = [span._replace(first=0) for span in rows]
+        return Pattern(whole_rows, fully_masked=numbers(counts == 0), key_ranges=ranges[:2].flatten(1).T)
 
     # hal takes a sequence's queries to be its last tokens, so padding on the right is a sequence of its own.
     spans = []
@@ -138,9 +142,10 @@ def _ranges(mask: torch.Tensor) -> torch.Tensor:
     return torch.stack([index.where(mask, keys).amin(-1), (index + 1).where(mask, 0).amax(-1), mask.sum(-1)])
 
 
-def _refuse(wrong: torch.Tensor, problem: str) -> None:
-    if wrong.any():
-        row, query = wrong.nonzero()[0].tolist()
+def _refuse_holes(has_hole: torch.Tensor) -> None:
+    if has_hole.any():
+        row, query = has_hole.nonzero()[0].tolist()
         raise Unsupported(
-            f"hal cannot express this attention mask: at row {row}, query {query}, it {problem}; {ADVICE}"
+            f"hal cannot express this attention mask: at row {row}, query {query}, it has a hole, "
+            f"as it has when tokens follow padding on the right; {ADVICE}"
         )

@@ -106,13 +106,24 @@ def test_sizes_and_most_options_compile_nothing_new(op):
     assert units_of(op, tokens=4, heads=8, page=1, return_lse=True, scale=0.3) == units_of(op)
 
 
+RANGES = torch.empty(4096, 2, dtype=torch.int32, device="meta")
+TREE = torch.empty(2, 1, dtype=torch.bool, device="meta")
+
+
+def test_kernels_with_different_arguments_have_different_entries_on_disk():
+    options = [{}, {"softcap": 3.0}, {"fp8": True}, {"shard": hal.Shard(1, 2)}, {"key_ranges": RANGES[:2]}]
+    units = [unit for call in options for unit in units_of("decode", **call)]
+    units += [unit for call in ({}, {"fp8": True}, {"tree_mask": TREE}) for unit in units_of("mla_decode", **call)]
+    assert len({unit.details for unit in units}) == len({unit.key for unit in units}) == 8
+
+
 # One of each kind of consumer, which between them have every way to load a key.
 COMPILED = {
-    "prefill": ("chunked_prefill", {"tokens": 4096, "softcap": 30.0, "shard": hal.Shard(1, 2)}),
+    "prefill": ("chunked_prefill", {"tokens": 4096, "softcap": 30.0, "shard": hal.Shard(1, 2), "key_ranges": RANGES}),
     "decode": ("decode", {"size": 256, "dtype": torch.float16}),
     "expanded": ("mla_prefill", {}),
     "latents": ("mla_decode", {"heads": 128}),
-    "fp8": ("decode", {"fp8": True, "heads": 512, "softcap": 30.0}),
+    "fp8": ("decode", {"fp8": True, "heads": 512, "softcap": 30.0, "tree_mask": TREE}),
     "transposed": ("sparse_mla", {"fp8": True}),
 }
 HELPERS = ("build_work_queue", "combine_tiles")

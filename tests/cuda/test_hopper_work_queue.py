@@ -26,7 +26,7 @@ USUAL = {"softcap": None, "alibi_slopes": None, "causal": True, "scale": 0.3, "b
 
 
 def test_the_work_queue_and_its_splits(interpreting_python):
-    assert interpreting_python(Path(__file__)).split() == ["queued", "split"]
+    assert interpreting_python(Path(__file__)).split() == ["queued", "bounded", "split"]
 
 
 def make_call(kv_lens, q_lens, kv_heads, window=None, workspace_bytes=1 << 29):
@@ -94,6 +94,15 @@ def check_queue():
     return "queued"
 
 
+def check_key_ranges():
+    """A tile of 64 queries gets the blocks from its least start to its greatest end, or one block without keys."""
+    ranges = torch.tensor([[400, 450]]).repeat(150, 1)
+    ranges[17, 0], ranges[63, 1], ranges[64:128] = 250, 700, 300
+    tiles = run(make_call([900], [150], 1)._replace(key_ranges=ranges))
+    assert {tile[5]: tile[:3] for tile in tiles} == {0: [1, 6, 900], 128: [0, 1, 0], 256: [3, 4, 900]}
+    return "bounded"
+
+
 def check_splits():
     """Tiles with many splits, with few, and with fewer blocks than splits. The last call has room for six slots."""
     calls = make_call([1100, 70, 4500], [1050, 40, 35], 1), make_call([2000], [40], 2, workspace_bytes=6 * 12400)
@@ -111,4 +120,4 @@ def check_splits():
 
 if __name__ == "__main__":
     platform.INTERPRETER = platform.INTERPRETER._replace(multiprocessors=132)
-    print(check_queue(), check_splits())
+    print(check_queue(), check_key_ranges(), check_splits())

@@ -9,7 +9,7 @@ from hal_reference.tiles import Attention, CacheSlots
 
 OPTIONS = [
     *["unpaged", "table_rows", "shard", "fp8", "int8", "tensor_scale", "lse"],
-    *["noncausal", "window", "softcap", "alibi_slopes", "sinks"],
+    *["noncausal", "window", "softcap", "alibi_slopes", "sinks", "key_ranges", "tree_mask"],
 ]
 
 
@@ -29,7 +29,7 @@ def chunked_prefill(call: hal.AttentionCall) -> None:
             call.workspace_bytes, cache.kv_heads, read,
             bytes_per_key=12 * cache.kv_heads * max(cache.k.shape[-1], cache.v.shape[-1]),  # in fp32, and as stored
             v_scale=cache.v_scale, window=call.window, softcap=call.softcap, alibi_slopes=call.alibi_slopes,
-            sinks=call.sinks,
+            sinks=call.sinks, key_ranges=call.key_ranges, tree_mask=call.tree_mask,
         )
     )  # fmt: skip
 

@@ -10,7 +10,7 @@ from hal_reference.tiles import Attention, CacheSlots
 OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "int8", "tensor_scale", "lse"]
 
 
-@kernel("mla_decode", options=[*OPTIONS, "noncausal", "ragged"])
+@kernel("mla_decode", options=[*OPTIONS, "noncausal", "ragged", "tree_mask"])
 def mla_decode(call: hal.MLACall) -> None:
     cache = call.cache
 
@@ -24,7 +24,7 @@ def mla_decode(call: hal.MLACall) -> None:
         Attention(
             q, cache, call.batch, call.scale, call.causal, call.batch_invariant, call.out, call.lse,
             call.workspace_bytes, kv_heads=1, read=read, bytes_per_key=mla_row_bytes(cache), sinks=call.sinks,
-            positions=call.positions,
+            positions=call.positions, tree_mask=call.tree_mask,
         )
     )  # fmt: skip
 

@@ -9,7 +9,18 @@ import math
 
 import torch
 
-from hal_reference.tiles import Attention, CacheSlots, Step, Tiles, look_up, make_tiles, most_keys, plan
+from hal_reference.tiles import (
+    Attention,
+    CacheSlots,
+    Step,
+    Tiles,
+    key_ranges_of,
+    look_up,
+    make_tiles,
+    most_keys,
+    plan,
+    query_rows,
+)
 
 LOWEST = torch.finfo(torch.float32).min  # a maximum of -inf would give exp(-inf + inf)
 
@@ -55,8 +66,9 @@ def _attend(call: Attention, step: Step, tiles: Tiles, q: torch.Tensor) -> tuple
 
     can_read_lengths = call.device.type == "cpu" and call.positions is None
     length = int(tiles.keys.max()) if can_read_lengths else most_keys(call, step.queries)
-    # With `batch_invariant`, blocks begin at fixed keys, and not where a tile's window does.
-    skipped = tiles.first_key % step.keys if call.batch_invariant and call.window is not None else None
+    # With `batch_invariant`, blocks begin at fixed keys, and not at a tile's first.
+    starts_late = call.window is not None or call.key_ranges is not None
+    skipped = tiles.first_key % step.keys if call.batch_invariant and starts_late else None
     for first in range(0, length if skipped is None else length + step.keys - 1, step.keys):
         end = first + step.keys if call.batch_invariant else min(first + step.keys, length)
         offsets = torch.arange(first, end, device=call.device)
@@ -114,6 +126,21 @@ def _bias_and_mask_(
     if call.window is not None:
         hidden = hidden | (distance.abs() >= call.window)
     scores.masked_fill_(hidden, -math.inf)
+    if call.key_ranges is not None or call.tree_mask is not None:
+        _apply_masks_(call, tiles, keys[:, None], scores)
+
+
+def _apply_masks_(call: Attention, tiles: Tiles, keys: torch.Tensor, scores: torch.Tensor) -> None:
+    """Apply `key_ranges` and `tree_mask` to the keys at the positions `keys [tiles, 1, keys]`."""
+    rows = query_rows(tiles.token, tiles.queries, scores.shape[3], len(call.q))[:, :, None]
+    if call.key_ranges is not None:
+        starts, ends = key_ranges_of(call.key_ranges, rows)
+        scores.masked_fill_(((keys < starts) | (keys >= ends))[:, None, None], -math.inf)
+    if call.tree_mask is not None and call.tree_mask.shape[1]:
+        earlier_queries = tiles.token - call.batch.query_starts(len(call.q))[tiles.sequence]
+        new_keys = keys - (tiles.position - earlier_queries)[:, None]
+        columns = new_keys.clamp(0, call.tree_mask.shape[1] - 1)
+        scores.masked_fill_(((columns == new_keys) & ~call.tree_mask[rows, columns])[:, None, None], -math.inf)
 
 
 def _matrices(tensor: torch.Tensor) -> torch.Tensor:

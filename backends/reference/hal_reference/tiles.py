@@ -50,6 +50,8 @@ class Attention(NamedTuple):
     alibi_slopes: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     positions: torch.Tensor | None = None  # for sparse attention, where a tile has one query
+    key_ranges: torch.Tensor | None = None
+    tree_mask: torch.Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -75,6 +77,7 @@ class Tiles(NamedTuple):
     token: torch.Tensor  # its first row of q
     queries: torch.Tensor
     position: torch.Tensor  # of its first query
+    sequence: torch.Tensor
     first_key: torch.Tensor  # counted among this rank's keys
     keys: torch.Tensor  # how many keys from there on at least one of its queries sees
 
@@ -110,10 +113,24 @@ def make_tiles(call: Attention, step: Step) -> Tiles:
         end = position + queries
     elif call.window is not None:
         end = end.minimum(position + queries + call.window - 1)
+    if call.key_ranges is not None:
+        starts, ends = key_ranges_of(call.key_ranges, query_rows(token, queries, step.queries, len(call.q)))
+        first, end = first.maximum(starts.amin(1, keepdim=True)), end.minimum(ends.amax(1, keepdim=True))
     if call.batch.is_sharded:
         first, end = map(call.shard.local_lengths, (first, end))
     keys = (end - first).clamp(min=0).masked_fill(queries == 0, 0)
-    return Tiles(kv_base, token, queries, position, first, keys)
+    return Tiles(kv_base, token, queries, position, sequence, first, keys)
+
+
+def query_rows(token: torch.Tensor, queries: torch.Tensor, height: int, tokens: int) -> torch.Tensor:
+    """Return the tiles' rows of q, `[tiles, height]`. A tile with fewer queries repeats its last."""
+    return (token + torch.arange(height, device=token.device).minimum(queries - 1)).clamp(0, tokens - 1)
+
+
+def key_ranges_of(key_ranges: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the starts and ends of those rows, within the positions that a key can have."""
+    starts, ends = key_ranges[rows].long().clamp(0, torch.iinfo(torch.int32).max).unbind(-1)
+    return starts, ends
 
 
 def cut_queries(batch: hal.Batch, tokens: int, step: Step) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

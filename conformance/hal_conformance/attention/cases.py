@@ -13,6 +13,7 @@
 - `split/`: split-KV, with long sequences among short and empty ones, sinks and windows; 1100 sequences.
 - `shard/`: one rank's keys, with interleaves of 1 to 64, an empty rank, draft tokens, windows and ALiBi.
 - `prefix/`: sequences that share their first pages, with `prefix_lens`.
+- `ranges/`, `tree/`: `key_ranges` and `tree_mask`, in `mask_cases`.
 - `chunk/`, `mixed/` (prefill): chunks of several tiles; chunks, short runs and decodes in one batch.
 - `tokens/` (decode): 2 to 40 tokens per sequence.
 - `broken/`, `stale/`: pages, lengths and query starts out of bounds; host lengths that differ from the device's.
@@ -32,7 +33,7 @@ from typing import Any
 import torch
 
 from hal import Shard
-from hal_conformance.attention import batches, broken_bounds, golden, invariance, known_faults, patterns
+from hal_conformance.attention import batches, broken_bounds, golden, invariance, known_faults, mask_cases, patterns
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import counting, rising, tally
 from hal_conformance.attention.recipe import Recipe
@@ -348,6 +349,7 @@ def _cases(decode: bool) -> Iterator[Case]:
         yield Case(f"prefix/{name}", [recipe.but(decode=decode)], clauses.values)
     yield Case("capture/prefix", [PREFIXES["two-groups"]] * 4, clauses.capture)
     yield from golden.cases(decode)
+    yield from mask_cases.cases(decode)
     yield from _broken(decode)
 
     fit = batches.as_decode if decode else Recipe.but

@@ -62,6 +62,28 @@ def token_table(_: np.random.Generator, *, dtype: torch.dtype) -> AttentionProbl
     return _problem(parts, golden["seq_lens"], golden["out"])
 
 
+def ranges(mask: str, _: np.random.Generator) -> AttentionProblem:
+    golden = load_golden("next/mask_ranges.npz")
+    parts = {
+        "batch.q_starts": golden["cu_seqlens_q"],
+        "key_ranges": golden[f"key_ranges_{mask}"],
+        "causal": mask == "chunk",
+    }
+    return _masked(golden, parts, golden[f"out_{mask}"])
+
+
+def tree(variant: str, _: np.random.Generator) -> AttentionProblem:
+    golden = load_golden("next/mask_tree.npz")
+    parts = {"tree_mask": golden["tree_mask"].bool(), "key_ranges": golden.get(f"key_ranges_{variant}")}
+    return _masked(golden, parts, golden[f"out_{variant}"])
+
+
+def _masked(golden: dict[str, torch.Tensor], masks: dict[str, Any], out: torch.Tensor) -> AttentionProblem:
+    parts = {"q": golden["q"], "cache.k": golden["k_cache"], "cache.v": golden["v_cache"]}
+    more = {"batch.page_table": golden["block_table"], "scale": golden["scale"].item()}
+    return _problem(parts | more | masks, golden["seq_lens"], out)
+
+
 def _problem(parts: dict[str, Any], lengths: torch.Tensor, out: torch.Tensor) -> AttentionProblem:
     more = {"batch.kv_lens": lengths, "batch.host_kv_lens": lengths.tolist(), "out": out.to(parts["q"].dtype)}
     problem = AttentionProblem(parts | more)

@@ -30,6 +30,8 @@ def marks_of(tokens: int, cache: Cache, batch: hal.Batch, options: Options, deco
         if len(lost) or span.clamped_length < span.length:
             required[rows] = torch.tensor([_misses_a_key(batch, options, span, lost, row) for row in rows]).bool()
         allowed[rows] = span.broken or bool(required[rows].any())
+        if len(lost) and options.positions is None:  # a kernel may read the keys that only a mask hides
+            allowed[rows] |= int(lost[-1]) >= options.visible(span, rows).start
     return Marks(allowed, required)
 
 
@@ -59,11 +61,11 @@ def compare_rows(
 def _misses_a_key(batch: hal.Batch, options: Options, span: Span, lost: torch.Tensor, row: int) -> bool:
     """Return whether that query sees one of the `lost` positions, or one beyond this rank's capacity."""
     if options.positions is None:
-        seen = options.visible([span.position(row)], span.length)
+        seen = options.visible(span, [row])
         beyond = sharding.count(batch.shard, seen.stop) > sharding.count(
             batch.shard, max(seen.start, span.clamped_length)
         )
-        return beyond or bool(((lost >= seen.start) & (lost < seen.stop)).any())
+        return beyond or bool(((lost >= seen.start) & (lost < seen.stop) & ~options.masked(span, [row], lost)).any())
     named = options.positions[row].cpu().long()
     unreached = named[(named >= span.clamped_length) & (named < span.length)]
     return bool(sharding.holds(batch.shard, unreached).any() or torch.isin(named, lost).any())

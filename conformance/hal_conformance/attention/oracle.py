@@ -9,7 +9,7 @@ import torch
 
 import hal
 from hal_conformance.attention import bounds, sharding
-from hal_conformance.attention.spans import Cache, Cells, cells_of, is_stored, spans
+from hal_conformance.attention.spans import Cache, Cells, Span, cells_of, is_stored, spans
 from hal_conformance.harness.tolerance import Bounded
 
 SCORES_AT_ONCE = 1 << 20
@@ -38,11 +38,29 @@ class Options:
     alibi_slopes: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     positions: torch.Tensor | None = None  # for sparse attention, the keys that each query selects
+    key_ranges: torch.Tensor | None = None
+    tree_mask: torch.Tensor | None = None
 
-    def visible(self, positions: Sequence[int], length: int) -> range:
-        """Return the range from the first to the last key that the queries at `positions` see."""
-        window = self.window or 2**62
-        return range(max(min(positions) - window + 1, 0), min(max(positions) + (1 if self.causal else window), length))
+    def visible(self, span: Span, rows: Sequence[int]) -> range:
+        """Return a range that holds all keys that these queries of a sequence see."""
+        positions, window = [span.position(row) for row in rows], self.window or 2**62
+        start, stop = min(positions) - window + 1, max(positions) + (1 if self.causal else window)
+        if self.key_ranges is not None:
+            starts, ends = zip(*self.key_ranges.cpu()[rows].tolist(), strict=True)
+            start, stop = max(start, min(starts)), min(stop, max(ends))
+        return range(min(max(start, 0), span.length), min(max(stop, 0), span.length))
+
+    def masked(self, span: Span, rows: Sequence[int], keys: torch.Tensor) -> torch.Tensor:
+        """Return which of the keys at the positions `keys` the two masks hide from each query, `[queries, keys]`."""
+        hidden = torch.zeros(len(rows), len(keys), dtype=torch.bool)
+        if self.key_ranges is not None:
+            starts, ends = self.key_ranges.cpu()[rows].long().split(1, 1)
+            hidden |= (keys < starts) | (keys >= ends)
+        if self.tree_mask is not None:
+            nodes = keys - span.position(span.queries.start)
+            in_tree = (nodes >= 0) & (nodes < self.tree_mask.shape[1])
+            hidden[:, in_tree] |= ~self.tree_mask.cpu()[rows][:, nodes[in_tree]]
+        return hidden
 
 
 def oracle(
@@ -85,23 +103,29 @@ def attend(
         for block in (wanted[first : first + step] for first in range(0, len(wanted), step)):
             positions = [span.position(row) for row in block]
             if options.positions is None:
-                seen = options.visible(positions, span.length)
+                seen = options.visible(span, block)
                 keys = held[(held >= seen.start) & (held < seen.stop)]
             else:
                 keys = options.positions[block[0]].cpu().long()
                 keys = keys[torch.isin(keys, held)]
             keys = keys[is_stored(cache, batch, span, torch.searchsorted(held, keys))]
-            distances = keys - torch.tensor(positions)[:, None]
+            distances, masked = keys - torch.tensor(positions)[:, None], options.masked(span, block, keys)
             queries, at = exact(q[block]), [places[row] for row in block]
             for number, head in enumerate(read(cells_of(cache, batch, span, torch.searchsorted(held, keys)))):
                 mine = slice(number * group, (number + 1) * group)
-                answer = _attend(queries[:, mine], head, distances[:, None], options, mine, q.dtype)
+                answer = _attend(queries[:, mine], head, distances[:, None], masked[:, None], options, mine, q.dtype)
                 (out[at, mine], out_error[at, mine]), (lse[at, mine], lse_error[at, mine]) = answer
     return Answer(Bounded(out, out_error), Bounded(lse, lse_error))
 
 
 def _attend(
-    q: torch.Tensor, head: Head, distances: torch.Tensor, options: Options, heads: slice, dtype: torch.dtype
+    q: torch.Tensor,
+    head: Head,
+    distances: torch.Tensor,
+    masked: torch.Tensor,
+    options: Options,
+    heads: slice,
+    dtype: torch.dtype,
 ) -> Answer:
     """Attend `q [queries, group, Dk]` to one head. `distances [queries, 1, keys]` is key minus query position."""
     k, v, k_error, v_error = head
@@ -113,6 +137,7 @@ def _attend(
     if options.alibi_slopes is not None:
         bias = -exact(options.alibi_slopes)[heads, None] * distances.abs()
         scores, sizes = scores + bias, sizes + bias.abs()
+    scores = scores.masked_fill(masked, -math.inf)
     if options.causal:
         scores = scores.masked_fill(distances > 0, -math.inf)
     if options.window:

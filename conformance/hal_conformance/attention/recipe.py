@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import hal
-from hal_conformance.attention import sharding
+from hal_conformance.attention import masks, sharding
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.attention.patterns import Pattern, Tokens, peaked
 from hal_conformance.attention.problem import AttentionProblem, SoftmaxProblem
@@ -59,6 +59,8 @@ class Sequences(BaseRecipe, abc.ABC):
     scale: float | torch.Tensor | None = None
     causal: bool = True
     window: int | None = None
+    key_ranges: masks.Ranges | None = None
+    tree_width: int | None = None  # the columns of a `tree_mask`
     sinks: torch.dtype | float | None = None  # a dtype for varied sinks, or one logit for all heads
     lse: bool = True
     batch_invariant: bool = False  # also gives sequences of equal lengths the same values in every problem
@@ -101,7 +103,24 @@ class Sequences(BaseRecipe, abc.ABC):
     def _seen(self, queries: int, length: int) -> range:
         """Return the range of keys that the queries see, as local indices on this rank."""
         first = max(length - queries - self.window + 1, 0) if self.window else 0
+        if self.key_ranges and queries:
+            first = min(max(first, int(self._ranges(queries, length)[:, 0].min())), length)
         return range(*(len(sharding.held(self.shard, end)) for end in (first if queries else length, length)))
+
+    def _ranges(self, queries: int, length: int) -> torch.Tensor:
+        assert self.key_ranges is not None
+        return torch.stack(self.key_ranges(torch.arange(length - queries, length), length), 1)
+
+    def _masks(self, layout: Layout) -> dict[str, torch.Tensor]:
+        """Return the masks. Their padding rows would select keys that hold garbage, or none."""
+        sizes, found = [(len(sequence.rows), sequence.length) for sequence in layout.sequences], {}
+        if self.key_ranges:
+            padding = torch.tensor([0, 2**20]).expand(self.padding, 2)
+            found["key_ranges"] = torch.cat([*itertools.starmap(self._ranges, sizes), padding]).to(self.indices)
+        if (width := self.tree_width) is not None:
+            trees = [masks.tree(queries, width, length) for queries, length in sizes]
+            found["tree_mask"] = torch.cat([*trees, torch.zeros(self.padding, width, dtype=torch.bool)])
+        return found
 
     def _own_rng(self, rng: np.random.Generator, sequence: Placed) -> np.random.Generator:
         return np.random.default_rng([len(sequence.rows), sequence.length]) if self.batch_invariant else rng
@@ -157,6 +176,7 @@ class Recipe(Sequences):
             **scales(self.fp8, kv_heads),
             **scales(self.int8, kv_heads, INT8_STEP),
             **layout.batch,
+            **self._masks(layout),
             **self._common_parts(layout.tokens, heads, value_size),
             "window": self.window,
             "softcap": self.softcap,

@@ -312,7 +312,16 @@ PREFIXES = {
     "prefix/one-scale": SHARING["one-group"].but(**REAL, heads=16, fp8="float", fp8_rope=True),
     "prefix/656-bytes": SHARING["two-groups"].but(**REAL, heads=16, fp8="ue8m0"),
 }
-OWN = {"mla_decode": DECODES | RAGGED_DECODES | PREFIXES, "sparse_mla": SPARSES, "mla_prefill": PREFILLS}
+DRAFT_TREE = BASE.but(kv_lens=[300, 7, 129, 5], q_lens=7, tree_width=7, pattern=tally)
+TREES = {
+    "tree/7": DRAFT_TREE,
+    "tree/16-heads": DRAFT_TREE.but(heads=16, kv_lens=[2051, 7], **REAL),
+    "tree/one-scale": DRAFT_TREE.but(fp8="float", fp8_rope=True),
+    "tree/shard": DRAFT_TREE.but(shard=Shard(1, 3, 2)),
+    "tree/padded": DRAFT_TREE.but(q_lens=[7, 1, 0, 3], padding=17),
+    "tree/ragged": DRAFT_TREE.but(q_lens=[40, 7, 1, 3], tree_width=40),
+}
+OWN = {"mla_decode": DECODES | RAGGED_DECODES | PREFIXES | TREES, "sparse_mla": SPARSES, "mla_prefill": PREFILLS}
 
 # Sample calls for the clauses that every operation shares.
 SAMPLES = {

@@ -63,6 +63,7 @@ class Recipe(Sequences):
 
         q_rope, q_nope = q.to(self.dtype).split([rope_size, nope_size], -1)
         parts = self._cache(rows, scales) | layout.batch | self._common_parts(layout.tokens, self.heads, value_size)
+        parts |= self._masks(layout)
         if self.scale is None:  # MLA has no default scale
             parts["scale"] = 1.1 * q.shape[2] ** -0.5
         if prefill:

@@ -15,13 +15,14 @@ from hal_cuda.attention.params import (
     Scale,
     Traits,
     allows_vectors,
+    masks,
     needs_biased,
     pages,
     rows,
     scale,
 )
 from hal_cuda.common.arguments import Field, Int32, divisor, field, int32, vector, vector_of
-from hal_cuda.common.sequences import UNBOUNDED, Absent, Sequences, describe_sequences, int32_view
+from hal_cuda.common.sequences import UNBOUNDED, Absent, Sequences, describe_sequences, matrix
 
 MAX_LATENT_SIZE, MAX_ROPE_SIZE = 512, 128
 
@@ -46,7 +47,7 @@ def _one_sequence_each(positions: Field) -> Sequences:
         kv_lens=none,
         table_rows=none,
         row_count=tokens,
-        table=int32_view(positions),
+        table=matrix(positions),
         wide_table=Int32(positions.value.itemsize == 8),
         capacity=Int32(positions.value.shape[1]),
         pages=Int32(0),
@@ -66,7 +67,7 @@ def describe(call: hal.MLACall) -> AttentionParams:
         k=latent,
         v=(),
         out=rows(field(call, "out")),
-        lse=int32_view(field(call, "lse")),
+        lse=matrix(field(call, "lse")),
         scale=scale(field(call, "scale")),
         k_scale=cache_scale,
         v_scale=cache_scale,
@@ -76,6 +77,7 @@ def describe(call: hal.MLACall) -> AttentionParams:
         k_rope=rope,
         tile_scales=tile_scales,
         sparse_batch=batch if is_sparse else (),
+        masks=masks(Field("key_ranges", None), field(call, "tree_mask")),
     )
 
 
@@ -90,6 +92,7 @@ def traits_of(call: hal.MLACall) -> Traits:
         value_size=cache.latent_size,
         aligned=aligned and (not cache.rope_size or allows_vectors([call.q_rope], [rope])),
         biased=needs_biased(call.scale),
+        masked=call.tree_mask is not None,
         fp8=cache.is_fp8,
         native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
         int8=cache.is_int8,
@@ -102,3 +105,9 @@ def declines_sizes(call: hal.MLACall | hal.MLAPrefillCall) -> Iterator[str]:
         yield f"needs a latent of at most {MAX_LATENT_SIZE}, got {call.cache.latent_size}"
     if call.cache.rope_size > MAX_ROPE_SIZE:
         yield f"needs a rope part of at most {MAX_ROPE_SIZE}, got {call.cache.rope_size}"
+
+
+def declines_ragged_trees(call: hal.MLACall) -> Iterator[str]:
+    """A ragged batch is divided into short runs, and a run does not know where its sequence's tree starts."""
+    if call.ragged and call.tree_mask is not None:
+        yield "needs at most T // B queries in each sequence with a tree_mask"

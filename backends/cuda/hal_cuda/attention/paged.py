@@ -9,9 +9,19 @@ from typing import NamedTuple
 
 import hal
 from hal_cuda import platform
-from hal_cuda.attention.params import AttentionParams, Bias, Traits, allows_vectors, needs_biased, pages, rows, scale
+from hal_cuda.attention.params import (
+    AttentionParams,
+    Bias,
+    Traits,
+    allows_vectors,
+    masks,
+    needs_biased,
+    pages,
+    rows,
+    scale,
+)
 from hal_cuda.common.arguments import Int32, divisor, field, vector_of
-from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, describe_sequences, int32_view
+from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, describe_sequences, matrix
 
 DECODE_ROWS = 256  # a decode uses split-KV up to this many rows (queries times heads) for each KV head
 
@@ -30,7 +40,7 @@ def describe(call: hal.AttentionCall) -> AttentionParams:
         k=pages(field(call, "cache.k"), cache.is_paged),
         v=pages(field(call, "cache.v"), cache.is_paged),
         out=rows(field(call, "out")),
-        lse=int32_view(field(call, "lse")),
+        lse=matrix(field(call, "lse")),
         scale=scale(field(call, "scale")),
         k_scale=scale(field(call, "cache.k_scale")),
         v_scale=scale(field(call, "cache.v_scale")),
@@ -38,6 +48,7 @@ def describe(call: hal.AttentionCall) -> AttentionParams:
         window_right=Int32(0 if call.causal else window),
         window_left=Int32(window),
         bias=Bias(call.softcap or 0.0, vector_of(field(call, "alibi_slopes"))) if _is_biased(call) else (),
+        masks=masks(field(call, "key_ranges"), field(call, "tree_mask")),
     )
 
 
@@ -48,6 +59,7 @@ def traits_of(call: hal.AttentionCall) -> Traits:
         value_size=cache.v.shape[-1],
         aligned=allows_vectors([call.q, call.out], [*cache.paged()]),
         biased=_is_biased(call),
+        masked=call.key_ranges is not None or call.tree_mask is not None,
         fp8=cache.is_fp8,
         native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
         int8=cache.is_int8,

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from hal_cuda.common.arguments import Divisor, Field, Int32, Vector, is_aligned, power_of_two, vector, vector_of
-from hal_cuda.common.sequences import UNBOUNDED, Absent, Int32View, Sequences
+from hal_cuda.common.sequences import UNBOUNDED, Absent, Matrix, Sequences, matrix
 
 ROUND_BLOCK = 128
 """An MLA prefill divides the keys among its rounds in blocks of this many."""
@@ -85,6 +85,24 @@ class Bias(NamedTuple):
     slopes: Vector
 
 
+class Masks(NamedTuple):
+    """`key_ranges` and `tree_mask`, of which one may be missing."""
+
+    starts: Vector  # of `key_ranges`
+    to_end: int  # the bytes from a range's start to its end
+    tree: Matrix
+    tree_width: Int32  # 0 if there is no tree
+
+
+def masks(key_ranges: Field, tree_mask: Field) -> Masks | Absent:
+    ranges, tree = key_ranges.value, tree_mask.value
+    if ranges is None and tree is None:
+        return ()
+    to_end = 0 if ranges is None else ranges.stride(1) * ranges.itemsize
+    width = 0 if tree is None else min(tree.shape[1], UNBOUNDED)
+    return Masks(vector_of(key_ranges), to_end, matrix(tree_mask), Int32(width))
+
+
 class AttentionParams(NamedTuple):
     batch: Sequences
     kv_heads: Int32
@@ -93,7 +111,7 @@ class AttentionParams(NamedTuple):
     k: Pages
     v: Pages | Absent  # without them, the keys are the values
     out: Rows
-    lse: Int32View
+    lse: Matrix
     scale: Scale
     k_scale: Scale
     v_scale: Scale
@@ -106,6 +124,7 @@ class AttentionParams(NamedTuple):
     tile_scales: Pages | Absent = ()  # for each 128 channels of each key
     # The real batch of a sparse call. `batch` then has a sequence for each query, and the positions for a table.
     sparse_batch: Sequences | Absent = ()
+    masks: Masks | Absent = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,6 +140,7 @@ class Traits:
     value_size: int
     aligned: bool
     biased: bool  # there is a `Bias`, or a scale that may not be above 0
+    masked: bool = False  # there are `Masks`
     fp8: bool = False
     native_fp8: bool = False  # and the GPU can convert it
     int8: bool = False

@@ -13,7 +13,7 @@ import torch
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import AttentionParams, Pages, Traits
 from hal_cuda.common.arguments import Int32, divisor, int32, pointer_to, power_of_two, scratch_vector
-from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, Int32View
+from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, Matrix
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import BoundKernel, Stage
 
@@ -55,7 +55,7 @@ class Widening:
         batch = (p.sparse_batch or p.batch)._replace(
             kv_lens=scratch_vector("wide_kv_lens"),
             table_rows=scratch_vector("wide_kv_starts"),
-            table=Int32View(0, 0, 0),
+            table=Matrix(0, 0, 0),
             wide_table=Int32(0),
             pages=Int32(UNBOUNDED),
             page_size=divisor(1),

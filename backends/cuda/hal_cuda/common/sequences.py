@@ -11,19 +11,19 @@ Absent: TypeAlias = tuple[()]
 """Stands for a part that a call lacks. Whether a part is there is compiled in."""
 
 
-class Int32View(NamedTuple):
-    """A matrix of 32-bit values, or none. If it is int64, the view has the low halves."""
+class Matrix(NamedTuple):
+    """A tensor of two axes, or none. Kernels read int64 elements as two 32-bit halves."""
 
     address: int  # 0 if there is none
     row: int  # strides in bytes
     column: int
 
 
-def int32_view(values: Field) -> Int32View:
+def matrix(values: Field) -> Matrix:
     if (tensor := values.value) is None:
-        return Int32View(0, 0, 0)
+        return Matrix(0, 0, 0)
     row, column = tensor.stride()
-    return Int32View(values.address, row * tensor.itemsize, column * tensor.itemsize)
+    return Matrix(values.address, row * tensor.itemsize, column * tensor.itemsize)
 
 
 class ShardParams(NamedTuple):
@@ -49,7 +49,7 @@ class Sequences(NamedTuple):
     kv_lens: Vector  # without them, every sequence is as long as it can be
     table_rows: Vector  # `table_rows`, or `kv_starts` if there is no table
     row_count: Int32  # the rows of the table, or the tokens of an unpaged cache
-    table: Int32View
+    table: Matrix
     wide_table: Int32  # whether the table is int64
     capacity: Int32  # the keys that a row of the table can name, or the tokens of an unpaged cache
     pages: Int32  # of the cache
@@ -84,7 +84,7 @@ def describe_sequences(call: Any) -> Sequences:
         kv_lens=vector_of(field(call, "batch.kv_lens")),
         table_rows=vector_of(field(call, "batch.table_rows" if cache.is_paged else "batch.kv_starts")),
         row_count=int32("row_count"),
-        table=int32_view(table)._replace(row=int64("table_stride")),
+        table=matrix(table)._replace(row=int64("table_stride")),
         wide_table=Int32(cache.is_paged and table.value.itemsize == 8),
         capacity=int32("capacity"),
         pages=Int32(min(UNBOUNDED, cache.pages)),

@@ -124,9 +124,12 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
     """Return `total + a @ b` in fp32. fp32 operands are not rounded to TF32."""
-    if INTERPRETED:  # it would multiply the bit patterns of bf16
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+    if INTERPRETED:  # it would multiply the bit patterns of bf16, and in fp32 numpy rounds each row differently
+        product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
+        result = (product if total is None else product + total).to(tl.float32)
+    else:
+        result = tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+    return result
 
 
 @triton.constexpr_function

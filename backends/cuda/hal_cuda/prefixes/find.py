@@ -8,7 +8,7 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import Int32, Vector, field, int32, int64, pointer_to, vector_of
-from hal_cuda.common.sequences import Int32View, int32_view
+from hal_cuda.common.sequences import Matrix, matrix
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
 
@@ -17,7 +17,7 @@ class Table(NamedTuple):
     size: Int32  # B
     kv_lens: Vector
     table_rows: Vector
-    entries: Int32View
+    entries: Matrix
     is_wide: Int32  # whether the entries are int64
     rows: Int32
     width: Int32
@@ -49,7 +49,7 @@ def find_prefixes(call: hal.FindPrefixesCall) -> Planner[hal.FindPrefixesCall]:
         size=int32("sequences"),
         kv_lens=vector_of(field(call, "batch.kv_lens")),
         table_rows=vector_of(field(call, "batch.table_rows")),
-        entries=int32_view(entries)._replace(row=int64("table_stride")),
+        entries=matrix(entries)._replace(row=int64("table_stride")),
         is_wide=Int32(entries.value.itemsize == 8),
         rows=int32("rows"),
         width=int32("width"),

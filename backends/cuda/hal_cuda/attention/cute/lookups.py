@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cutlass import Int32, Int64, Uint32
 
 from hal_cuda.attention.cute.config import GROUP, CuteConfig
+from hal_cuda.attention.cute.masks import least_start
 from hal_cuda.attention.cute.memory import load_or, mul_wide, uniform
 from hal_cuda.attention.cute.sequences import divide, inspect, key_at, sequence_of, visible
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
@@ -18,7 +19,7 @@ from hal_cuda.attention.cute.work_tiles import report_fault
 from hal_cuda.attention.params import AttentionParams, Pages
 from hal_cuda.attention.records import WorkTile
 from hal_cuda.common.cute_block import lane
-from hal_cuda.common.ptx import below, minimum, where
+from hal_cuda.common.ptx import below, maximum, minimum, where
 from hal_cuda.common.sequences import Sequences
 
 
@@ -71,6 +72,8 @@ def open_source(p: AttentionParams, work: WorkTile, work_index: Int32, config: C
         low, positions = Int32(0), (_row_address(p.batch, work.table_row), uniform(minimum(work.kv_len, end)))
     else:
         low, high = visible(p, work.kv_len - work.q_len, work.kv_len - 1, work.kv_len)
+        if p.masks:
+            low = minimum(maximum(low, least_start(p, work, config.tile_m)), high)
         low, high, table_row, positions = uniform(low), minimum(high, end), work.table_row, (Int64(0), Int32(0))
     if config.traits.keys == "expanded":
         return Source(Int64(0), Int32(0), table_row, low, uniform(high), *positions)

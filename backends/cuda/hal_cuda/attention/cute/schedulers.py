@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from hal_cuda.attention.cute import combine, memory, work_tiles
+from hal_cuda.attention.cute import combine, masks, memory, work_tiles
 from hal_cuda.attention.cute.config import WARPGROUP_THREADS, CuteConfig
 from hal_cuda.attention.cute.params import SplitKVParams, WorkQueue
 from hal_cuda.attention.cute.sequences import locate, visible
@@ -63,13 +63,15 @@ def run_persistent(load: Load, queue: WorkQueue, config: CuteConfig) -> Progress
 
 
 def block_range(
-    p: AttentionParams, rule: SplitRule, q_len: Int32, kv_len: Int32, config: CuteConfig
+    p: AttentionParams, rule: SplitRule, q_start: Int32, q_len: Int32, kv_len: Int32, config: CuteConfig
 ) -> tuple[Int32, Int32]:
     """Return a sequence's first KV block and its block count, which is 0 unless it has queries and `rule` names it.
 
     A sequence without keys counts as one block, so that some CTA writes its output.
     """
     low, high = visible(p, kv_len - q_len, kv_len - 1, kv_len)
+    if p.masks:
+        low, high = masks.within_ranges(p, q_start, where(q_len <= rule.max_queries, q_len, 0), low, high)
     block = quotient(low, config.tile_n)
     blocks = where(high > low, ceil_div(high, config.tile_n) - block, 1)
     return block, where((q_len > 0) & (q_len <= rule.max_queries) & (kv_len >= rule.min_keys), blocks, 0)
@@ -77,8 +79,8 @@ def block_range(
 
 def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteConfig) -> Int32:
     """Return the number of KV blocks that sequence `b` adds to the split-KV work."""
-    _, q_len, kv_len, _ = locate(p.batch, b)
-    return block_range(p, split_kv.rule, q_len, kv_len, config)[1]
+    q_start, q_len, kv_len, _ = locate(p.batch, b)
+    return block_range(p, split_kv.rule, q_start, q_len, kv_len, config)[1]
 
 
 def _boundary(split: Int32, splits: Int32, total: Int32) -> Int32:
@@ -147,7 +149,7 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
     clear_records(split_kv)
     while (begin < end) & (seq_begin < end):
         q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in locate(p.batch, b))
-        block, cost = block_range(p, split_kv.rule, q_len, kv_len, config)
+        block, cost = block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
         low, high = maximum(begin - seq_begin, 0), minimum(end - seq_begin, cost)
         # A sequence that may not be split goes whole to the KV split in which it begins.
         high = where(split_kv.rows == 0, where(low == 0, cost, 0), high)

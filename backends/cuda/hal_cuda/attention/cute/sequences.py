@@ -45,6 +45,12 @@ def key_at(shard: ShardParams | Absent, position: Int32) -> Int32:
     return where(below(offset, shard.interleave.value), keys + offset, -1)
 
 
+def position_of(shard: ShardParams | Absent, key: Int32) -> Int32:
+    if not shard:
+        return key
+    return divide(key, shard.interleave) * (shard.period.value - shard.interleave.value) + key + shard.offset
+
+
 def _read(values: Vector, index: Int32, wanted: Boolean, default: Int32) -> tuple[Int32, Int32]:
     """Start the load of an int32 or int64 element, and return its lower and upper halves for `_narrowed`."""
     address = values.address + Int64(index) * values.stride
@@ -58,9 +64,9 @@ def _narrowed(values: Vector, halves: tuple[Int32, Int32]) -> Int32:
     return where((values.kind != 2) | (high == (low >> 31)), low, where(high < 0, Int32(-1), UNBOUNDED))
 
 
-def read_index(values: Vector, index: Int32, wanted: Boolean) -> Int32:
-    """Return an element as an int32, or 0 if it is not `wanted`."""
-    return _narrowed(values, _read(values, index, wanted, Int32(0)))
+def read_index(values: Vector, index: Int32, wanted: Boolean, default: int = 0) -> Int32:
+    """Return an element as an int32, or `default` if it is not `wanted` or there is no vector."""
+    return _narrowed(values, _read(values, index, wanted, Int32(default)))
 
 
 def _read_start(batch: Sequences, b: Int32) -> tuple[Int32, Int32]:

@@ -50,7 +50,7 @@ def _describe(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: Cut
     b = where(below(b, p.batch.size), b, p.batch.size)
     prefix = read_index(split_kv.prefixes.lengths, b, b < p.batch.size)
     q_start, q_len, kv_len, table_row = locate(p.batch, b)
-    _, blocks = schedulers.block_range(p, split_kv.rule, q_len, kv_len, config)
+    _, blocks = schedulers.block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
     shared = quotient(maximum(prefix, 0), config.tile_n)
     shared = where((blocks > 0) & (shared * config.tile_n <= kv_len - q_len), shared, 0)
     return Member(

@@ -19,5 +19,7 @@ class Arguments(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Key:
+    """The cache on disk knows a kernel by the config alone, so each optional argument needs a field there."""
+
     config: Sm90Config
-    types: Any = dataclasses.field(repr=False)  # of the `Arguments`, which follow from the config
+    types: Any = dataclasses.field(repr=False)  # of the `Arguments`

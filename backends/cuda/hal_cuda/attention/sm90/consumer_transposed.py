@@ -8,8 +8,8 @@ import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import memory, output, work_tiles
+from hal_cuda.attention.cute.masks import is_hidden_by_tree
 from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, pack
-from hal_cuda.attention.cute.sequences import visible
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import BEFORE_SEGMENT, WorkTile
@@ -21,16 +21,16 @@ from hal_cuda.common.cute_block import lane
 from hal_cuda.common.ptx import where
 
 
-def _mask_window(
+def _mask_block(
     p: AttentionParams, work: WorkTile, block: Int32, scores: cute.Tensor, consumer: Int32, config: Sm90Config
 ) -> None:
-    """Apply the causal mask, the window and the sequence length to the scores."""
     keys = [key for start in range(0, config.tile_n, WGMMA_ROWS) for key in mma.own_rows(block * config.tile_n + start)]
     for c, row in enumerate(own_rows(consumer, config)):
-        position = work_tiles.row_of(p, work, row).position
-        low, high = visible(p, position, position, work.kv_len)
+        low, high = masks.keys_of_row(p, work, row)
         for key, i in zip(keys, elements(scores, c, config), strict=True):
             scores[i] = where((key >= low) & (key < high), scores[i], NEG_INF)
+            if p.masks:
+                scores[i] = where(is_hidden_by_tree(p, work, row, key), Float32(NEG_INF), scores[i])
 
 
 def _mask_sparse(iteration: Int32, scores: cute.Tensor, config: Sm90Config) -> None:
@@ -146,7 +146,7 @@ def _run_work_tile(
         if const_expr(config.traits.keys == "sparse"):
             _mask_sparse(iteration, scores, config)
         elif masks.needs_mask(block, unmasked, config):
-            _mask_window(p, work, block, scores, consumer, config)
+            _mask_block(p, work, block, scores, consumer, config)
         if softmax_transposed.exceeds_headroom(scores, factors, acc, consumer, config):
             softmax_transposed.raise_row_max(scores, factors, acc, consumer, config)
         probs = softmax_transposed.store_probs(scores, factors, acc, consumer, config)

@@ -1,8 +1,9 @@
 """Masking the scores. Only the blocks at the edges of a tile's keys need it, and blocks of sparse keys."""
 
+import cutlass
 from cutlass import Boolean, Int32, cute
 
-from hal_cuda.attention.cute import memory, work_tiles
+from hal_cuda.attention.cute import masks, memory, work_tiles
 from hal_cuda.attention.cute.numerics import NEG_INF
 from hal_cuda.attention.cute.sequences import clamp, visible
 from hal_cuda.attention.params import AttentionParams
@@ -26,23 +27,38 @@ def _columns_before(column: Int32, config: Sm90Config) -> Int32:
     return cute.arch.inline_ptx("bmsk.clamp.b32 {$w0}, 0, {$r0};", write_only_types=[Int32], read_only_args=[count])
 
 
-def _mask_window(
+@cute.jit
+def _columns_hidden_by_tree(p: AttentionParams, work: WorkTile, row: Int32, block: Int32, config: Sm90Config) -> Int32:
+    """Return a bit mask of this thread's columns. It has two in every eight, and all threads take the same steps."""
+    first, stop = (clamp(key - block * config.tile_n, config.tile_n) for key in masks.tree_keys(p, work))
+    hidden = Int32(0)
+    for eight in cutlass.range(first >> 3, where(first < stop, (stop + 7) >> 3, 0), unroll=1):
+        key = block * config.tile_n + 8 * eight + 2 * memory.lane_in_quad()
+        even, odd = (Int32(masks.is_hidden_by_tree(p, work, row, key + step)) for step in (0, 1))
+        hidden |= (even + 2 * odd) << 2 * eight
+    return hidden
+
+
+def keys_of_row(p: AttentionParams, work: WorkTile, row: Int32) -> tuple[Int32, Int32]:
+    """Return the keys that the causal mask, the window, the sequence length and `key_ranges` leave a tile's row."""
+    position = work_tiles.row_of(p, work, row).position
+    return masks.within_range(p, work, row, visible(p, position, position, work.kv_len))
+
+
+def _mask_block(
     p: AttentionParams, work: WorkTile, first_row: Int32 | int, block: Int32, scores: cute.Tensor, config: Sm90Config
 ) -> None:
-    """Apply the causal mask, the window and the sequence length to the scores."""
-    for row, index in enumerate(mma.own_rows(first_row)):
-        position = work_tiles.row_of(p, work, index).position
-        low, high = (
-            _columns_before(key - block * config.tile_n, config) for key in visible(p, position, position, work.kv_len)
-        )
-        _mask_row(scores, row, high & ~low)
+    for half, row in enumerate(mma.own_rows(first_row)):
+        low, high = (_columns_before(key - block * config.tile_n, config) for key in keys_of_row(p, work, row))
+        hidden = low | _columns_hidden_by_tree(p, work, row, block, config) if p.masks else low
+        _mask_row(scores, half, high & ~hidden)
 
 
 def unmasked_keys(p: AttentionParams, work: WorkTile, first_row: Int32 | int) -> tuple[Int32, Int32]:
     """Return the range of keys that all of a consumer's rows see, and that therefore need no mask."""
     ends = (work_tiles.row_of(p, work, first_row + row).position for row in (0, WGMMA_ROWS - 1))
     earliest, latest = (minimum(position, work.kv_len - 1) for position in ends)
-    return visible(p, latest, earliest, work.kv_len)
+    return masks.visible_to_all(p, work, first_row, WGMMA_ROWS, visible(p, latest, earliest, work.kv_len))
 
 
 def needs_mask(block: Int32, unmasked: tuple[Int32, Int32], config: Sm90Config) -> Boolean:
@@ -65,7 +81,7 @@ def mask(
     config: Sm90Config,
 ) -> None:
     if needs_mask(block, unmasked, config):
-        _mask_window(p, work_tiles.fetch(work_index, config), first_row, block, scores, config)
+        _mask_block(p, work_tiles.fetch(work_index, config), first_row, block, scores, config)
 
 
 def sparse_columns(iteration: Int32, config: Sm90Config) -> Int32:

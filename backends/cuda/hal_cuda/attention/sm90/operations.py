@@ -16,7 +16,7 @@ from hal_cuda.attention.triton import mla_prefill
 from hal_cuda.compile.binding import Planner
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "lse")
-PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks")
+PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks", "key_ranges", "tree_mask")
 MAX_HEAD_SIZE = 256
 MAX_SOFTCAP = 1e30  # so that it and its inverse stay normal in fp32
 
@@ -51,6 +51,7 @@ def _declines_paged(call: hal.AttentionCall) -> Iterator[str]:
 def _declines_latents(call: hal.MLACall) -> Iterator[str]:
     cache, dtype = call.cache, call.out.dtype
     yield from _declines_traits(mla.traits_of(call), dtype, call.scale, cache.rope.itemsize == 1)
+    yield from mla.declines_ragged_trees(call)
     if not 2 * CHUNK <= cache.latent_size <= mla.MAX_LATENT_SIZE or cache.rope_size > CHUNK:
         allowed = f"a latent of {2 * CHUNK} to {mla.MAX_LATENT_SIZE} and a rope part of at most {CHUNK}"
         yield f"needs {allowed}, got {cache.latent_size} and {cache.rope_size}"
@@ -90,7 +91,7 @@ def hopper_decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("mla_decode", options=(*OPTIONS, "fp8_tiles", "noncausal", "ragged"), declines=_declines_latents)
+@_declare("mla_decode", options=(*OPTIONS, "fp8_tiles", "noncausal", "ragged", "tree_mask"), declines=_declines_latents)
 def hopper_mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Decode(call).plan
 

@@ -28,7 +28,8 @@ def _beside_widened(layout: Layout) -> int:
 
 def _may_pack(call: hal.AttentionCall | hal.MLACall) -> bool:
     """Return whether every query of a call sees all of a prefix, from the same pages."""
-    return call.causal and getattr(call, "window", None) is None and call.cache.is_paged and not call.batch.is_sharded
+    is_masked = any(getattr(call, mask, None) is not None for mask in ("window", "key_ranges", "tree_mask"))
+    return call.causal and not is_masked and call.cache.is_paged and not call.batch.is_sharded
 
 
 class Paged:
@@ -89,13 +90,14 @@ class Paged:
     def _short_rows(self, sizes: BatchSizes) -> int:
         """Return the most rows for which a sequence uses split-KV: 64, or all if equal chunks leave half the SMs idle.
 
-        A ragged batch stays at 64. It may hold decodes, which would use only the first of a split's head tiles.
+        A ragged batch stays at 64. It may hold decodes, which would use only the first of a split's head tiles. So
+        does one with masks, as split-KV reads a sequence's key ranges in one thread.
         """
         layout, rows = self._layout, sizes.q_len * self._layout.group
         tiles = sizes.sequences * layout.kv_heads * math.ceil(rows / self._persistent.tile_m)
         is_even = sizes.sequences == 1 or not layout.is_ragged
         is_widened = layout.traits.fp8 and rows >= MIN_ROWS_TO_WIDEN
-        is_few = is_even and not is_widened and 2 * tiles <= layout.gpu.multiprocessors
+        is_few = is_even and not (is_widened or layout.params.masks) and 2 * tiles <= layout.gpu.multiprocessors
         return max(rows, WGMMA_ROWS) if is_few else WGMMA_ROWS
 
 

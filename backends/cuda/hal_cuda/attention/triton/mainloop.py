@@ -27,6 +27,7 @@ from hal_cuda.attention.triton.keys import (
     sparse_keys,
     visible,
 )
+from hal_cuda.attention.triton.masks import apply_tree
 from hal_cuda.common import sequences
 from hal_cuda.common.triton_language import INTERPRETED, LOG2_E, divide, dot, nan, narrow, read_float, steps
 from hal_cuda.common.triton_sequences import position_of
@@ -98,16 +99,20 @@ def attend(
     tile: tl.tuple,
     acc: tl.tuple,
     bounds: tl.tuple,
+    masks: tl.tuple,
     N: tl.constexpr,
     TRAITS: tl.constexpr,
     PROMOTE: tl.constexpr,
 ) -> tl.tuple:
     """Add the keys `[low, high)` of a sequence to the accumulator, and return it.
 
-    `bounds` has that range, and then `visible_to_all` of the tile, which needs no mask. Without `PROMOTE`,
-    the accumulator must be new.
+    `bounds` has that range, and then `visible_to_all` of the tile, which needs no mask. `masks` is from
+    `tile_masks`. Without `PROMOTE`, the accumulator must be new.
     """
     low, high, unmasked_low, unmasked_high = bounds
+    if len(masks) > 0:
+        unmasked_low = tl.maximum(unmasked_low, tl.max(masks[0]))
+        unmasked_high = tl.minimum(unmasked_high, tl.min(masks[1]))
     source = key_range(p, table_row, low, high, TRAITS)
     cursor = look_ahead(p, source, low // N, (), N, TRAITS)
     faults = find_faults(p, source, TRAITS)
@@ -154,10 +159,14 @@ def attend(
                 scores = tl.where(sparse_keys(p, source, halves) >= 0, scores, NEG_INF)
             else:
                 stop = tl.minimum(visible(p, positions, positions, sequences.UNBOUNDED)[1], high) - block * N
+                stop = tl.minimum(stop, masks[1] - block * N) if len(masks) > 0 else stop
                 scores = tl.where(columns < stop[:, None], scores, NEG_INF)
         if TRAITS.keys != "sparse" and block * N < tl.maximum(unmasked_low, low):
             first = tl.maximum(visible(p, positions, positions, sequences.UNBOUNDED)[0], low) - block * N
+            first = tl.maximum(first, masks[0] - block * N) if len(masks) > 0 else first
             scores = tl.where(columns >= first[:, None], scores, NEG_INF)
+        if len(masks) > 0:
+            scores = apply_tree(p, masks, tile, block * N, scores)
 
         new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
         rescale = tl.exp2(row_max - finite(new_max))[:, None]

@@ -39,7 +39,7 @@ from hal_cuda.common.sequences import (
     Sequences,
     batch_sizes,
     describe_sequences,
-    int32_view,
+    matrix,
 )
 from hal_cuda.compile import driver, launch
 from hal_cuda.compile.binding import Binder, BoundKernel, Stage, data_ptr, lay_out
@@ -280,7 +280,7 @@ def _describe(call: hal.MLAPrefillCall, batch: Sequences, traits: Traits) -> Att
         k=Pages(pointer_to("keys", dtype), *strides),
         v=Pages(pointer_to("values", dtype), *strides),
         out=rows(field(call, "out")),
-        lse=int32_view(field(call, "lse")),
+        lse=matrix(field(call, "lse")),
         scale=scale(field(call, "scale")),
         k_scale=NO_SCALE,
         v_scale=NO_SCALE,

@@ -197,7 +197,7 @@ def attend_round(
         mark_broken(p, TRAITS)
         if p.batch.q_starts.kind != 0:
             fill_padding(p, in_order, TRAITS)
-    has_work, b, _, head, tile, bounds = own_tile(p, 0, band, M)
+    has_work, b, _, head, tile, bounds, masks = own_tile(p, 0, band, M)
     _, stop, unmasked_low, unmasked_high = bounds
     origin, low, high = round_keys(p.batch, b, span)
     is_truncated = outlasts_rounds(origin, stop, span)
@@ -208,7 +208,7 @@ def attend_round(
         acc_o, row_max, row_sum = load_partial(parts, rows, real & (low > 0), 0, TRAITS.value_chunks, TRAITS)
         acc = acc_o, row_max, tl.where(is_truncated, nan(), row_sum)
         bounds = low.to(tl.int32), tl.maximum(high, 0).to(tl.int32), unmasked_low, unmasked_high
-        acc = attend(p, None, origin.to(tl.int32), head, tile, acc, bounds, N, TRAITS, PROMOTE=True)
+        acc = attend(p, None, origin.to(tl.int32), head, tile, acc, bounds, masks, N, TRAITS, PROMOTE=True)
         if (high < stop) & (stop > 0):
             store_partial(parts, rows, real, acc, 0, TRAITS)
         else:

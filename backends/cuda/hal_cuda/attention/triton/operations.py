@@ -1,7 +1,7 @@
 """`triton`: the five attention operations for any GPU from sm80 on."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -17,7 +17,7 @@ from hal_cuda.common.sequences import batch_sizes
 from hal_cuda.compile.binding import Plan, Planner
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "int8", "tensor_scale", "lse")
-PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "alibi_slopes", "sinks")
+PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "alibi_slopes", "sinks", "key_ranges", "tree_mask")
 MLA_OPTIONS = (*OPTIONS, "fp8_tiles")
 MAX_HEAD_SIZE = 512
 SHORT_ROWS = 16  # outside a decode, a sequence uses split-KV up to this many rows for each KV head
@@ -65,6 +65,11 @@ class Absorbed:
         return Plan(self._layout.binder, *first, self._split_kv.plan(sizes, sequences, queries, tiles)).run
 
 
+def _declines_decode(call: hal.MLACall) -> Iterator[str]:
+    yield from mla.declines_sizes(call)
+    yield from mla.declines_ragged_trees(call)
+
+
 _declines_paged = functools.partial(paged.declines, max_head_size=MAX_HEAD_SIZE)
 _declare = functools.partial(
     hal.kernel,
@@ -88,7 +93,7 @@ def decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("mla_decode", options=(*MLA_OPTIONS, "noncausal", "ragged"), declines=mla.declines_sizes)
+@_declare("mla_decode", options=(*MLA_OPTIONS, "noncausal", "ragged", "tree_mask"), declines=_declines_decode)
 def mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Absorbed(call).plan
 

@@ -6,13 +6,14 @@ import triton.language as tl
 from hal_cuda.attention.triton.epilogue import fill_padding, mark_broken, store_output
 from hal_cuda.attention.triton.keys import visible, visible_to_all
 from hal_cuda.attention.triton.mainloop import attend, make_tile, new_accumulator
+from hal_cuda.attention.triton.masks import tile_masks, within_ranges
 from hal_cuda.common.triton_language import divide
 from hal_cuda.common.triton_sequences import find_tile, locate, starts_ascend
 
 
 @triton.jit
 def own_tile(p: tl.tuple, max_short: tl.tensor, band: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Return whether this program has work, its sequence, table row, KV head and tile, and the bounds for `attend`.
+    """Return whether this program has work, its sequence, table row, KV head and tile, and `attend`'s bounds and masks.
 
     Grid axis 0 is the tiles times the `band` KV heads of a band, and axis 1 is the bands. A band's keys stay in L2
     while its tiles run.
@@ -23,11 +24,13 @@ def own_tile(p: tl.tuple, max_short: tl.tensor, band: tl.tensor, M: tl.constexpr
     q_start, q_len, kv_len, table_row = locate(p.batch, b)
     first_query, last_query = divide(row, p.group), tl.minimum(divide(row + M - 1, p.group), q_len - 1)
     earliest, latest = kv_len - q_len + first_query, kv_len - q_len + last_query
-    low, high = visible(p, earliest, latest, kv_len)
     unmasked_low, unmasked_high = visible_to_all(p, earliest, latest, kv_len)
     tile = make_tile(p, (q_start, q_len, kv_len), row + tl.arange(0, M), kv_head)
     has_work = (q_len > max_short) & (row >= 0) & (first_query < q_len) & (kv_head < p.kv_heads)
-    return has_work, b, table_row, kv_head, tile, (low, high, unmasked_low, unmasked_high)
+    queries = tl.where(has_work, last_query - first_query + 1, 0)
+    low, high = within_ranges(p, visible(p, earliest, latest, kv_len), q_start + first_query, queries, queries, M)
+    masks = tile_masks(p, (tile[0], tile[1], tile[2], tile[3] & has_work), q_len, kv_len)
+    return has_work, b, table_row, kv_head, tile, (low, high, unmasked_low, unmasked_high), masks
 
 
 @triton.jit
@@ -35,9 +38,10 @@ def q_tiled(
     p: tl.tuple, max_short: tl.tensor, band: tl.tensor, M: tl.constexpr, N: tl.constexpr, TRAITS: tl.constexpr
 ) -> None:
     """Attend for the sequences with more than `max_short` queries, and mark those that break a bound."""
-    has_work, _, table_row, kv_head, tile, bounds = own_tile(p, max_short, band, M)
+    has_work, _, table_row, kv_head, tile, bounds, masks = own_tile(p, max_short, band, M)
     if has_work:
-        acc = attend(p, None, table_row, kv_head, tile, new_accumulator(M, TRAITS), bounds, N, TRAITS, PROMOTE=True)
+        acc = new_accumulator(M, TRAITS)
+        acc = attend(p, None, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS, PROMOTE=True)
         store_output(p, kv_head, tile, acc, 0, TRAITS)
     mark_broken(p, TRAITS)
 

@@ -16,6 +16,7 @@ from hal_cuda.attention.params import keys_per_accumulator
 from hal_cuda.attention.triton.epilogue import add_partials, fill_padding, mark_broken, store_output, store_partial
 from hal_cuda.attention.triton.keys import visible, visible_to_all, write_nan_key
 from hal_cuda.attention.triton.mainloop import attend, make_tile, new_accumulator
+from hal_cuda.attention.triton.masks import tile_masks, within_ranges
 from hal_cuda.common.triton_language import await_previous_kernel, steps
 from hal_cuda.common.triton_sequences import inspect, locate, query_start, starts_ascend
 from hal_cuda.common.triton_splits import find_split, owner
@@ -24,17 +25,26 @@ _keys_per_accumulator = triton.constexpr_function(keys_per_accumulator)
 
 
 @triton.jit
-def _count_blocks(p: tl.tuple, q_len: tl.tensor, kv_len: tl.tensor, max_short: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Return the KV blocks of sequences with these lengths, or 0 for those without 1 to `max_short` queries."""
-    low, high = visible(p, kv_len - q_len, kv_len - 1, kv_len)
+def _keys(p: tl.tuple, sequence: tl.tuple, max_short: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the range of keys that a sequence's queries see. It is given as `(q_start, q_len, kv_len)`."""
+    q_start, q_len, kv_len = sequence
+    keys = visible(p, kv_len - q_len, kv_len - 1, kv_len)
+    return within_ranges(p, keys, q_start, q_len, max_short, STEP=4)
+
+
+@triton.jit
+def _count_blocks(keys: tl.tuple, q_len: tl.tensor, max_short: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Return the KV blocks of sequences that see these keys, or 0 for those without 1 to `max_short` queries."""
+    low, high = keys
     blocks = tl.where(high > low, (high - 1) // N + 1 - low // N, 1)  # one block without keys, so it is written
     return tl.where((q_len > 0) & (q_len <= max_short), blocks, 0)
 
 
 @triton.jit
 def _cost(p: tl.tuple, max_short: tl.tensor, b: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    _, q_len, kv_len, _, broken = inspect(p.batch, b)
-    return tl.where(broken, 0, _count_blocks(p, q_len, kv_len, max_short, N)), broken
+    q_start, q_len, kv_len, _, broken = inspect(p.batch, b)
+    keys = _keys(p, (q_start, q_len, kv_len), max_short)
+    return tl.where(broken, 0, _count_blocks(keys, q_len, max_short, N)), broken
 
 
 @triton.jit
@@ -77,10 +87,11 @@ def _run_split(
     record = zero, zero, zero, zero
     while (begin < end) & (seq_begin < end):
         q_start, q_len, kv_len, table_row = locate(p.batch, b)
-        cost = _count_blocks(p, q_len, kv_len, max_short, N)
+        keys = _keys(p, (q_start, q_len, kv_len), max_short)
+        cost = _count_blocks(keys, q_len, max_short, N)
         began_earlier, continues = seq_begin < begin, may_split & (seq_begin + cost > end)
         if (cost > 0) & (may_split | ~began_earlier):
-            low, high = visible(p, kv_len - q_len, kv_len - 1, kv_len)
+            low, high = keys
             unmasked_low, unmasked_high = visible_to_all(p, kv_len - q_len, kv_len - 1, kv_len)
             origin = seq_begin - low // N  # where the sequence's block 0 would lie
             high = tl.where(continues, (end - origin) * N, high)
@@ -90,9 +101,8 @@ def _run_split(
             kv_head, tile = _tile(p, (q_start, q_len, kv_len), rows, M)
             # Any sparse key may be skipped, so every block of them needs a mask.
             bounds = low, high, unmasked_low, unmasked_high if TRAITS.keys != "sparse" else unmasked_low
-            acc = attend(
-                p, scratch.nan_key, table_row, kv_head, tile, new_accumulator(M, TRAITS), bounds, N, TRAITS, PROMOTE
-            )
+            acc, masks = new_accumulator(M, TRAITS), tile_masks(p, tile, q_len, kv_len)
+            acc = attend(p, scratch.nan_key, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS, PROMOTE)
             if began_earlier | continues:
                 own = _partial_rows(scratch, 2 * split + tl.where(began_earlier, 0, 1), rows)
                 store_partial(scratch.partials, own, tile[3], acc, 0, TRAITS)

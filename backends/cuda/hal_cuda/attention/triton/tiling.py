@@ -46,8 +46,8 @@ def for_long_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu) -> T
         tiling = PLAIN._replace(tile_m=16 if _is_wide(traits) else 32)
     elif _is_wide(traits):
         tiling = TileConfig(64, 32, 8, 2, block_d=128, warps_split_keys=True)
-    elif gpu.arch == 90 and is_narrow and not traits.biased and not traits.quantized:
-        # 16 warps leave a thread 128 registers, enough only without bias or scales, and with one key row per thread.
+    elif gpu.arch == 90 and is_narrow and not (traits.biased or traits.masked or traits.quantized):
+        # 16 warps leave a thread 128 registers, enough only for plain attention with one key row per thread.
         tiling = TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True)
     else:
         tiling = TileConfig(128, 64, 8, 3)

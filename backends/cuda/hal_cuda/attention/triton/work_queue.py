@@ -12,6 +12,7 @@ from hal_cuda.attention.records import WORK_TILE_BYTES, WorkTile
 from hal_cuda.attention.triton.combine_tiles import clear_unused_slots, count_splits, split_range, store_record
 from hal_cuda.attention.triton.epilogue import fill_padding, fill_rows
 from hal_cuda.attention.triton.keys import visible
+from hal_cuda.attention.triton.masks import within_ranges
 from hal_cuda.attention.triton.mla_rounds import keys_in_round, outlasts_rounds, round_keys
 from hal_cuda.attention.triton.schedules import BAND as BAND_HEADS
 from hal_cuda.common.triton_language import await_previous_kernel, divide, nan, read_index, steps
@@ -47,11 +48,12 @@ def _measure(
     TRAITS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Return the tiles per KV head of the sequences `b`, their last tiles' keys, and the new `blocks_before`."""
-    _, q_len, kv_len, _ = locate(p.batch, b)
+    q_start, q_len, kv_len, _ = locate(p.batch, b)
     if TRAITS.keys == "expanded":
         keys, blocks_before = keys_in_round(p.batch, b, blocks_before, span)
     else:
         low, high = visible(p, kv_len - tl.minimum(q_len, tl.cdiv(M, p.group.value)), kv_len - 1, kv_len)
+        low, high = within_ranges(p, (low, high), q_start + q_len - 1, tl.minimum(q_len, 1), 1, STEP=1)  # an estimate
         keys = high - low
     return _tiles(p, rules, b, q_len, kv_len, M), keys, blocks_before
 
@@ -147,8 +149,10 @@ def build_work_queue(
         band = tile // (tiles * BAND) * BAND
         heads, within = tl.maximum(tl.minimum(p.kv_heads - band, BAND), 1), tile - band * tiles
         row, head = tl.maximum(tiles - 1 - within // heads, 0) * M, band + within % heads
-        earliest = kv_len - q_len + divide(row, p.group)
-        low, high = visible(p, earliest, kv_len - q_len + tl.minimum(divide(row + M - 1, p.group), q_len - 1), kv_len)
+        first_query, last_query = divide(row, p.group), tl.minimum(divide(row + M - 1, p.group), q_len - 1)
+        keys = visible(p, kv_len - q_len + first_query, kv_len - q_len + last_query, kv_len)
+        queries, most_queries = last_query - first_query + 1, tl.cdiv(M, p.group.value) + 1
+        low, high = within_ranges(p, keys, q_start + first_query, queries, most_queries, STEP=16)
         zero = tl.zeros_like(index)
         resume_row, carry_row, is_due = zero, zero, zero == 0
         if TRAITS.keys == "expanded":
