@@ -56,14 +56,15 @@ def conform():
 
 @pytest.fixture
 def assert_fits():
-    """Compiles them, and checks their shared memory."""
+    """Compiles them, and checks their shared memory and their columns of tensor memory."""
 
     def assert_fits(keys, arch):
         from triton.backends.compiler import GPUTarget
 
         for key in keys:
-            shared_bytes = key.compile(GPUTarget("cuda", arch, 32)).metadata.shared
-            assert shared_bytes <= platform.GPUS[f"sm{arch}"].shared_bytes, key.describe()
+            needs = key.compile(GPUTarget("cuda", arch, 32)).metadata
+            assert needs.shared <= platform.GPUS[f"sm{arch}"].shared_bytes, key.describe()
+            assert (needs.tmem_size or 0) <= (512 if arch in (100, 103, 110) else 0), key.describe()
 
     return assert_fits
 

@@ -13,7 +13,8 @@ pytest.importorskip("triton")
 # All small cases would take half an hour, so each operation takes one in so many.
 USUAL_STRIDE = 3
 STRIDES = {"topk": 7, "chunked_prefill": 13, "decode": 13, "mla_prefill": 11, "mla_decode": 19, "sparse_mla": 19}
-ALWAYS = {"window/2"}  # a window shorter than a tile, so that a block needs the masks on both sides
+# A window shorter than a tile, both masks, and a tile whose keys are split.
+ALWAYS = {"window/2", "tree/with-ranges", "chunk/one-tile-over-long"}
 
 
 @pytest.mark.parametrize("op", [op for op in CASES if op != "warmup"])

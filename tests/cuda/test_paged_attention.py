@@ -5,6 +5,7 @@ import torch
 
 import hal
 from hal.ops import OPERATIONS
+from hal_cuda import platform
 from hal_cuda.attention.triton import operations
 from hal_cuda.common.arguments import divisor
 from tests.cuda.compiling import keys_of
@@ -24,6 +25,8 @@ def kernels():
             q = torch.empty(sequences * each, 8, sizes[0] + 1, dtype=dtype)[..., 1:]
             k, v = (torch.empty(4, page, 2, size, dtype=cache or dtype) for size in sizes)
             table, shard = torch.empty(sequences, 4, dtype=torch.int32), options.pop("shard", None)
+            if options.pop("masked", False):
+                options["key_ranges"] = torch.empty(len(q), 2, dtype=torch.int32)
         call = OPERATIONS[op].prepare(
             q=q if options.pop("misaligned", False) else q.new_empty(q.shape),
             cache=hal.KVCache(k, v, *[0.5, 0.5] * (cache is not None)),
@@ -36,7 +39,7 @@ def kernels():
 
 
 CALLS = {
-    "plain": {},
+    "masked": {"masked": True},
     "256": {"sizes": (256, 256), "dtype": torch.float16, "softcap": 30.0, "shard": hal.Shard(1, 4)},
     "512": {"sizes": (512, 512)},
     "fp8": {"sizes": (192, 128), "cache": FP8},
@@ -47,13 +50,27 @@ CALLS = {
 
 
 # sm86 has the least shared memory and no FP8, and sm90 and sm100 have tiles and matrix units of their own.
-TARGETS = {80: ["misaligned"], 86: ["256", "512", "fp8", "fp32"], 90: ["plain", "int8"], 100: ["plain"]}
+TARGETS = {80: ["misaligned"], 86: ["256", "512", "fp8", "fp32"], 90: ["int8", "masked"], 100: ["512"]}
 
 
 @pytest.mark.parametrize(("arch", "call"), [(arch, call) for arch, calls in TARGETS.items() for call in calls])
 def test_compiles_and_fits(kernels, assert_fits, arch, call):
     prefill, decode = (kernels(arch, op, each, **CALLS[call]) for op, each in [("chunked_prefill", 100), ("decode", 8)])
-    assert_fits(prefill | decode, arch)
+    assert_fits(with_tiles(prefill | decode), arch)
+
+
+@pytest.mark.parametrize("arch", [gpu.arch for gpu in platform.GPUS.values()])
+def test_the_largest_tile_fits_each_architecture(kernels, assert_fits, arch):
+    assert_fits(with_tiles(kernels(arch, "chunked_prefill", 100, batch_invariant=True)), arch)
+
+
+def test_the_kernels_around_the_main_ones_compile(kernels, assert_fits):
+    keys = kernels(80, "chunked_prefill", 100, **CALLS["masked"])
+    assert_fits(keys - with_tiles(keys), 80)
+
+
+def with_tiles(keys):
+    return {key for key in keys if key.function.fn.__name__ in ("q_tiled", "attend_work_tile", "split_kv")}
 
 
 def test_sizes_and_most_options_compile_nothing_new(kernels):

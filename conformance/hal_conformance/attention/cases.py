@@ -231,6 +231,7 @@ PREFILLS = {
     "chunk/rising": CHUNK.but(pattern=rising, heads=(4, 2)),
     "chunk/rising-fp16": CHUNK.but(pattern=rising, dtype=FP16, size=80, causal=False),
     "chunk/short-over-long": Recipe([3000], [70], rising, heads=(4, 2), size=128, sinks=FP32),
+    "chunk/one-tile-over-long": Recipe([1300, 20], [20, 1], rising, heads=(1, 1), size=16, sinks=FP32),
     "chunk/several-short": SHORT.but(pattern=rising, size=128, sinks=FP32),
     "chunk/several-short-window": SHORT.but(pattern=tally, window=1050, paging=Paged(garbage=True)),
     "chunk/several-short-shard": SHORT.but(pattern=tally, shard=Shard(1, 2, 64), causal=False),

@@ -15,7 +15,10 @@ ROUND_BLOCK = 128
 """An MLA prefill divides the keys among its rounds in blocks of this many."""
 
 MIN_KEYS_TO_SPLIT = 1024
-"""The persistent schedule splits no tile with fewer keys than this."""
+"""The work queue splits no tile with fewer keys than this."""
+
+BAND = 8
+"""The tiles of this many KV heads run side by side, so that their keys stay in L2."""
 
 FP16_BOOST = 7
 """fp16 weights of the softmax are scaled by 2^7. Without that, those below 2^-25 of the largest would round to 0."""
@@ -197,7 +200,7 @@ def needs_biased(value: float | torch.Tensor) -> bool:
 
 
 class SplitRule(NamedTuple):
-    """The sequences that Hopper's split-KV schedule takes. Its persistent schedule takes the others."""
+    """The sequences that the split-KV schedule takes. The work queue has the others."""
 
     max_queries: Int32
     min_keys: Int32

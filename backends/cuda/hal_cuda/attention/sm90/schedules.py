@@ -1,31 +1,29 @@
 """The launches of the Hopper kernel's two schedules: split-KV for short sequences, and persistent for long ones."""
 
-import functools
 import math
-from typing import NamedTuple
-
-import torch
 
 from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, SplitKVParams, WorkQueue
 from hal_cuda.attention.layout import Layout, count_splits
-from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT, Span, SplitRule
-from hal_cuda.attention.records import SPLIT_RECORD_WORDS, WORK_TILE_BYTES
+from hal_cuda.attention.params import Span
 from hal_cuda.attention.sm90 import launch
 from hal_cuda.attention.sm90.configs import CHUNK, COMBINE_CTAS_PER_SM, WGMMA_ROWS
 from hal_cuda.attention.sm90.load_policy import EVICT_FIRST, NORMAL
-from hal_cuda.common.arguments import Int32, Vector, divisor, int32, pointer_to, vector
+from hal_cuda.attention.triton.queue_schedule import (
+    EVERY_SEQUENCE,
+    NO_ROUND,
+    PARTIALS,
+    QUEUE,
+    RECORDS,
+    RULE,
+    QueueSchedule,
+    Selection,
+)
+from hal_cuda.common.arguments import divisor, int32
 from hal_cuda.common.sequences import BatchSizes
-from hal_cuda.compile import launch as triton_launch
-from hal_cuda.compile.binding import BoundKernel, Stage
+from hal_cuda.compile.binding import BoundKernel, Launch, Stage
 
 FLOATS_PER_COMBINE_CTA = 2048  # of one partial result
 MIN_BUSY_UNSPLIT = 0.6  # the least share of the SMs that is better left with one sparse query each
-COMBINE_PROGRAMS = 2  # of `combine_tiles`, for each slot
-TILES_PER_QUEUE_PROGRAM = 512  # of `build_work_queue`, if the sequences are alike
-
-PARTIALS, RECORDS = pointer_to("partials", torch.float32), pointer_to("records", torch.int32)
-RULE = SplitRule(int32("max_short"), int32("min_keys"))
-NO_ROUND = Span(Int32(0), Int32(0), Int32(0))
 
 
 def tile_heights(layout: Layout) -> tuple[int, ...]:
@@ -96,78 +94,19 @@ class SplitKV:
         return kernel
 
 
-class TileSplits(NamedTuple):
-    """Scratch memory for the KV splits of long tiles. Each split has a slot."""
-
-    partials: torch.Tensor  # the slots' partial results, and then those that go from one MLA round to the next
-    records: torch.Tensor
-    slots: Int32
-
-
-class Selection(NamedTuple):
-    """The sequences that a persistent launch takes, beside its `SplitRule`: those whose flag is `wanted`."""
-
-    flags: Vector  # without them, it takes all
-    wanted: Int32
-
-
-EVERY_SEQUENCE = Selection(vector(None), Int32(0))
-
-
-class Persistent:
-    """One kernel builds a queue of work tiles, a CTA on each SM works through it, and a third combines split tiles."""
+class Persistent(QueueSchedule):
+    """A CTA on each SM works through the queue."""
 
     def __init__(self, layout: Layout, span: Span = NO_ROUND, selection: Selection = EVERY_SEQUENCE) -> None:
-        self._selection = selection
-        self._layout, self._span, self.tile_m = layout, span, tile_heights(layout)[-1]
+        super().__init__(layout, layout.traits, tile_heights(layout)[-1], span, selection)
 
-    @functools.cached_property
-    def _kernels(self) -> tuple[BoundKernel, BoundKernel, BoundKernel]:
-        from hal_cuda.attention.triton.combine_tiles import combine_tiles
-        from hal_cuda.attention.triton.work_queue import build_work_queue
+    def _bind_attention(self) -> tuple[BoundKernel, int]:
+        attend, config = launch.bind(self._layout, self.tile_m, WorkQueue(PARTIALS, QUEUE))
+        return attend, config.tile_n
 
-        layout, queue = self._layout, pointer_to("work_queue", torch.int32)
-        splits = TileSplits(PARTIALS, RECORDS, int32("slots"))
-        attend, config = launch.bind(layout, self.tile_m, WorkQueue(PARTIALS, queue))
-        constants = {"M": config.tile_m, "TRAITS": layout.traits, "OVERLAP": layout.gpu.overlaps_launches}
-        arguments = layout.params, (RULE, self._selection), queue, int32("queue_size"), splits, self._span
-        build = triton_launch.bind(layout.binder, build_work_queue, arguments, {"N": config.tile_n, **constants})
-        return build, attend, triton_launch.bind(layout.binder, combine_tiles, (layout.params, splits), constants)
-
-    def plan(self, sizes: BatchSizes, max_short: int, longest: int, spare_bytes: int, min_keys: int = 0) -> Stage:
-        """Plan for the sequences with more than `max_short` queries, or fewer than `min_keys` keys.
-
-        With a `max_short` of 0, this also fills the padding. `longest` is a guess at the most keys of a sequence, and
-        a wrong one costs only time.
-        """
-        layout, (build, attend, combine) = self._layout, self._kernels
-        slots = self._count_slots(sizes, max_short, spare_bytes) if longest >= MIN_KEYS_TO_SPLIT else 0
-        sequences = min(sizes.sequences, sizes.tokens if min_keys else sizes.tokens // (max_short + 1))
-        tiles = sizes.tokens * layout.group // self.tile_m + sequences
-        queue_size = tiles * layout.kv_heads + slots
-        programs = min(math.ceil((1 + queue_size) / sizes.sequences / TILES_PER_QUEUE_PROGRAM), 64)
-        values = sizes._asdict()
-        values.update(max_short=max_short, min_keys=min_keys, queue_size=queue_size, slots=slots, l2_policy=NORMAL)
-        launches = [
-            build.at((sizes.sequences, programs, 1), values),
-            attend.at((max(1, min(queue_size, layout.gpu.multiprocessors)), 1, 1), values),
-        ]
-        if slots:
-            launches.append(combine.at((slots, COMBINE_PROGRAMS, 1), values))
-        scratch = {
-            "partials": slots * self.tile_m * layout.partial_bytes,
-            "records": slots * SPLIT_RECORD_WORDS * 4,
-            "work_queue": (1 + queue_size) * WORK_TILE_BYTES,
-        }
-        return Stage(launches, scratch)
+    def _launch_attention(self, kernel: BoundKernel, work_tiles: int, values: dict[str, int]) -> Launch:
+        ctas = min(work_tiles, self._layout.gpu.multiprocessors)
+        return kernel.at((ctas, 1, 1), values | {"l2_policy": NORMAL})
 
     def plan_round(self, sizes: BatchSizes, longest: int, spare_bytes: int) -> Stage:
         return self.plan(sizes, 0, longest, spare_bytes)
-
-    def _count_slots(self, sizes: BatchSizes, max_short: int, spare_bytes: int) -> int:
-        """Return two slots for each SM, or 0 if every sequence has so many tiles that none would be split."""
-        layout = self._layout
-        slot_bytes = self.tile_m * layout.partial_bytes + 4 * SPLIT_RECORD_WORDS + WORK_TILE_BYTES
-        slots = min(2 * layout.gpu.multiprocessors, spare_bytes // slot_bytes)
-        fewest_rows = (max_short + 1 if layout.is_ragged else sizes.q_len) * layout.group
-        return slots if 3 * layout.kv_heads * math.ceil(fewest_rows / self.tile_m) <= slots else 0

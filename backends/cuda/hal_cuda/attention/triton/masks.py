@@ -47,11 +47,11 @@ def within_ranges(
 
 
 @triton.jit
-def tile_masks(p: tl.tuple, tile: tl.tuple, q_len: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
+def tile_masks(p: tl.tuple, tokens: tl.tensor, real: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
     """Return each row's start and end, the position of the tree's first node, and how many nodes it has."""
     masks: tl.tuple = ()
     if len(p.masks) > 0:
-        starts, ends = read_ranges(p, tile[0], tile[3])
+        starts, ends = read_ranges(p, tokens, real)
         masks = starts, ends, kv_len - q_len, tl.minimum(p.masks.tree_width, q_len)
     return masks
 

@@ -12,9 +12,9 @@ from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import keys_per_accumulator
 from hal_cuda.attention.triton import mla_prefill as rounds
 from hal_cuda.attention.triton import tiling
-from hal_cuda.attention.triton.schedules import QTiled, SplitKV
-from hal_cuda.common.sequences import batch_sizes
-from hal_cuda.compile.binding import Plan, Planner
+from hal_cuda.attention.triton.schedules import QTiled, Queued, SplitKV
+from hal_cuda.common.sequences import BatchSizes, batch_sizes
+from hal_cuda.compile.binding import Plan, Planner, Stage
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "int8", "tensor_scale", "lse")
 PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "alibi_slopes", "sinks", "key_ranges", "tree_mask")
@@ -28,7 +28,7 @@ class Paged:
 
     def __init__(self, call: hal.AttentionCall) -> None:
         self._layout = layout = Layout(call, paged.describe(call), paged.traits_of(call))
-        self._q_tiled, self._split_kv = QTiled(layout), SplitKV(layout, may_split=True)
+        self._q_tiled, self._queued, self._split_kv = QTiled(layout), Queued(layout), SplitKV(layout, may_split=True)
         self._tiles = functools.cache(
             functools.partial(tiling.for_short_queries, layout.traits, layout.dtype, layout.gpu)
         )
@@ -38,10 +38,16 @@ class Paged:
         if call.batch_invariant:  # one kernel and one tile for every token, and no split keys
             return Plan(layout.binder, self._q_tiled.plan_all(sizes)).run
         max_short, has_long, has_short = paged.divide_batch(call, sizes, layout.group, SHORT_ROWS)
-        stages = [self._q_tiled.plan(sizes, max_short)] if has_long else []
+        stages = [self._plan_long(call, sizes, max_short)] if has_long else []
         if has_short:
             stages.append(self._split_kv.plan(sizes, sizes.sequences, max_short, self._tiles(max_short * layout.group)))
         return Plan(layout.binder, *stages).run
+
+    def _plan_long(self, call: hal.AttentionCall, sizes: BatchSizes, max_short: int) -> Stage:
+        """A queue takes more launches, so it is used only where a sequence may have too few tiles to fill the GPU."""
+        if not self._queued.count_slots(sizes, max_short, call.workspace_bytes):
+            return self._q_tiled.plan(sizes, max_short)
+        return self._queued.plan(sizes, max_short, call.batch.most_keys(call.cache), call.workspace_bytes)
 
 
 class Absorbed:

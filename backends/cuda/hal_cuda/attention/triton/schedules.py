@@ -1,4 +1,4 @@
-"""The launches of the Triton kernels' two schedules: tiled by queries, and split-KV."""
+"""The launches of the Triton kernels' schedules: tiled by queries, with or without a work queue, and split-KV."""
 
 import dataclasses
 import functools
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from hal_cuda.attention.layout import NAN_KEY, Layout, count_splits
-from hal_cuda.attention.params import NAN_KEY_BYTES, Span, Traits
+from hal_cuda.attention.params import BAND, NAN_KEY_BYTES, Span, Traits
 from hal_cuda.attention.triton import tiling
+from hal_cuda.attention.triton.queue_schedule import PARTIALS, QUEUE, RECORDS, QueueSchedule
 from hal_cuda.attention.triton.tiling import TileConfig
 from hal_cuda.common.arguments import Int32, int32, pointer_to
 from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.compile import launch
-from hal_cuda.compile.binding import BoundKernel, Stage
+from hal_cuda.compile.binding import BoundKernel, Launch, Stage
 
-BAND = 8  # KV heads whose tiles run side by side, so that their keys stay in L2
 COMBINE_PROGRAMS = 16  # per SM, at most
 
 
@@ -35,7 +35,7 @@ class QTiled:
         layout, tiles, band = self._layout, self._tiles, Int32(self._band)
         arguments: tuple[Any, ...] = layout.params, int32("max_short"), band
         if self._span:
-            arguments = layout.params, band, pointer_to("partials", torch.float32), self._span
+            arguments = layout.params, band, PARTIALS, self._span
         function, constants = attend_round if self._span else q_tiled, tiles.constants(layout.traits)
         return launch.bind(layout.binder, function, arguments, constants, warps=tiles.warps, stages=tiles.stages)
 
@@ -62,6 +62,25 @@ class QTiled:
         return self.plan(sizes, 0)
 
 
+class Queued(QueueSchedule):
+    """A program for each work tile of a queue, which splits the keys of a few long tiles among all SMs."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._tiles = tiling.for_long_queries(layout.traits, layout.dtype, layout.gpu)
+        super().__init__(layout, self._tiles.applied_to(layout.traits), self._tiles.tile_m)
+
+    def _bind_attention(self) -> tuple[BoundKernel, int]:
+        from hal_cuda.attention.triton.q_tiled import attend_work_tile
+
+        layout, tiles = self._layout, self._tiles
+        constants = tiles.constants(layout.traits) | {"OVERLAP": layout.gpu.overlaps_launches}
+        arguments, options = (layout.params, QUEUE, PARTIALS), {"warps": tiles.warps, "stages": tiles.stages}
+        return launch.bind(layout.binder, attend_work_tile, arguments, constants, **options), tiles.tile_n
+
+    def _launch_attention(self, kernel: BoundKernel, work_tiles: int, values: dict[str, int]) -> Launch:
+        return kernel.at((work_tiles, 1, 1), values)
+
+
 class SplitScratch(NamedTuple):
     """Scratch memory between `split_kv` and `combine`."""
 
@@ -75,8 +94,8 @@ class SplitScratch(NamedTuple):
 
 
 SCRATCH = SplitScratch(
-    pointer_to("partials", torch.float32),
-    pointer_to("records", torch.int32),
+    PARTIALS,
+    RECORDS,
     pointer_to(NAN_KEY, torch.int32),
     int32("rows"),
     int32("by_sequence"),

@@ -101,7 +101,7 @@ def _run_split(
             kv_head, tile = _tile(p, (q_start, q_len, kv_len), rows, M)
             # Any sparse key may be skipped, so every block of them needs a mask.
             bounds = low, high, unmasked_low, unmasked_high if TRAITS.keys != "sparse" else unmasked_low
-            acc, masks = new_accumulator(M, TRAITS), tile_masks(p, tile, q_len, kv_len)
+            acc, masks = new_accumulator(M, TRAITS), tile_masks(p, tile[0], tile[3], q_len, kv_len)
             acc = attend(p, scratch.nan_key, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS, PROMOTE)
             if began_earlier | continues:
                 own = _partial_rows(scratch, 2 * split + tl.where(began_earlier, 0, 1), rows)

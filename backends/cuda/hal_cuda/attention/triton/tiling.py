@@ -1,4 +1,7 @@
-"""Tile sizes: the fastest measured on an H100 with the usual heads, shrunk until they fit the heads and the GPU."""
+"""Tile sizes: a table by architecture, and then shrunk until they fit the heads and the GPU.
+
+The sizes are the fastest measured on an H100. The other architectures get those that do not rely on WGMMA.
+"""
 
 import dataclasses
 from typing import Any, Literal, NamedTuple
@@ -31,8 +34,39 @@ class TileConfig(NamedTuple):
         return {"M": self.tile_m, "N": self.tile_n, "TRAITS": self.applied_to(traits)}
 
 
-# fp32 and misaligned tensors get no help from the tensor cores or from vector loads, and large tiles only spill.
-PLAIN = TileConfig(16, 32, 4, 2)
+class TileTable(NamedTuple):
+    """The tiles of one architecture. A number in a name is the most rows that the tile is used for."""
+
+    # fp32 and misaligned tensors get no help from the tensor cores or from vector loads, and large tiles only spill.
+    scalar: TileConfig = TileConfig(16, 32, 4, 2)
+    long: TileConfig = TileConfig(128, 64, 8, 3)
+    long_plain: TileConfig = long  # heads of at most 128, with no bias, mask or scale
+    long_wide: TileConfig = TileConfig(64, 32, 8, 2, block_d=128, warps_split_keys=True)
+    short_16: TileConfig = TileConfig(16, 128, 4, 2, evict_first=True)
+    short: TileConfig = TileConfig(64, 64, 4, 2)
+    short_wide: TileConfig = TileConfig(16, 32, 4, 2, block_d=128, warps_split_keys=True)
+    # MLA's accumulator limits a tile to 64 rows. A small `block_d` gives each thread fewer pages to look up.
+    latent_16: TileConfig = TileConfig(16, 64, 8, 3, resident=1, block_d=128, evict_first=True)
+    latent_32: TileConfig = TileConfig(32, 64, 8, 3, resident=1, block_d=128)
+    latent_64: TileConfig | None = None
+    # Conversions and lookups stall a program, so a second one on the SM fills in.
+    quantized_16: TileConfig = TileConfig(16, 32, 4, 3, block_d=128)
+    quantized: TileConfig = TileConfig(32, 64, 4, 2, block_d=128)
+    sparse: TileConfig = TileConfig(32, 64, 4, 2, block_d=64)
+
+
+PORTABLE = TileTable()
+TABLES = {
+    90: TileTable(
+        # 16 warps leave a thread 128 registers, enough only for plain attention with one key row per thread.
+        long_plain=TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True),
+        # 192 registers leave room on the SM for a program of `combine`.
+        latent_16=PORTABLE.latent_16._replace(registers=192, promotes="long ranges"),
+        latent_64=TileConfig(64, 32, 8, 4, resident=1, block_d=64, promotes="long ranges"),
+    ),
+    # From 64 rows on, the accumulators are in tensor memory, whose 512 columns cannot hold a wide O beside the scores.
+    **dict.fromkeys((100, 103, 110), TileTable(long_wide=PORTABLE.long_wide._replace(tile_m=32))),
+}
 
 
 def _is_wide(traits: Traits) -> bool:
@@ -41,49 +75,48 @@ def _is_wide(traits: Traits) -> bool:
 
 
 def for_long_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu) -> TileConfig:
+    table = TABLES.get(gpu.arch, PORTABLE)
     is_narrow = max(traits.key_width - traits.rope_size, traits.value_width) <= 128 and traits.rope_size <= 64
     if dtype == torch.float32 or not traits.aligned:
-        tiling = PLAIN._replace(tile_m=16 if _is_wide(traits) else 32)
+        tiling = table.scalar._replace(tile_m=16 if _is_wide(traits) else 32)
     elif _is_wide(traits):
-        tiling = TileConfig(64, 32, 8, 2, block_d=128, warps_split_keys=True)
-    elif gpu.arch == 90 and is_narrow and not (traits.biased or traits.masked or traits.quantized):
-        # 16 warps leave a thread 128 registers, enough only for plain attention with one key row per thread.
-        tiling = TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True)
+        tiling = table.long_wide
     else:
-        tiling = TileConfig(128, 64, 8, 3)
+        tiling = (
+            table.long_plain if is_narrow and not (traits.biased or traits.masked or traits.quantized) else table.long
+        )
     return _fitted(tiling, traits, dtype, gpu.shared_bytes, buffers=tiling.stages + traits.quantized)
 
 
 def for_short_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int) -> TileConfig:
+    table = TABLES.get(gpu.arch, PORTABLE)
     if dtype == torch.float32 or not traits.aligned:
-        tiling = PLAIN
+        tiling = table.scalar
     elif _is_wide(traits):
-        tiling = TileConfig(16, 32, 4, 2, block_d=128, evict_first=rows <= 16, warps_split_keys=True)
+        tiling = table.short_wide._replace(evict_first=rows <= 16)
     elif rows <= 16:
         # 8-bit keys get another stage, to keep as many bytes in flight. `checks_lookups` needs a NaN, which int8 lacks.
-        tiling = TileConfig(16, 128, 4, 2 + traits.quantized, evict_first=True, checks_lookups=traits.fp8)
+        tiling = table.short_16._replace(stages=table.short_16.stages + traits.quantized, checks_lookups=traits.fp8)
     else:
-        tiling = TileConfig(64, 64, 4, 2)
+        tiling = table.short
     # WGMMA, which takes the taller tiles on Hopper, holds each buffer one stage longer.
     buffers = 1 if tiling.tile_m == 16 else tiling.stages + traits.quantized
     return _fitted(tiling, traits, dtype, gpu.shared_bytes // tiling.resident, buffers)
 
 
 def for_latents(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int) -> TileConfig:
-    """MLA's accumulator limits a tile to 64 rows. A small `block_d` gives each thread fewer pages to look up."""
+    table = TABLES.get(gpu.arch, PORTABLE)
     if dtype == torch.float32 or not traits.aligned:
-        tiling, buffers = PLAIN._replace(tile_n=16, block_d=64), 1
-    elif rows > 32 and gpu.arch == 90 and not traits.quantized:
-        tiling, buffers = TileConfig(64, 32, 8, 4, resident=1, block_d=64, promotes="long ranges"), 4
-    elif traits.quantized and rows <= 16:  # conversions and lookups stall a program, so a second one on the SM fills in
-        tiling, buffers = TileConfig(16, 32, 4, 3, block_d=128), 2
-    elif traits.quantized or traits.keys == "sparse":
-        tiling, buffers = TileConfig(16 if rows <= 16 else 32, 64, 4, 2, block_d=128 if traits.quantized else 64), 1
+        tiling = table.scalar._replace(tile_n=16, block_d=64)
+    elif traits.quantized:
+        tiling = table.quantized_16 if rows <= 16 else table.quantized
+    elif rows > 32 and table.latent_64:
+        tiling = table.latent_64
+    elif traits.keys == "sparse":
+        tiling = table.sparse._replace(tile_m=16) if rows <= 16 else table.sparse
     else:
-        tiling = TileConfig(16 if rows <= 16 else 32, 64, 8, 3, resident=1, block_d=128, evict_first=rows <= 16)
-        buffers = 2
-        if rows <= 16 and gpu.arch == 90:  # 192 registers leave room on the SM for a program of `combine`
-            tiling = tiling._replace(registers=192, promotes="long ranges")
+        tiling = table.latent_16 if rows <= 16 else table.latent_32
+    buffers = tiling.stages - (tiling.tile_m < 64)  # as above
     tiling = tiling._replace(warps_split_keys=True, checks_lookups=traits.keys == "sparse" and not traits.int8)
     return _fitted(tiling, traits, dtype, gpu.shared_bytes // tiling.resident, buffers, with_values=False)
 

@@ -1,4 +1,4 @@
-"""The kernel that builds the persistent scheduler's queue of `WorkTile`s, from the lengths on the device.
+"""The kernel that builds a queue of `WorkTile`s, from the lengths on the device.
 
 The sequence with the longest work tiles comes first, and within it the last tile, so that the tiles left at the end are
 short. A band of KV heads goes through all of a sequence's tiles before the next band begins, so that its keys stay in
@@ -8,13 +8,13 @@ L2.
 import triton
 import triton.language as tl
 
+from hal_cuda.attention.params import BAND as BAND_HEADS
 from hal_cuda.attention.records import WORK_TILE_BYTES, WorkTile
 from hal_cuda.attention.triton.combine_tiles import clear_unused_slots, count_splits, split_range, store_record
 from hal_cuda.attention.triton.epilogue import fill_padding, fill_rows
 from hal_cuda.attention.triton.keys import visible
 from hal_cuda.attention.triton.masks import within_ranges
 from hal_cuda.attention.triton.mla_rounds import keys_in_round, outlasts_rounds, round_keys
-from hal_cuda.attention.triton.schedules import BAND as BAND_HEADS
 from hal_cuda.common.triton_language import await_previous_kernel, divide, nan, read_index, steps
 from hal_cuda.common.triton_sequences import SEARCH, inspect, keys_before, locate, starts_ascend
 
