@@ -5,7 +5,7 @@ In each layer vLLM first calls `do_kv_cache_update` with the new keys and values
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +15,7 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import hal
-from hal_vllm import base, caches, refusals, runtime, sharding
+from hal_vllm import base, caches, refusals, runtime, sharding, spans
 
 ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -25,6 +25,18 @@ class DenseMetadata:
     batch: hal.Batch
     causal: bool
     num_actual_tokens: int  # read by vLLM
+    # From `spans_of`. vLLM 0.35 clears the field of this name for Gemma 4's global layers, which stay causal.
+    mm_prefix_query_range_tensor: torch.Tensor | None = None
+    key_ranges: dict[tuple[int | None, bool], torch.Tensor] = field(default_factory=dict)  # made by the first layer
+
+    def mask_of(self, layer: Any, tokens: int, window: int | None) -> dict[str, Any]:
+        """Return the arguments of `chunked_prefill` that say which keys a layer's queries see."""
+        if self.mm_prefix_query_range_tensor is None or not (self.causal and getattr(layer, "use_mm_prefix", True)):
+            return {"causal": self.causal, "window": window}
+        kind = window, layer.mm_prefix_clamp_sliding_window
+        if kind not in self.key_ranges:
+            self.key_ranges[kind] = spans.key_ranges(self.mm_prefix_query_range_tensor, self.batch, tokens, *kind)
+        return {"causal": False, "key_ranges": self.key_ranges[kind]}
 
 
 class DenseBuilder(base.Builder):
@@ -40,7 +52,7 @@ class DenseBuilder(base.Builder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> DenseMetadata:
         step = common_attn_metadata
         if self.encoder_lengths is None:
-            return DenseMetadata(self.paged_batch(step), step.causal, step.num_actual_tokens)
+            return DenseMetadata(self.paged_batch(step), step.causal, step.num_actual_tokens, spans.spans_of(step))
         # An encoder has no cache. Its keys are those of this step, and lie end to end like its queries.
         starts, longest = step.query_start_loc, step.max_query_len
         lengths = torch.sub(starts[1:], starts[:-1], out=self.encoder_lengths[: step.num_reqs])
@@ -130,20 +142,20 @@ class DenseImpl(base.Impl, AttentionImpl):
             runtime.reserve_workspace(self.backend, exchanged)
             return output.zero_()
         cache = hal.KVCache(key, value) if self.is_encoder else self.cache.of(kv_cache, layer)
-        if (shard := attn_metadata.batch.shard) is None:
-            self._attend(query, cache, attn_metadata, self.alibi_slopes, self.sinks, output)
+        batch, mask = attn_metadata.batch, attn_metadata.mask_of(layer, query.shape[0], self.window)
+        if (shard := batch.shard) is None:
+            self._attend(query, cache, batch, mask, self.alibi_slopes, self.sinks, output)
             return output
         sinks = None if self.sinks is None else sharding.own_sinks(self.sinks, shard)
-        out, lse = self._attend(
-            sharding.gather_heads(query, 1), cache, attn_metadata, self.gathered_slopes, sinks, None
-        )
+        out, lse = self._attend(sharding.gather_heads(query, 1), cache, batch, mask, self.gathered_slopes, sinks, None)
         return output.copy_(sharding.merge_heads(out, lse, self.dcp_comm_backend))
 
     def _attend(
         self,
         query: torch.Tensor,
         cache: hal.KVCache,
-        step: DenseMetadata,
+        batch: hal.Batch,
+        mask: dict[str, Any],
         alibi_slopes: torch.Tensor | None,
         sinks: torch.Tensor | None,
         out: torch.Tensor | None,
@@ -152,10 +164,9 @@ class DenseImpl(base.Impl, AttentionImpl):
         return self.backend.chunked_prefill(
             query,
             cache,
-            step.batch,
+            batch,
             scale=self.scale,
-            causal=step.causal,
-            window=self.window,
+            **mask,
             softcap=self.softcap,
             alibi_slopes=alibi_slopes,
             sinks=sinks,
@@ -200,6 +211,10 @@ class DenseBackend(base.Backend):
 
     @classmethod
     def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return True
 
     @classmethod
