@@ -17,12 +17,15 @@ from hal.model.spec import ModelSpec
 from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import EXACT_POSITIONS, MergeTopkCall, PackTopkCall
+from hal.ops.chunked_kda import ChunkedKDACall
+from hal.ops.conv import ChunkedConvCall, RecurrentConvCall
 from hal.ops.find_prefixes import FindPrefixesCall
 from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
 from hal.ops.merge_attention import MergeAttentionCall
 from hal.ops.mla import MLACall
 from hal.ops.mla_prefill import MLAPrefillCall
 from hal.ops.recurrent_kda import RecurrentKDACall
+from hal.ops.state_slots import StateSlots
 from hal.ops.topk import TopkCall
 from hal.ops.write_kv import WriteKVCall
 from hal.ops.write_latent import WriteIndexerCall, WriteMLACall
@@ -53,6 +56,8 @@ __all__ = [
     "BackendUnavailable",
     "Batch",
     "Cache",
+    "ChunkedConvCall",
+    "ChunkedKDACall",
     "CompileAfterWarmup",
     "Error",
     "Explanation",
@@ -79,10 +84,12 @@ __all__ = [
     "Preference",
     "Prepared",
     "Recording",
+    "RecurrentConvCall",
     "RecurrentKDACall",
     "Registry",
     "SavedCall",
     "Shard",
+    "StateSlots",
     "TopkCall",
     "Unsupported",
     "WarmupCall",

@@ -26,6 +26,8 @@ from hal.ops import (
     attention,
     attn_res,
     candidates,
+    chunked_kda,
+    conv,
     find_prefixes,
     indexer,
     merge_attention,
@@ -66,6 +68,9 @@ class Backend:
     write_indexer = write_latent.write_indexer
     attn_res = attn_res.attn_res
     recurrent_kda = recurrent_kda.recurrent_kda
+    chunked_kda = chunked_kda.chunked_kda
+    chunked_conv = conv.chunked_conv
+    recurrent_conv = conv.recurrent_conv
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ is set if that argument is given: `stable` if it is true, `order` if it is "inde
 - `tensor_scale`: `scale` is a tensor. `layer`: `kv_b_proj` is a layer to call.
 - `noncausal`, `lse`, `candidates`: `causal=False`, `return_lse=True`, `return_candidates=True`.
 - `block_write`: `block_write_idx` is 0 or more. `output_norm`: there is an `output_norm_weight`.
+- `grouped`: `q` and `k` have fewer heads than `v`. `head_gate`: a head has one gate for all its K channels.
+- `checkpoints`: there are `checkpoint_offsets`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -34,6 +36,8 @@ from hal.ops import Call, Operation
 from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import MergeTopkCall, PackTopkCall
+from hal.ops.chunked_kda import ChunkedKDACall
+from hal.ops.conv import ChunkedConvCall, RecurrentConvCall
 from hal.ops.find_prefixes import FindPrefixesCall
 from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
 from hal.ops.merge_attention import MergeAttentionCall
@@ -302,6 +306,8 @@ def recurrent_kda(call: RecurrentKDACall) -> None:
        bound `g = lower_bound * sigmoid(a * x)`.
     3. `S *= exp(g)` along K, then `S += outer(sigmoid(raw_beta) * (v - S @ k), k)`, and then `out = S @ q`.
 
+    Head h has the `q` and `k` of head `h // (H / Hk)`. With `head_gate`, its one decay applies to all K channels.
+
     Sequences. Sequence n has the tokens `[cu_seqlens[n], cu_seqlens[n + 1])`, however many. It starts from the slot
     `state_indices[n, a - 1]`, where `a` is its accepted count, or 1 if that is below 1 or not given. After its token t,
     S is stored in the slot `state_indices[n, min(t, Q - 1)]`, which may be the starting one. The recurrence goes on
@@ -318,4 +324,60 @@ def recurrent_kda(call: RecurrentKDACall) -> None:
 
     Rows of no sequence are NaN too, unless they follow a last sequence that is in order. A token whose own slot is past
     the state's end has a NaN row and stores nothing, and its sequence goes on.
+    """
+
+
+@hookspec
+def chunked_kda(call: ChunkedKDACall) -> None:
+    """Run each sequence's tokens through the delta rule of `recurrent_kda`, and store only the states that it asks for.
+
+    Precision. The operands of matrix products may be rounded to q's dtype. The state that is carried from chunk to
+    chunk, and its decay, are fp32. So a prompt in pieces agrees with the whole within tolerance, and not in bits. A
+    value that is not finite may spoil all rows and states of its own sequence, but of no other.
+
+    Sequences. Sequence n has the tokens `[cu_seqlens[n], cu_seqlens[n + 1])`. It starts from the slot
+    `initial_indices[n]`, or from zeros if that is null or not given. The state after its last token goes to
+    `state_indices[n]`, and the state after its first `checkpoint_offsets[n, c]` tokens to `checkpoint_indices[n, c]`.
+    A checkpoint is skipped if its slot is null, or its offset is below 1 or above the length. Offsets need no order and
+    no alignment. The written slots are distinct. A sequence may write the slot that it starts from, and many may start
+    from a slot that none writes.
+
+    Padding. A slot at or below 0 is null, and neither read nor written. A sequence that is empty, or whose entry of
+    `state_indices` is null, stores nothing. Its rows of `out` are 0, like those after the last sequence, and their
+    inputs may be NaN.
+
+    Broken bounds. A sequence stores nothing and has NaN rows if it is out of order, as `recurrent_kda` defines that, or
+    if it would read or write a slot past the state's end. Rows of no sequence are NaN too, unless they follow a last
+    sequence that is in order. `call.slots()` applies all these rules.
+    """
+
+
+@hookspec
+def chunked_conv(call: ChunkedConvCall) -> None:
+    """Convolve each channel of each sequence with its W weights, causally: `x [T, C]` to `out [T, C]`.
+
+    Let z be the W - 1 rows of history and then the sequence's tokens. In fp32, token t has
+    `y = bias + sum(weight[:, i] * z[t + i] for i in range(W))`, and `out = y * sigmoid(y)`, or y without an activation.
+
+    A state is the rows `[0, W - 1)` of a slot, and its other rows are left alone. The history is the initial state. The
+    state after m tokens is `z[m : m + W - 1]`, bit for bit. Sequences, slots, checkpoints, padding and broken bounds
+    are as in `chunked_kda`.
+    """
+
+
+@hookspec
+def recurrent_conv(call: RecurrentConvCall) -> None:
+    """Convolve as `chunked_conv` does, for at most `Q = L - W + 2` tokens of each sequence, and roll back its drafts.
+
+    Let a be the sequence's accepted count, or 1 if that is below 1 or not given. Its history is the rows
+    `[a - 1, a + W - 2)` of the slot `state_indices[n]`. Then `z[1:]` is stored in that slot from row 0, and the rows
+    after it are left alone. Sequences share no slot.
+
+    Padding. A sequence that is empty or has a null slot stores nothing. Its rows of `out` are 0, like those after the
+    last sequence.
+
+    Broken bounds. A sequence stores nothing and has NaN rows if it is out of order, as `recurrent_kda` defines that, or
+    if it is not padding and has a slot past the state's end or an accepted count above Q. Rows of no sequence are as in
+    `recurrent_kda`. The tokens after a sequence's first Q have NaN rows and are not stored. `call.slots()` applies all
+    these rules.
     """

@@ -1,36 +1,25 @@
-"""`recurrent_kda`, the decode step of Kimi delta attention. `hal.hookspecs.recurrent_kda` has the contract."""
+"""`recurrent_kda`, the decode step of KDA and Gated DeltaNet. `hal.hookspecs.recurrent_kda` has the contract."""
 
-import math
 from typing import NamedTuple
 
 import torch
 
-from hal.errors import InvalidInput
-from hal.ops.declare import Context, Options, operation, options_of
+from hal.ops import kda_inputs, state_slots
+from hal.ops.declare import Context, operation, options_of
 from hal.rows import sequence_of_rows
-from hal.validation import (
-    FLOATS,
-    INDICES,
-    check_outputs,
-    check_shape,
-    check_tensor,
-    check_writable,
-    integer,
-    real,
-    reject,
-)
+from hal.validation import INDICES, check_shape, check_tensor, integer, reject
 
 
 class RecurrentKDACall(NamedTuple):
     """A validated call. No tensor has a leading axis of 1. Read its fields by name, as later versions add more."""
 
-    q: torch.Tensor  # [T, H, K]: bf16, fp16 or fp32
-    k: torch.Tensor  # [T, H, K], in q's dtype
+    q: torch.Tensor  # [T, Hk, K]: bf16, fp16 or fp32
+    k: torch.Tensor  # [T, Hk, K], in q's dtype
     v: torch.Tensor  # [T, H, V], in q's dtype
-    raw_g: torch.Tensor  # [T, H, K]: bf16, fp16 or fp32
+    raw_g: torch.Tensor  # [T, H, K], or [T, H, 1] with `head_gate`: bf16, fp16 or fp32
     raw_beta: torch.Tensor  # [T, H]: likewise
     A_log: torch.Tensor  # [H]: likewise
-    dt_bias: torch.Tensor | None  # [H, K]: likewise
+    dt_bias: torch.Tensor | None  # [H, K], or [H, 1] with `head_gate`: likewise
     lower_bound: float | None  # below 0
     state: torch.Tensor  # [slots, H, V, K]: likewise
     cu_seqlens: torch.Tensor | None  # [N + 1]: int32 or int64. Without it, N is T
@@ -62,9 +51,7 @@ class RecurrentKDACall(NamedTuple):
 
     def bounds(self) -> torch.Tensor:
         """Return `cu_seqlens` as int64, or one token for each sequence without it."""
-        if self.cu_seqlens is None:
-            return torch.arange(len(self.q) + 1, device=self.device)
-        return self.cu_seqlens.long()
+        return state_slots.bounds_of(self)
 
     def in_order(self) -> torch.Tensor:
         """Return bool `[N]`: whether a sequence's token range is within bounds and overlaps no other. No sync."""
@@ -72,15 +59,7 @@ class RecurrentKDACall(NamedTuple):
 
     def sorted_bounds(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return `bounds` sorted and clamped to T, which keeps the range of each sequence `in_order`, and that too."""
-        tokens = len(self.q)
-        bounds = self.bounds().clamp(-1, tokens + 1)
-        # Ascend sorts only floats on its AI cores, and has no running maximum there.
-        values, order = (bounds.float() if tokens < 2**24 else bounds).sort(stable=True)
-        # The sum is 0 where the entries so far are the smallest. One that also stays in its place is in order.
-        moves = order - torch.arange(len(order), device=self.device)
-        is_sound = (moves.cumsum(0, dtype=torch.int32) == 0) & (moves == 0) & (bounds.clamp(0, tokens) == bounds)
-        is_sound[:1] &= bounds[:1] == 0
-        return values.long().clamp(0, tokens), is_sound[:-1] & is_sound[1:]
+        return state_slots.sorted_bounds(self)
 
     def origins(self) -> torch.Tensor:
         """Return int64 `[N]`: the state slot that each sequence starts from. No sync.
@@ -111,45 +90,24 @@ class RecurrentKDACall(NamedTuple):
         return ~in_order[owners] | (is_token & (origins > 0) & (origins.maximum(targets) >= past_end))
 
     def check_values(self) -> None:
-        steps = self.state_indices.shape[1]
-        starts = self.bounds()
-        lengths = starts.diff()
-        reject("cu_seqlens", starts[:1], starts[:1] != 0, "0")
-        reject("cu_seqlens", starts, starts > len(self.q), f"at most {len(self.q)}, the number of tokens")
-        reject("the length", lengths, lengths < 0, "at least 0", "sequence")
+        state_slots.check_bounds(self)
+        steps, lengths = self.state_indices.shape[1], self.bounds().diff()
         if (accepted := self.num_accepted_tokens) is not None:
             too_many = (accepted > steps) & (lengths > 0) & (self.state_indices > 0).any(1)
             allowed = f"at most {steps}, the width of state_indices"
             reject("num_accepted_tokens", accepted, too_many, allowed, "sequence")
         used = self.slots_used()
-        largest = used.amax(1)
-        outside = (largest > 0) & (largest >= len(self.state))
-        reject("state_indices", largest, outside, f"below {len(self.state)}, the state's size", "sequence")
-        ordered, order = used.flatten().sort(stable=True)
-        if (shared := (ordered[1:] > 0) & (ordered.diff() == 0) & ((order // steps).diff() != 0)).any():
-            at = int(shared.nonzero()[0])
-            one, other = (order[at : at + 2] // steps).tolist()
-            raise InvalidInput(
-                f"state_indices of sequences {one} and {other} must differ, got {int(ordered[at])} twice"
-            )
+        state_slots.check_in_pool("state_indices", used, self.state)
+        state_slots.check_unshared(used)
 
     def is_empty(self) -> bool:
-        return not (len(self.q) and len(self.state_indices) and len(self.state))
+        return state_slots.is_empty(self)
 
     def fill_empty(self) -> None:
-        with torch.inference_mode():
-            self.out.zero_().masked_fill_(self.broken_rows()[:, None, None], math.nan)
+        state_slots.fill_empty(self.out, self.broken_rows())
 
 
-OPTIONS: Options = {
-    "dt_bias": lambda call: call.dt_bias is not None and "dt_bias",
-    "lower_bound": lambda call: call.lower_bound is not None and f"lower_bound={call.lower_bound}",
-    "cu_seqlens": lambda call: call.cu_seqlens is not None and "cu_seqlens",
-    "num_accepted_tokens": lambda call: call.num_accepted_tokens is not None and "num_accepted_tokens",
-}
-
-
-@operation(options=OPTIONS, updates=lambda call: ("state",))
+@operation(options={**kda_inputs.OPTIONS, **state_slots.DECODE_OPTIONS}, updates=state_slots.updates)
 def recurrent_kda(
     ctx: Context,
     q: torch.Tensor,
@@ -168,73 +126,30 @@ def recurrent_kda(
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> RecurrentKDACall:
-    """Run decode steps of Kimi delta attention: `[T, H, K]` to `[T, H, V]`, or both with a leading axis of 1.
+    """Run decode steps of Kimi delta attention (KDA) or Gated DeltaNet. The result is `[T, H, V]`, like `v`.
+
+    It has a leading axis of 1 if the first five arguments have one.
 
     Args:
+        q: `[T, Hk, K]`, like `k`. H is a multiple of Hk.
+        raw_g: `[T, H, K]` with a `dt_bias` of `[H, K]` or `[H * K]`, or one gate for each head: `[T, H]` with `[H]`.
         state: `[slots, H, V, K]`, updated in place. Slots at or below 0 are null.
         cu_seqlens: `[N + 1]`, where each sequence's tokens start. Without it, each sequence has one token.
         state_indices: `[N, Q]` or `[N]`: the slot that gets the state after each of a sequence's tokens.
             With more than Q tokens, the last column's slot gets the state after the last one.
         num_accepted_tokens: `[N]`. A sequence starts from the slot of the last token accepted in the step before.
     """
+    inputs = q, k, v, raw_g, raw_beta, A_log, dt_bias, lower_bound
     if ctx.validate:
-        check_tensor("q", q, FLOATS, None)
-        check_shape("q", q, *[1] * (q.ndim == 4), "T", "H", "K")
-        *rows, size = q.shape
-        heads, device = integer("the number of heads in q", rows[-1], 1), q.device
-        others: list[tuple[str, torch.Tensor, tuple[torch.dtype, ...], tuple[int | str, ...]]] = [
-            ("k", k, (q.dtype,), (*rows, integer("the head size of q", size, 1))),
-            ("v", v, (q.dtype,), (*rows, "V")),
-            ("raw_g", raw_g, FLOATS, (*rows, size)),
-            ("raw_beta", raw_beta, FLOATS, (*rows,)),
-        ]
-        for name, tensor, dtypes, axes in others:
-            check_tensor(name, tensor, dtypes, device)
-            check_shape(name, tensor, *axes)
-        _check_parameter("A_log", A_log, [heads], device)
-        if dt_bias is not None:
-            _check_parameter("dt_bias", dt_bias, [heads, size], device)
-        if lower_bound is not None and real("lower_bound", lower_bound) >= 0:
-            raise InvalidInput(f"lower_bound must be below 0, or None, got {lower_bound}")
-        check_tensor("state", state, FLOATS, device)
-        check_shape("state", state, "slots", heads, integer("the head size of v", v.shape[-1], 1), size)
-        check_writable("state", state)
-        _check_sequences(rows[-2], device, cu_seqlens, state_indices, num_accepted_tokens)
-        check_outputs(out, [(tuple(v.shape), q.dtype)], device)
-    result = out = v.new_empty(v.shape) if out is None else out
-    if q.ndim == 4:
-        q, k, v, raw_g, raw_beta, out = q[0], k[0], v[0], raw_g[0], raw_beta[0], out[0]
-    bias = None if dt_bias is None else dt_bias.reshape(q.shape[1:])
-    gate = raw_g, raw_beta, A_log.flatten(), bias, None if lower_bound is None else float(lower_bound)
-    slots = state_indices[:, None] if state_indices.ndim == 1 else state_indices
-    return RecurrentKDACall(
-        q, k, v, *gate, state, cu_seqlens, slots, num_accepted_tokens, out, result, ctx.workspace_bytes
-    )
-
-
-def _check_parameter(name: str, values: torch.Tensor, shape: list[int], device: torch.device) -> None:
-    """Check a learned parameter, which may be flat, or have the axes of 1 that checkpoints give it."""
-    check_tensor(name, values, FLOATS, device)
-    axes, *allowed = ([n for n in sizes if n != 1] for sizes in (values.shape, shape, [math.prod(shape)]))
-    if axes not in allowed:
-        raise InvalidInput(f"{name} must have shape [{math.prod(shape)}], got {list(values.shape)}")
-
-
-def _check_sequences(
-    tokens: int,
-    device: torch.device,
-    cu_seqlens: torch.Tensor | None,
-    state_indices: torch.Tensor,
-    num_accepted_tokens: torch.Tensor | None,
-) -> None:
-    if cu_seqlens is not None:
-        check_tensor("cu_seqlens", cu_seqlens, INDICES, device)
-        check_shape("cu_seqlens", cu_seqlens, "N + 1")
-    count = tokens if cu_seqlens is None else integer("the length of cu_seqlens", cu_seqlens.shape[0], 1) - 1
-    check_tensor("state_indices", state_indices, INDICES, device)
-    check_shape("state_indices", state_indices, count, *["Q"] * (state_indices.ndim != 1))
-    if state_indices.ndim == 2:
-        integer("the width of state_indices", state_indices.shape[1], 1)
-    if num_accepted_tokens is not None:
-        check_tensor("num_accepted_tokens", num_accepted_tokens, INDICES, device)
-        check_shape("num_accepted_tokens", num_accepted_tokens, count)
+        kda_inputs.check(inputs, state, out)
+        count = q.shape[-3] if cu_seqlens is None else state_slots.count_sequences(cu_seqlens, q.device)
+        check_tensor("state_indices", state_indices, INDICES, q.device)
+        check_shape("state_indices", state_indices, count, *["Q"] * (state_indices.ndim != 1))
+        if state_indices.ndim == 2:
+            integer("the width of state_indices", state_indices.shape[1], 1)
+        if num_accepted_tokens is not None:
+            state_slots.check_indices("num_accepted_tokens", num_accepted_tokens, q.device, count)
+    *tensors, out, result = kda_inputs.as_fields(inputs, out)
+    slots = state_slots.as_columns(state_indices)
+    fields = *tensors, state, cu_seqlens, slots, num_accepted_tokens, out, result, ctx.workspace_bytes
+    return RecurrentKDACall(*fields)

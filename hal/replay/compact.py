@@ -11,6 +11,8 @@ from hal.caches import Cache
 from hal.ops import sequences
 from hal.shard import UNSHARDED
 
+SLOT_TABLES = ("state_indices", "checkpoint_indices", "initial_indices")  # in the order of `slots_used`
+
 
 class Compacted(NamedTuple):
     arguments: dict[str, Any]
@@ -26,7 +28,7 @@ def compact(call: Any, arguments: Mapping[str, Any], updated: Collection[str]) -
     """
     kept, changes = None, dict[str, Any]()
     if "state_indices" in arguments:
-        kept, changes = _compact_state(call, arguments["state_indices"].shape)
+        kept, changes = _compact_state(call, arguments)
     elif "slots" in arguments:
         kept, changes = _compact_slots(call.cache, call.slots)
     elif "batch" in arguments and "cache" in arguments:
@@ -98,7 +100,10 @@ def _compact_slots(cache: Cache, slots: torch.Tensor) -> tuple[torch.Tensor, dic
     return kept, {"slots": (pages * cache.page_size + old % cache.page_size).to(slots.device)}
 
 
-def _compact_state(call: Any, shape: torch.Size) -> tuple[torch.Tensor, dict[str, Any]]:
-    used = torch.nn.functional.pad(call.slots_used().cpu().flatten(), (1, 0))  # slot 0 stays the null slot
-    kept, slots = _renumber(used, used >= 0)
-    return kept, {"state": take(call.state, kept), "state_indices": slots[1:].view(shape).to(call.state_indices)}
+def _compact_state(call: Any, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:
+    used = call.slots_used().cpu()
+    kept, slots = _renumber(flat := torch.nn.functional.pad(used.flatten(), (1, 0)), flat >= 0)  # slot 0 stays null
+    tables = {name: arguments[name] for name in SLOT_TABLES if arguments.get(name) is not None}
+    columns = slots[1:].view_as(used).split([table.shape[1:].numel() for table in tables.values()], 1)
+    changes = {name: new.reshape(old.shape).to(old) for (name, old), new in zip(tables.items(), columns, strict=True)}
+    return kept, changes | {"state": take(call.state, kept)}

@@ -138,6 +138,33 @@ class Step:
             "num_accepted_tokens": self.ints([2] * self.count),
         }  # fmt: skip
 
+    def _prompts(self):
+        slots = (torch.randperm(70, generator=self.generator)[: self.count * 4] + 1).view(self.count, 4).to(self.device)
+        return {
+            "cu_seqlens": self.ints([0, *itertools.accumulate(self.q_lens)]),
+            "state_indices": slots[:, 0].clone(),
+            "initial_indices": slots[:, 1].clone(),
+            "checkpoint_offsets": self.ints([[2, 1]] * self.count),
+            "checkpoint_indices": slots[:, 2:].clone(),
+        }
+
+    def chunked_kda(self):
+        shared = {name: value for name, value in self.recurrent_kda().items() if name != "num_accepted_tokens"}
+        grouped = {name: self.random(self.tokens, 2, HEAD_SIZE) for name in "qk"}
+        gate = {"raw_g": self.random(self.tokens, HEADS), "dt_bias": self.random(HEADS), "lower_bound": None}
+        return shared | grouped | gate | self._prompts()
+
+    def _convolved(self):
+        parameters = {"weight": self.random(48, 1, 4), "bias": self.random(48)}
+        return {"x": self.random(self.tokens, 48), **parameters, "state": self.random(71, 11, 48)}
+
+    def chunked_conv(self):
+        return self._convolved() | self._prompts()
+
+    def recurrent_conv(self):
+        slots = {name: self._prompts()[name] for name in ("cu_seqlens", "state_indices")}
+        return self._convolved() | slots | {"num_accepted_tokens": self.ints([2] * self.count), "activation": None}
+
 
 def outcome(function, op, arguments):
     """All that a call gives or may change, on a copy of its arguments, and without the cells that are unspecified."""

@@ -16,13 +16,15 @@ import hal
 from hal_reference.attention import chunked_prefill, decode
 from hal_reference.attn_res import attn_res
 from hal_reference.candidates import merge_topk, pack_topk
+from hal_reference.chunked_kda import chunked_kda
+from hal_reference.conv import chunked_conv, recurrent_conv
 from hal_reference.indexer import indexer_scores, indexer_topk
-from hal_reference.kda_tokens import kda_log_decay
+from hal_reference.kda_tokens import kda_log_decay, kda_select_heads
 from hal_reference.merge_attention import merge_attention
 from hal_reference.mla import mla_decode, mla_row_bytes, read_mla_rows, sparse_mla
 from hal_reference.mla_prefill import expand_latents, mla_prefill
 from hal_reference.prefixes import find_prefixes
-from hal_reference.recurrent_kda import kda_select_heads, recurrent_kda
+from hal_reference.recurrent_kda import recurrent_kda
 from hal_reference.tiles import CacheSlots
 from hal_reference.topk import topk
 from hal_reference.writes import to_int8, write_indexer, write_kv, write_mla
@@ -33,6 +35,8 @@ __all__ = [
     "CacheSlots",
     "attn_res",
     "borrow",
+    "chunked_conv",
+    "chunked_kda",
     "chunked_prefill",
     "decode",
     "expand_latents",
@@ -49,6 +53,7 @@ __all__ = [
     "mla_row_bytes",
     "pack_topk",
     "read_mla_rows",
+    "recurrent_conv",
     "recurrent_kda",
     "sparse_mla",
     "to_int8",

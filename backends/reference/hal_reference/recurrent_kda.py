@@ -14,8 +14,10 @@ import torch
 import hal
 from hal_reference.declaring import kernel
 from hal_reference.kda_chunks import advance_in_chunks, may_need_chunks
-from hal_reference.kda_tokens import activated
+from hal_reference.kda_tokens import activated, head_ranges, kda_select_heads
+from hal_reference.state_pool import store_states
 
+OPTIONS = ("dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens")
 BYTES_PER_ELEMENT = 20  # a state in fp32, a product, and two copies on the way to its slot
 
 
@@ -28,7 +30,7 @@ class Schedule(NamedTuple):
     ends: torch.Tensor  # [N]: where its tokens end if it has more of them than steps, or else 0
 
 
-@kernel("recurrent_kda", options=["dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"], batch_invariant=False)
+@kernel("recurrent_kda", options=OPTIONS, batch_invariant=False)
 def recurrent_kda(call: hal.RecurrentKDACall) -> None:
     _, heads, values, keys = call.state.shape
     with torch.inference_mode():
@@ -52,14 +54,7 @@ def _split_work(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tuple[s
     fitting = max(1, call.workspace_bytes // head_bytes)
     heads = max(1, fitting // len(call.state_indices))
     for plan in zip(*(part.split(fitting) for part in schedule(call)), strict=True):
-        yield from ((slice(first, first + heads), Schedule(*plan)) for first in range(0, call.state.shape[1], heads))
-
-
-def kda_select_heads(call: hal.RecurrentKDACall, heads: slice) -> hal.RecurrentKDACall:
-    """Return the call for a range of its heads, with views of the inputs, the state and the output."""
-    views = {name: getattr(call, name)[:, heads] for name in ("q", "k", "v", "raw_g", "raw_beta", "state", "out")}
-    bias = None if call.dt_bias is None else call.dt_bias[heads]
-    return call._replace(**views, A_log=call.A_log[heads], dt_bias=bias)
+        yield from ((own, Schedule(*plan)) for own in head_ranges(call, heads))
 
 
 def schedule(call: hal.RecurrentKDACall) -> Schedule:
@@ -88,16 +83,4 @@ def _advance(call: hal.RecurrentKDACall, out: torch.Tensor, plan: Schedule) -> N
         out[row] = (state * q[:, :, None]).sum(-1).to(out.dtype)
         if step == plan.rows.shape[1] and may_need_chunks(call):
             advance_in_chunks(call, out, state, row + 1, plan.ends)
-        _store(call.state, state, slot)
-
-
-def _store(pool: torch.Tensor, states: torch.Tensor, slots: torch.Tensor) -> None:
-    """Store the states, skipping null slots without a sync: a null slot's row repeats a live row's store.
-
-    If all slots are null, slot 0 is rewritten with what it holds already.
-    """
-    is_live = slots > 0
-    if pool.device.type == "cpu" and not is_live.any():
-        return
-    sources = torch.arange(len(slots), device=pool.device).where(is_live, is_live.int().argmax(0, keepdim=True))
-    pool[slots[sources]] = states.to(pool.dtype)[sources].where(is_live[sources, None, None, None], pool[0])
+        store_states(call.state, state, slot)
