@@ -10,6 +10,8 @@ from hal_conformance import (
     attention,
     attn_res,
     candidates,
+    chunked_kda,
+    conv,
     find_prefixes,
     indexer,
     merge_attention,
@@ -41,6 +43,8 @@ _PACKAGES = (
     write_latent,
     attn_res,
     recurrent_kda,
+    chunked_kda,
+    conv,
     warmup,  # last, since every compilation after a warmup logs a warning
 )
 OPS: Mapping[str, OpInfo] = {info.name: info for package in _PACKAGES for info in package.OPS}

@@ -10,7 +10,7 @@ from hal_conformance.harness import wrong
 from hal_conformance.outcome import Status
 
 PACKAGES = ["topk", "attention", "write_kv", "merge_attention", "find_prefixes", "mla"]
-PACKAGES += ["candidates", "write_latent", "indexer", "attn_res", "recurrent_kda"]
+PACKAGES += ["candidates", "write_latent", "indexer", "attn_res", "recurrent_kda", "chunked_kda", "conv"]
 KERNELS = {f"wrong_{name}": importlib.import_module(f"hal_conformance.{name}.wrong") for name in PACKAGES}
 REGISTRY = hal.Registry(extra={"wrong": wrong, **KERNELS})
 
@@ -223,6 +223,43 @@ RECURRENT_KDA = [
     ("has_no_epsilon", "value/near-the-epsilon", "out"),
     ("multiplies_in_tf32", "option/bounded", "out"),
     ("softplus_overflows", "value/extreme-softplus", "out"),
+    ("interleaves_the_groups", "gdn/drafts", "out"),
+]
+SEQUENCES = [
+    ("takes_slots_past_the_end_for_null", "slots/past-the-end", "broken bounds"),
+    ("padding_goes_to_the_last_slot", "slots/null", ""),
+    ("repairs_cu_seqlens", "bounds/descending", ""),
+]
+PROMPTS = [
+    *SEQUENCES,
+    ("ignores_the_initial_state", "initial/shared-prefix", "out"),
+    ("reads_a_new_prompt_s_slot", "initial/null", "out"),
+    ("aligns_checkpoints", "checkpoint/any-order", "state"),
+    ("clamps_checkpoints", "checkpoint/skipped", "other slots"),
+]
+CHUNKED_KDA = [
+    *PROMPTS,
+    ("interleaves_the_groups", "gdn/grouped", "out"),
+    ("has_keys_first", "size/kimi", "out"),
+    ("divides_by_the_decay", "known/strongest-decay", "out"),
+    ("inverts_by_a_series", "known/one-key", "out"),
+    ("decays_through_padding", "length/chunk-edges", "state"),
+    ("carries_the_state_in_bf16", "length/chunk-edges", "out"),
+    ("rounds_beta_to_bf16", "option/bounded", "out"),
+    ("masks_by_a_weight_of_zero", "slots/null", "out"),
+]
+CHUNKED_CONV = [
+    *PROMPTS,
+    ("drops_the_history_of_a_short_chunk", "known/short-chunks", "state"),
+    ("stores_before_it_reads", "length/tiles", "out"),
+    ("sums_in_bf16", "option/bias", "out"),
+]
+RECURRENT_CONV = [
+    *SEQUENCES,
+    ("never_rolls_back", "known/rollback", "out"),
+    ("clamps_the_count_to_the_length", "known/fewer-drafts", "out"),
+    ("clamps_the_count_to_the_state", "rollback/beyond-the-state", ""),
+    ("skips_a_count_of_zero", "known/none-accepted", "out"),
 ]
 FIND_PREFIXES = [
     ("compares_past_the_lengths", "known/padding-is-not-shared", "out"),
@@ -248,6 +285,9 @@ FAULTS = {
     "indexer_topk": (INDEXER_TOPK, "selection/plain"),
     "attn_res": (ATTN_RES, "option/none"),
     "recurrent_kda": (RECURRENT_KDA, "option/none"),
+    "chunked_kda": (CHUNKED_KDA, "option/none"),
+    "chunked_conv": (CHUNKED_CONV, "option/none"),
+    "recurrent_conv": (RECURRENT_CONV, "option/none"),
 }
 CAUGHT = [(op, *fault) for op, (faults, _) in FAULTS.items() for fault in faults]
 NAMES = sorted({fault[:2] for fault in CAUGHT})

@@ -2,6 +2,7 @@
 
 - `known/`: rollbacks and a strided state pool, mostly with results that can be worked out by hand.
 - `option/`, `dtype/`: both kinds of gate, with and without `cu_seqlens` and accepted counts; mixed dtypes.
+- `gdn/`: grouped heads and one gate for each head, as in Gated DeltaNet.
 - `rollback/`: accepted counts, in range and out of it.
 - `slots/`: null slots, repeated slots, and slots past the end of the pool.
 - `length/`, `bounds/`: empty sequences, padding, more tokens than the slot table has columns; broken `cu_seqlens`.
@@ -84,6 +85,7 @@ STRIDED_POOL = PLAIN.but(lengths=[1] * 5, slots=[3, -1, 6, -1, 0], pool=8, fused
     views={"state": padded(1, 1, step=2, axis=0)}
 )
 KIMI = BASE.but(lengths=[4, 1, 4, 3], steps=42, sizes=(128, 128), fused=True, leading_axis=True)
+GDN = BASE.but(lengths=[2], heads=4, group=2, head_gate=True, lower_bound=None)
 FAR = 2**30 + 1024
 TABLE = {
     "known/rollback": KNOWN,
@@ -105,6 +107,12 @@ TABLE = {
     "dtype/fp32-gates": BASE.but(dtypes={"raw_g": FP32, "raw_beta": FP32}),
     "dtype/16-bit-parameters": HEADS.but(dtypes={"A_log": BF16, "dt_bias": FP16, "raw_beta": FP16}),
     "dtype/int64": BASE.but(indices=torch.int64),
+    "gdn/drafts": GDN,
+    "gdn/grouped-alone": GDN.but(lengths=[1], heads=6, group=3, head_gate=False, lower_bound=-5.0),
+    "gdn/head-gate-alone": GDN.but(heads=2, group=1, lower_bound=-5.0, bias=False, dtype=FP32),
+    "gdn/odd-size": GDN.but(lengths=[1], sizes=(100, 5), leading_axis=True, dtypes={"dt_bias": BF16}),
+    "gdn/beyond-the-table": GDN.but(lengths=[9, 1], steps=2),
+    "gdn/qwen": GDN.but(lengths=[4, 1], steps=4, sizes=(128, 128), fused=True, views={"raw_g": padded(4, 0)}),
     "rollback/each-count": BASE.but(lengths=[3] * 3, accepted=[1, 2, 3]),
     "rollback/beyond-the-length": BASE.but(lengths=[1, 2], accepted=[3, 3]),
     "rollback/clamped": BASE.but(lengths=[2] * 3, accepted=[0, -1, -(2**31)]),
@@ -170,7 +178,7 @@ TABLE = {
     "offset/out-heads": PLAIN.but(lengths=[1], heads=3, views={"out": spread(8, FAR, 1)}),
     "offset/keys": PLAIN.but(sizes=(3, 8), views={"q": spread(2, 1, FAR)}),
 }
-GOLDEN = ["plain_softplus", "plain_bounded", "spec_softplus", "spec_bounded"]
+GOLDEN = ["kda_plain_softplus", "kda_plain_bounded", "kda_spec_softplus", "kda_spec_bounded", "next/gdn_spec"]
 SAMPLE = BASE.but(lengths=2, steps=2)
 FAR_ABOVE_WORKSPACE = PLAIN.but(lengths=[1] * 70, heads=2, sizes=(128, 128))
 MANY_LONG = PLAIN.but(lengths=[2] * 40 + [70], bounds=True, heads=2, sizes=(128, 128))
@@ -200,9 +208,10 @@ def _cases() -> Iterator[Case]:
     for name, recipe in TABLE.items():
         yield Case(name, [recipe], clauses.values)
     for file in GOLDEN:
+        label = file.removeprefix("kda_").removeprefix("next/").replace("_", "-")
         for name, dtype in {"fp32": FP32, "bf16": BF16}.items():
             builder = functools.partial(golden_kda, name=file, dtype=dtype)
-            yield Case(f"golden/{file.replace('_', '-')}-{name}", [builder], clauses.values)
+            yield Case(f"golden/{label}-{name}", [builder], clauses.values)
     yield from clauses.general_cases("drafts", SAMPLE, BASE.but(lengths=40))
     yield Case(
         "graph-replay/strided-pool", [STRIDED_POOL, STRIDED_POOL.but(slots=[0, 7, -1, 1, 2])], clauses.graph_replay

@@ -14,17 +14,11 @@ A state that is rounded to 16 bits between tokens is far outside, and so is a pr
 
 import itertools
 import math
-from typing import NamedTuple
 
 import torch
 
-from hal_conformance.harness.tolerance import U32, Bounded, rounding
-
-
-class Answer(NamedTuple):
-    out: Bounded  # NaN in the rows where the kernel must give NaN, as their sequence breaks a bound
-    slots: list[int]  # the state slots that the call writes
-    states: Bounded  # the values in those slots afterwards
+from hal_conformance.harness.tolerance import U32, Bounded
+from hal_conformance.state_slots.oracle import Answer, sequences_in_order, stacked, stored
 
 
 def oracle(
@@ -42,20 +36,13 @@ def oracle(
     num_accepted_tokens: torch.Tensor | None,
 ) -> Answer:
     """Return the expected result, for tensors without the leading axis of 1. The arguments are not changed."""
-    tokens, heads, size = q.shape
-    queries, keys = (x.double() / (x.double().square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
-    gates = raw_g.double() + (0 if dt_bias is None else dt_bias.double().reshape(heads, size))
-    decay = _decay(gates, A_log.double().exp().reshape(heads, 1), lower_bound)
-    bounds = list(range(tokens + 1)) if cu_seqlens is None else cu_seqlens.tolist()
+    size, (queries, keys) = q.shape[2], unit_vectors(q, k, v.shape[1])
+    decay = decays(raw_g, A_log, dt_bias, lower_bound)
     sum_error = 2 * (16 + 2 * size**0.5) * U32
 
     out = Bounded(*torch.zeros(2, *v.shape, dtype=torch.float64))
     written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    in_order = _in_order(bounds, tokens)
-    out.value[:] = math.nan
-    if in_order[-1] if in_order else bounds == [0]:
-        out.value[bounds[-1] :] = 0
-    for sequence, (first, end) in itertools.compress(enumerate(itertools.pairwise(bounds)), in_order):
+    for sequence, first, end in sequences_in_order(cu_seqlens, out.value):
         slots = state_indices[sequence].reshape(-1).tolist()
         accepted = 1 if num_accepted_tokens is None else max(int(num_accepted_tokens[sequence]), 1)
         if (max(slots) if accepted > len(slots) else slots[accepted - 1]) <= 0:
@@ -78,21 +65,22 @@ def oracle(
             elif slot > 0:
                 written[slot] = rows, error.expand_as(rows)
 
-    states = Bounded(*torch.zeros(2, len(written), *state.shape[1:], dtype=torch.float64))
-    for index, after in enumerate(written.values()):
-        states.value[index], states.error[index] = after
-    return Answer(_stored(out, q.dtype), list(written), _stored(states, state.dtype))
+    return Answer(stored(out, q.dtype), list(written), stored(stacked(written, state), state.dtype))
 
 
-def _in_order(bounds: list[int], tokens: int) -> list[bool]:
-    """Return, for each sequence, whether its tokens exist, after all earlier bounds and before all later ones."""
-    return [
-        max(0, *bounds[: n + 1]) == first <= end == min(tokens, *bounds[n + 1 :]) and (n > 0 or first == 0)
-        for n, (first, end) in enumerate(itertools.pairwise(bounds))
-    ]
+def unit_vectors(q: torch.Tensor, k: torch.Tensor, heads: int) -> list[torch.Tensor]:
+    """Return q and k after their norms, with a copy for each of the `heads` of v."""
+    units = (x.double() / (x.double().square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    return [x.repeat_interleave(heads // q.shape[1], 1) for x in units]
 
 
-def _decay(gates: torch.Tensor, rate: torch.Tensor, lower_bound: float | None) -> Bounded:
+def decays(
+    raw_g: torch.Tensor, A_log: torch.Tensor, dt_bias: torch.Tensor | None, lower_bound: float | None
+) -> Bounded:
+    """Return each token's decay: `[T, H, K]`, or `[T, H, 1]` for one gate in each head."""
+    gates, rate = torch.atleast_3d(raw_g.double()), A_log.double().exp().reshape(-1, 1)
+    if dt_bias is not None:
+        gates = gates + dt_bias.double().reshape(gates.shape[1:])
     if lower_bound is None:
         factor, curve = -rate, torch.logaddexp(gates, torch.zeros_like(gates))
     else:
@@ -103,7 +91,3 @@ def _decay(gates: torch.Tensor, rate: torch.Tensor, lower_bound: float | None) -
 
 def _length(rows: torch.Tensor) -> torch.Tensor:
     return rows.square().sum(-1, keepdim=True).sqrt()
-
-
-def _stored(exact: Bounded, dtype: torch.dtype) -> Bounded:
-    return Bounded(exact.value, exact.error + rounding(exact.value.abs() + exact.error, dtype))

@@ -12,6 +12,7 @@ from hal_conformance.harness.problem import Tensors
 from hal_conformance.harness.recipe import BaseRecipe
 from hal_conformance.harness.views import View, viewed
 from hal_conformance.recurrent_kda.problem import PER_TOKEN, KDAProblem
+from hal_conformance.state_slots.recipe import normal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Recipe(BaseRecipe):
     padding: int = 0  # rows after the last sequence
     pool: int | None = None  # the number of state slots
     heads: int = 1
+    group: int = 1  # how many heads of v share one of q and k
+    head_gate: bool = False
     sizes: tuple[int, int] = (128, 8)  # K and V
     lower_bound: float | None = -5.0
     bias: bool = True
@@ -50,7 +53,7 @@ class Recipe(BaseRecipe):
         slots = 1 + rng.permutation(pool - 1)[: len(lengths) * width] if self.slots is None else self.slots
         table = np.reshape(slots, (len(lengths), width))
 
-        tensors = self._draw(rng, tokens + self.padding, pool)
+        tensors = draw(self, rng, tokens + self.padding, pool)
         self.pattern(tensors)
         columns = np.clip(accepted, 1, width) - 1 if has_counts else np.zeros(len(lengths), int)
         origins = table[np.arange(len(lengths)), columns]
@@ -65,35 +68,35 @@ class Recipe(BaseRecipe):
             "num_accepted_tokens": accepted if has_counts else None,
         }
         parts = {name: None if x is None else torch.tensor(x, dtype=self.indices) for name, x in vectors.items()}
-        return KDAProblem(viewed(self._arrange(tensors) | parts | {"lower_bound": self.lower_bound}, self.views))
+        return KDAProblem(viewed(arrange(self, tensors) | parts | {"lower_bound": self.lower_bound}, self.views))
 
-    def _draw(self, rng: np.random.Generator, tokens: int, pool: int) -> dict[str, torch.Tensor]:
-        """Draw the tensors in fp32. Most channels decay slowly, or the initial state would hardly affect the result."""
 
-        def normal(*shape: int) -> torch.Tensor:
-            return torch.from_numpy(rng.standard_normal(shape, np.float32))
+def draw(recipe: Any, rng: np.random.Generator, tokens: int, pool: int) -> dict[str, torch.Tensor]:
+    """Draw the tensors in fp32. Most channels decay slowly, or the initial state would hardly affect the result."""
+    heads, (keys, values) = recipe.heads, recipe.sizes
+    channels = [] if recipe.head_gate else [keys]
+    return {
+        "q": normal(rng, tokens, heads // recipe.group, keys),
+        "k": normal(rng, tokens, heads // recipe.group, keys),
+        "v": normal(rng, tokens, heads, values),
+        "raw_g": 2 * normal(rng, tokens, heads, *channels) - 3,
+        "raw_beta": 2 * normal(rng, tokens, heads),
+        "A_log": normal(rng, heads) / 2,
+        "dt_bias": normal(rng, heads * math.prod(channels)),
+        "state": normal(rng, pool, heads, values, keys),
+        "out": torch.empty(tokens, heads, values),
+    }
 
-        heads, (keys, values) = self.heads, self.sizes
-        return {
-            "q": normal(tokens, heads, keys),
-            "k": normal(tokens, heads, keys),
-            "v": normal(tokens, heads, values),
-            "raw_g": 2 * normal(tokens, heads, keys) - 3,
-            "raw_beta": 2 * normal(tokens, heads),
-            "A_log": normal(heads) / 2,
-            "dt_bias": normal(heads * keys),
-            "state": normal(pool, heads, values, keys),
-            "out": torch.empty(tokens, heads, values),
-        }
 
-    def _arrange(self, tensors: Tensors) -> dict[str, Any]:
-        activations = (*PER_TOKEN, "out")
-        dtypes = {**dict.fromkeys(activations, self.dtype), **self.dtypes}
-        parts: dict[str, Any] = {name: x.to(dtypes.get(name, torch.float32)) for name, x in tensors.items()}
-        if self.fused:
-            flat = [parts[name].flatten(1) for name in "qkv"]
-            columns = torch.cat(flat, 1).split([x.shape[1] for x in flat], 1)
-            parts |= {name: x.view(parts[name].shape) for name, x in zip("qkv", columns, strict=True)}
-        if self.leading_axis:
-            parts |= {name: parts[name][None] for name in activations}
-        return parts if self.bias else parts | {"dt_bias": None}
+def arrange(recipe: Any, tensors: Tensors) -> dict[str, Any]:
+    """Give the tensors of `draw` the recipe's dtypes and layout."""
+    activations = (*PER_TOKEN, "out")
+    dtypes = {**dict.fromkeys(activations, recipe.dtype), **recipe.dtypes}
+    parts: dict[str, Any] = {name: x.to(dtypes.get(name, torch.float32)) for name, x in tensors.items()}
+    if recipe.fused:
+        flat = [parts[name].flatten(1) for name in "qkv"]
+        columns = torch.cat(flat, 1).split([x.shape[1] for x in flat], 1)
+        parts |= {name: x.view(parts[name].shape) for name, x in zip("qkv", columns, strict=True)}
+    if recipe.leading_axis:
+        parts |= {name: parts[name][None] for name in activations}
+    return parts if recipe.bias else parts | {"dt_bias": None}

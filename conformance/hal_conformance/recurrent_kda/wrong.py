@@ -104,3 +104,9 @@ def multiplies_in_tf32(call: RecurrentKDACall) -> None:
 @_wrong
 def softplus_overflows(call: RecurrentKDACall) -> None:
     _right(call, raw_g=call.raw_g.where(call.raw_g < 89, torch.inf))
+
+
+@_wrong
+def interleaves_the_groups(call: RecurrentKDACall) -> None:
+    group = call.v.shape[1] // call.q.shape[1]
+    _right(call, q=call.q.repeat(1, group, 1), k=call.k.repeat(1, group, 1))

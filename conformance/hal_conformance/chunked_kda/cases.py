@@ -1,0 +1,138 @@
+"""The cases of `chunked_kda`. Those about slots and bounds are in `state_slots.cases`.
+
+- `known/`: decays whose inverse overflows, and one repeated key, which fills the triangle with ones.
+- `option/`, `gdn/`, `dtype/`: both kinds of gate; grouped heads and one gate for each head; mixed dtypes.
+- `length/`, `split/`: lengths around the edges of chunks; prompts long enough for a kernel to split them.
+- `size/`, `value/`: Kimi's and odd sizes; norms near the epsilon, spikes and extreme gates.
+- `layout/`, `offset/`: a leading axis; misaligned, strided and broadcast tensors; offsets past 2^31.
+- `golden/`, `property/`: other projects' results; small calls drawn by Hypothesis.
+
+The other groups are the shared checks of `harness.clauses`.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from hypothesis import strategies as st
+
+from hal_conformance.chunked_kda.problem import ChunkedKDAProblem
+from hal_conformance.chunked_kda.recipe import Recipe
+from hal_conformance.harness import clauses
+from hal_conformance.harness.case import Case
+from hal_conformance.harness.context import RunContext
+from hal_conformance.harness.problem import Problem, Tensors
+from hal_conformance.harness.properties import property_case
+from hal_conformance.harness.views import STRIDED, broadcast, padded, spread, swapped, transposed
+from hal_conformance.harness.workspace import within
+from hal_conformance.outcome import NotRun
+from hal_conformance.recurrent_kda.cases import FAR, SMALL, extreme_gates, near_the_epsilon, one_slow_key, spikes
+from hal_conformance.recurrent_kda.problem import PER_TOKEN, golden_kda
+from hal_conformance.state_slots.cases import PROMPTS
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def strongest_decay(tensors: Tensors) -> None:
+    """Hold every other channel's gate at its bound."""
+    tensors["raw_g"][..., ::2] = 50
+
+
+def one_reset(tensors: Tensors) -> None:
+    """Let one token wipe the state. A running sum of gates then loses the small ones after it."""
+    tensors["raw_g"][3] = 1e6
+
+
+def neutral_beta(tensors: Tensors) -> None:
+    tensors["raw_beta"].zero_()
+
+
+BASE = Recipe()
+EXACT = BASE.but(dtype=FP32)
+HEADS = BASE.but(heads=2)
+LONG = BASE.but(lengths=[70])
+GDN = LONG.but(heads=2, group=2, head_gate=True, lower_bound=None)
+REAL = BASE.but(lengths=[130, 3], sizes=(128, 128), fused=True, offsets=[64, 0])
+SPLIT = BASE.but(lengths=[3, 1100], slowness=6.0, offsets=[[0, 0, 0], [512, 5, 901]])
+TABLE = {name: BASE.but(**changes) for name, changes in PROMPTS.items()} | {
+    "known/strongest-decay": LONG.but(pattern=strongest_decay),
+    "known/one-key": LONG.but(pattern=one_slow_key),
+    "known/one-key-gdn": GDN.but(pattern=one_slow_key),
+    "known/one-reset": EXACT.but(lengths=[20], lower_bound=None, pattern=one_reset),
+    "known/one-reset-gdn": GDN.but(pattern=one_reset),
+    "option/none": EXACT.but(lower_bound=None, bias=False, initial=False, pattern=neutral_beta),
+    "option/bounded": EXACT.but(lengths=[20, 2], slowness=0.0),
+    "option/softplus": LONG.but(lower_bound=None, slowness=0.0),
+    "option/low-bound": LONG.but(lower_bound=-20.0, pattern=strongest_decay),
+    "gdn/grouped": BASE.but(lengths=[7], heads=4, group=2),
+    "gdn/checkpoints": GDN.but(offsets=[[64, 17, 66]]),
+    "gdn/bounded": GDN.but(group=1, lower_bound=-5.0, bias=False, initial=False),
+    "gdn/fp32": GDN.but(lengths=[20], dtype=FP32),
+    "gdn/fp16": GDN.but(dtype=FP16, pattern=lambda x: [x[name].mul_(999) for name in "qk"]),
+    "dtype/bf16-state": LONG.but(dtypes={"state": BF16}),
+    "dtype/fp16": LONG.but(dtype=FP16, dtypes={"state": FP16}),
+    "dtype/parameters": HEADS.but(dtypes={"raw_g": FP32, "raw_beta": FP32, "A_log": BF16, "dt_bias": FP16}),
+    "length/chunk-edges": EXACT.but(lengths=[63, 64, 65, 1, 129, 16, 17], padding=2),
+    "length/chunk-edges-bf16": BASE.but(lengths=[63, 64, 65, 1, 129, 16, 17], padding=2),
+    "split/kda": SPLIT,
+    "split/gdn": SPLIT.but(head_gate=True, lower_bound=None, initial=False),
+    "split/two-prompts": EXACT.but(lengths=[330, 290], slowness=6.0, padding=40),
+    "size/kimi": REAL.but(leading_axis=True),
+    "size/qwen": REAL.but(heads=4, group=2, head_gate=True, lower_bound=None, dtypes={"state": BF16}),
+    "size/1-1": BASE.but(sizes=(1, 1)),
+    "size/100-13": LONG.but(sizes=(100, 13)),
+    "size/256-136": BASE.but(lengths=[40], sizes=(256, 136)),
+    "value/near-the-epsilon": EXACT.but(pattern=near_the_epsilon),
+    "value/spikes": LONG.but(pattern=spikes),
+    "value/spikes-gdn": GDN.but(pattern=spikes),
+    "value/extreme-softplus": EXACT.but(lengths=[20], pattern=extreme_gates, lower_bound=None),
+    "layout/heads-outside": HEADS.but(views=dict.fromkeys([*PER_TOKEN, "state", "out"], swapped(0, 1))),
+    "layout/misaligned-gdn": GDN.but(views={"k": padded(1, 7), "v": padded(3, 0), "out": padded(1, 2)}),
+    "layout/transposed-state": BASE.but(views={"state": transposed}),
+    "layout/strided": HEADS.but(views=dict.fromkeys([*PER_TOKEN, *SMALL, "state", "out"], STRIDED)),
+    "layout/stride-0": HEADS.but(views={"q": broadcast(1), "raw_g": broadcast(2), "A_log": broadcast(0)}),
+    # Each stride fits 32 bits, and its product with an index does not.
+    "offset/slots": BASE.but(slots=[2, 1], pool=3, dtypes={"state": BF16}, views={"state": spread(FAR, 512, 32, 1)}),
+    "offset/tokens": BASE.but(lengths=[3], views={"k": spread(FAR, 32, 1)}),
+}
+GOLDEN = ["gdn_prefill", "kda_prefill_bounded", "kda_prefill_softplus"]
+SAMPLE = BASE.but(lengths=2, offsets=[3, 1])
+ABOVE_WORKSPACE = BASE.but(lengths=[200, 1, 60], heads=6, group=3, sizes=(128, 128))
+MANY_PROGRAMS = BASE.but(lengths=[1] * 700, heads=96, sizes=(16, 16))  # N * H passes what a grid's second axis takes
+
+
+def on_accelerators(ctx: RunContext, problems: Sequence[Problem]) -> None:
+    """Check `MANY_PROGRAMS`, which is built only where it runs."""
+    if ctx.device.where.type == "cpu" or ctx.target.hardware.execution != "native":
+        raise NotRun("only an accelerator has a grid to overflow")
+    Case("size/many-programs", [MANY_PROGRAMS], clauses.values).run(ctx)
+
+
+@st.composite
+def _recipes(draw: st.DrawFn) -> Recipe:
+    lengths = draw(st.lists(st.integers(0, 40), min_size=1, max_size=2))
+    return Recipe(
+        lengths=lengths,
+        initial=draw(st.booleans()),
+        offsets=[[draw(st.integers(0, length + 1)) for _ in range(2)] for length in lengths],
+        padding=draw(st.integers(0, 2)),
+        head_gate=draw(st.booleans()),
+        lower_bound=draw(st.sampled_from([None, -5.0])),
+    )
+
+
+def _cases() -> Iterator[Case]:
+    for name, recipe in TABLE.items():
+        yield Case(name, [recipe], clauses.values)
+    for file in GOLDEN:
+        for name, dtype in {"fp32": FP32, "bf16": BF16}.items():
+            builder = functools.partial(golden_kda, name=f"next/{file}", dtype=dtype, kind=ChunkedKDAProblem)
+            yield Case(f"golden/{file.replace('_', '-')}-{name}", [builder], clauses.values)
+    yield from clauses.general_cases("prompts", SAMPLE, BASE.but(lengths=20))
+    yield Case("size/many-programs", [], on_accelerators)
+    yield Case("gdn/small-workspace", [GDN.but(heads=4)], within(1))
+    yield Case("bounded-memory/6-heads", [ABOVE_WORKSPACE], clauses.bounded_memory)
+    yield property_case("property/bf16", _recipes())
+
+
+CASES = tuple(_cases())

@@ -1,0 +1,8 @@
+"""Compares a kernel's results of `chunked_kda` with the reference's."""
+
+import functools
+
+from hal_conformance.chunked_kda.oracle import oracle
+from hal_conformance.state_slots.compare import compare_with
+
+chunked_kda = functools.partial(compare_with, oracle)
