@@ -8,7 +8,8 @@ from hal.ops import OPERATIONS
 from hal_conformance.attn_res import cases as residual_cases
 from hal_conformance.recurrent_kda import cases as kda_cases
 from hal_cuda import platform
-from hal_cuda.kimi import attn_res, kda
+from hal_cuda.delta import recurrent as kda
+from hal_cuda.residual import attn_res
 
 pytest.importorskip("triton")
 
@@ -29,6 +30,7 @@ CALLS = {
     "many-tokens": RESIDUAL.but(tokens=5, dtype=torch.float32),
     "multi-pass": RESIDUAL.but(size=301),
     "dense": KDA,
+    "gdn": kda_cases.GDN,
     "general": kda_cases.ODD.but(dtypes={"state": torch.bfloat16}),
 }
 

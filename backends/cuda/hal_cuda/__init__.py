@@ -12,11 +12,13 @@ from hal_cuda.attention.sm90.operations import (
     hopper_sparse_mla,
 )
 from hal_cuda.attention.triton.operations import chunked_prefill, decode, mla_decode, mla_prefill, sparse_mla
+from hal_cuda.conv.operations import chunked_conv, recurrent_conv
+from hal_cuda.delta.chunked import chunked_kda
+from hal_cuda.delta.recurrent import recurrent_kda
 from hal_cuda.indexer.scores import indexer_scores
 from hal_cuda.indexer.topk import indexer_topk
-from hal_cuda.kimi.attn_res import attn_res
-from hal_cuda.kimi.kda import recurrent_kda
 from hal_cuda.prefixes.find import find_prefixes
+from hal_cuda.residual.attn_res import attn_res
 from hal_cuda.topk.cooperative import cooperative
 from hal_cuda.topk.deep_select import deep_select
 from hal_cuda.topk.flashinfer import flashinfer
@@ -32,6 +34,8 @@ HAL_CONTRACT = 1
 
 __all__ = [
     "attn_res",
+    "chunked_conv",
+    "chunked_kda",
     "chunked_prefill",
     "cooperative",
     "decode",
@@ -53,6 +57,7 @@ __all__ = [
     "pack_topk",
     "per_row",
     "persistent",
+    "recurrent_conv",
     "recurrent_kda",
     "sparse_mla",
     "triton_merge_topk",

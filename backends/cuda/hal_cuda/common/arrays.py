@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from hal_cuda.common.arguments import KINDS, Int32
+from hal_cuda.common.arguments import KINDS, Field, Int32
 
 
 class Array(NamedTuple):
@@ -34,3 +34,12 @@ def matrix(tensor: torch.Tensor | None) -> Matrix:
         return Matrix(0, (0, 0), Int32(0))
     strides = tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize
     return Matrix(tensor.data_ptr(), strides, Int32(KINDS[tensor.dtype]))
+
+
+def array_of(values: Field) -> Array:
+    return Array(values.pointer, values.value.stride())
+
+
+def matrix_of(values: Field) -> Matrix:
+    """Describe a field, which is absent unless it holds a tensor."""
+    return matrix(values.value)._replace(start=values.address)

@@ -58,6 +58,12 @@ def nan() -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))  # a third of the instructions of `tl.sigmoid`
+    return root * root
+
+
+@triton.jit
 def divide(n: tl.tensor, by: tl.tuple) -> tl.tensor:
     """Return `n // by` for an `arguments.Divisor`, in three instructions instead of about twenty."""
     return (tl.umulhi(n.to(tl.uint32) * 2, by.magic.to(tl.uint32)) >> by.bits.to(tl.uint32)).to(tl.int32)

@@ -13,13 +13,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hal_cuda.common.arguments import Vector
-from hal_cuda.common.triton_language import LOG2_E, await_previous_kernel, divide, narrow, read_index, steps
+from hal_cuda.common.triton_language import await_previous_kernel, divide, narrow, read_index, sigmoid, steps
+from hal_cuda.common.triton_state_slots import EARLY_BOUNDS, clamp, is_in_order, load_bounds, row_of
+from hal_cuda.delta.triton_tokens import NORM_EPS, log2_decay
 
-NORM_EPS = tl.constexpr(1e-6)
-LINEAR_SOFTPLUS = tl.constexpr(20.0)  # above this, softplus(x) equals x in fp32
 FILLED_TOKENS, PREFETCHED_TOKENS = tl.constexpr(32), tl.constexpr(8)
-EARLY_BOUNDS, LATER_BOUNDS = tl.constexpr(32), tl.constexpr(128)  # entries of `cu_seqlens` that are checked at a time
 SECTOR, STATE_SECTOR = tl.constexpr(16), tl.constexpr(8)  # elements in a 32-byte sector, in bf16 and in fp32
 
 
@@ -27,6 +25,7 @@ class TileCoords(NamedTuple):
     """The coordinates and masks of a program's tile of the state."""
 
     head: tl.tensor
+    key_head: tl.tensor  # the head of q and k
     first_row: tl.tensor
     rows: tl.tensor  # [ROWS], along V
     in_rows: tl.tensor
@@ -74,50 +73,44 @@ def _widen(fetched: tl.tuple, kind: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_along_k(
-    array: tl.tuple, token: tl.tensor, coords: tl.tuple, exists: tl.tensor, DENSE: tl.constexpr
+    array: tl.tuple, token: tl.tensor, head: tl.tensor, coords: tl.tuple, exists: tl.tensor, DENSE: tl.constexpr
 ) -> tl.tensor:
-    head, keys, in_keys = coords.head, coords.keys, coords.in_keys
-    pointers = _vector_pointers(_start(array, token, head), _offsets(array, keys, DENSE), DENSE)
-    return tl.load(pointers, mask=in_keys & exists, other=None if DENSE else 0.0)
+    pointers = _vector_pointers(_start(array, token, head), _offsets(array, coords.keys, DENSE), DENSE)
+    return tl.load(pointers, mask=coords.in_keys & exists, other=None if DENSE else 0.0)
 
 
 @triton.jit
 def _load_token(
-    inputs: tl.tuple, token: tl.tensor, coords: tl.tuple, exists: tl.tensor, DENSE: tl.constexpr
+    inputs: tl.tuple,
+    token: tl.tensor,
+    coords: tl.tuple,
+    exists: tl.tensor,
+    DENSE: tl.constexpr,
+    HEAD_GATE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     head, rows, in_rows = coords.head, coords.rows, coords.in_rows
-    q = _load_along_k(inputs.q, token, coords, exists, DENSE)
-    k = _load_along_k(inputs.k, token, coords, exists, DENSE)
-    g = _load_along_k(inputs.raw_g, token, coords, exists, DENSE)
+    q = _load_along_k(inputs.q, token, coords.key_head, coords, exists, DENSE)
+    k = _load_along_k(inputs.k, token, coords.key_head, coords, exists, DENSE)
+    if HEAD_GATE:
+        g = tl.load(_start(inputs.raw_g, token, head), mask=exists)
+    else:
+        g = _load_along_k(inputs.raw_g, token, head, coords, exists, DENSE)
     v = tl.load(_start(inputs.v, token, head) + _offsets(inputs.v, rows, DENSE), mask=in_rows & exists)
     return q, k, v, g, _load_raw(_start(inputs.raw_beta, token, head), inputs.raw_beta.kind, exists)
 
 
 @triton.jit
-def _load_bias(bias: tl.tuple, coords: tl.tuple, DENSE: tl.constexpr) -> tl.tensor:
+def _load_bias(bias: tl.tuple, coords: tl.tuple, DENSE: tl.constexpr, HEAD_GATE: tl.constexpr) -> tl.tensor:
     head, keys, in_keys = coords.head, coords.keys, coords.in_keys
     start = bias.start + head * bias.strides[0]
-    if DENSE:
+    if HEAD_GATE:
+        result = _widen(_load_raw(start, bias.kind, True), bias.kind)
+    elif DENSE:
         pointers = _vector_pointers(start.to(tl.pointer_type(tl.float32)), keys, DENSE)
         result = tl.load(pointers, mask=in_keys & (bias.kind != 0), other=0.0)
     else:
         result = _widen(_load_raw(start + keys.to(tl.int64) * bias.strides[1], bias.kind, in_keys), bias.kind)
     return result
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))  # a third of the instructions of `tl.sigmoid`
-    return root * root
-
-
-@triton.jit
-def _decay(x: tl.tensor, rate: tl.tensor, lower_bound: tl.tensor) -> tl.tensor:
-    if lower_bound < 0:
-        exponent = lower_bound * LOG2_E * _sigmoid(rate * x)
-    else:
-        exponent = -rate * tl.where(x > LINEAR_SOFTPLUS, x * LOG2_E, tl.log2(1 + tl.exp2(x * LOG2_E)))
-    return tl.exp2(exponent)
 
 
 @triton.jit
@@ -144,41 +137,8 @@ def _fill(
 
 
 @triton.jit
-def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, low), high)
-
-
-@triton.jit
 def _is_valid_slot(slot: tl.tensor, sizes: tl.tuple) -> tl.tensor:
     return (slot > 0) & (slot < sizes.slots)
-
-
-@triton.jit
-def _load_bounds(starts: tl.tuple, indices: tl.tensor, sizes: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """Return `indices`, clamped to `cu_seqlens`, and the entries of `cu_seqlens` at them."""
-    indices = tl.minimum(indices, sizes.sequences)
-    return indices, read_index(starts, indices, True, indices)
-
-
-@triton.jit
-def _is_crossed(bounds: tl.tuple, sequence: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Return whether any entry from `_load_bounds` is on the wrong side of this sequence's tokens."""
-    indices, entries = bounds
-    return tl.max(tl.where(indices <= sequence, entries > first, entries < end).to(tl.int32)) != 0
-
-
-@triton.jit
-def _is_in_order(
-    starts: tl.tuple, early: tl.tuple, sequence: tl.tensor, first: tl.tensor, end: tl.tensor, sizes: tl.tuple
-) -> tl.tensor:
-    """Compute `RecurrentKDACall.in_order` for one sequence.
-
-    If `cu_seqlens` decreases anywhere, any other sequence may claim this one's rows, so all entries are read.
-    """
-    is_crossed = _is_crossed(early, sequence, first, end)
-    for index in steps(EARLY_BOUNDS, tl.where(starts.kind == 0, 0, sizes.sequences + 1), LATER_BOUNDS):
-        is_crossed |= _is_crossed(_load_bounds(starts, index + tl.arange(0, LATER_BOUNDS), sizes), sequence, first, end)
-    return ~is_crossed & (first >= 0) & (first <= end) & (end <= sizes.tokens) & ((sequence > 0) | (first == 0))
 
 
 @triton.jit
@@ -204,13 +164,15 @@ def _prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def _prefetch_tokens(inputs: tl.tuple, first: tl.tensor, last: tl.tensor, coords: tl.tuple) -> None:
+def _prefetch_tokens(
+    inputs: tl.tuple, first: tl.tensor, last: tl.tensor, coords: tl.tuple, HEAD_GATE: tl.constexpr
+) -> None:
     sectors: tl.constexpr = coords.keys.shape[1] // SECTOR
     lanes = tl.arange(0, PREFETCHED_TOKENS * sectors)
-    tokens, keys = _clamp(first + lanes // sectors, 0, last), lanes % sectors * SECTOR
-    _prefetch(_start(inputs.q, tokens, coords.head) + keys)
-    _prefetch(_start(inputs.k, tokens, coords.head) + keys)
-    _prefetch(_start(inputs.raw_g, tokens, coords.head) + keys)
+    tokens, keys = clamp(first + lanes // sectors, 0, last), lanes % sectors * SECTOR
+    _prefetch(_start(inputs.q, tokens, coords.key_head) + keys)
+    _prefetch(_start(inputs.k, tokens, coords.key_head) + keys)
+    _prefetch(_start(inputs.raw_g, tokens, coords.head) + (0 if HEAD_GATE else keys))
     _prefetch(_start(inputs.v, tokens, coords.head) + coords.first_row)
     _prefetch(_start(inputs.raw_beta, tokens, coords.head))
 
@@ -226,11 +188,13 @@ def kda_step(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DENSE: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_GATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Advance one tile of one head's state through all tokens of one sequence.
 
-    The tuples are defined in `kda.py`. Programs are ordered by sequence, then by head, then by tile.
+    The tuples are defined in `recurrent.py`. Programs are ordered by sequence, then by head, then by tile.
     """
     sequence_head = divide(tl.program_id(0), sizes.tiles)
     sequence = divide(sequence_head, sizes.heads)
@@ -239,17 +203,17 @@ def kda_step(
     rows, keys = first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     in_rows = tl.full((ROWS,), True, tl.int1) if DENSE else rows < sizes.value_size
     in_keys = keys < (WIDTH if DENSE else sizes.key_size)
-    coords = TileCoords(head, first_row, rows, in_rows, keys, in_keys)
-    table = sequences.slots
-    slots = Vector(table.start + sequence.to(tl.int64) * table.strides[0], table.strides[1], table.kind)
+    key_head = head if GROUP == 1 else (head.to(tl.uint32) // GROUP).to(tl.int64)
+    coords = TileCoords(head, key_head, first_row, rows, in_rows, keys, in_keys)
+    slots = row_of(sequences.slots, sequence)
     if OVERLAP and DENSE:  # noqa: SIM102 (only the inner test is made at run time)
         if tl.program_id(0) < sizes.prefetching_programs:  # later programs hide each other's latency
             start = _read_speculatively(sequences.starts, sequence, sequence)
             stop = _read_speculatively(sequences.starts, sequence + 1, sequence + 1)
             guess = _read_speculatively(
-                slots, _clamp(_read_speculatively(sequences.accepted, sequence, 1), 1, sizes.steps) - 1, 0
+                slots, clamp(_read_speculatively(sequences.accepted, sequence, 1), 1, sizes.steps) - 1, 0
             )
-            _prefetch_tokens(inputs, start, _clamp(stop, 1, sizes.tokens) - 1, coords)
+            _prefetch_tokens(inputs, start, clamp(stop, 1, sizes.tokens) - 1, coords, HEAD_GATE)
             if _is_valid_slot(guess, sizes):
                 guessed = _start(state, guess, head) + first_row * WIDTH
                 _prefetch(guessed + tl.arange(0, ROWS * WIDTH // STATE_SECTOR) * STATE_SECTOR)
@@ -258,14 +222,14 @@ def kda_step(
     start = read_index(sequences.starts, sequence, True, sequence)
     stop = read_index(sequences.starts, sequence + 1, True, sequence + 1)
     accepted = read_index(sequences.accepted, sequence, True, 1)
-    early = _load_bounds(sequences.starts, tl.arange(0, EARLY_BOUNDS), sizes)
-    first, end = _clamp(start, 0, sizes.tokens), _clamp(stop, 0, sizes.tokens)
-    token = _load_token(inputs, first, coords, first < end, DENSE)
+    early = load_bounds(sequences.starts, tl.arange(0, EARLY_BOUNDS), sizes)
+    first, end = clamp(start, 0, sizes.tokens), clamp(stop, 0, sizes.tokens)
+    token = _load_token(inputs, first, coords, first < end, DENSE, HEAD_GATE)
     log_rate = _load_raw(gate.A_log.address + head * gate.A_log.stride, gate.A_log.kind, True)
-    bias = _load_bias(gate.dt_bias, coords, DENSE)
-    initial_slot = read_index(slots, _clamp(accepted, 1, sizes.steps) - 1, True, 0)
+    bias = _load_bias(gate.dt_bias, coords, DENSE, HEAD_GATE)
+    initial_slot = read_index(slots, clamp(accepted, 1, sizes.steps) - 1, True, 0)
     # This check runs while the load of the slot is in flight.
-    in_order = _is_in_order(sequences.starts, early, sequence, start, stop, sizes)
+    in_order = is_in_order(sequences.starts, early, sequence, start, stop, sizes)
     count = tl.where(in_order & (accepted <= sizes.steps) & _is_valid_slot(initial_slot, sizes), end - first, 0)
 
     if count > 0:
@@ -279,9 +243,9 @@ def kda_step(
         rate = tl.exp(_widen(log_rate, gate.A_log.kind))
         for step in steps(0, count):
             q, k, v, g, raw_beta = token
-            token = _load_token(inputs, first + step + 1, coords, step + 1 < count, DENSE)
-            tile *= _decay(g.to(tl.float32) + bias, rate, gate.lower_bound)
-            beta = _sigmoid(_widen(raw_beta, inputs.raw_beta.kind))
+            token = _load_token(inputs, first + step + 1, coords, step + 1 < count, DENSE, HEAD_GATE)
+            tile *= tl.exp2(log2_decay(g.to(tl.float32) + bias, rate, gate.lower_bound))
+            beta = sigmoid(_widen(raw_beta, inputs.raw_beta.kind))
             tile, result = _delta_rule(tile, q.to(tl.float32), k.to(tl.float32), v.to(tl.float32), beta, sizes.key_size)
             results = _start(out, first + step, head) + _offsets(out, rows, DENSE)
             tl.store(results, narrow(result, results.dtype.element_ty), mask=in_rows)

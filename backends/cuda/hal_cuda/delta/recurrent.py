@@ -1,8 +1,9 @@
-"""The `triton` kernel of `recurrent_kda`, in one launch. The device code is in `triton_kda.py`.
+"""The `triton` kernel of `recurrent_kda`, in one launch. The device code is in `triton_recurrent.py`.
 
 A model needs two compiled kernels: one for dense calls (see `_is_dense`), and one for any strides. They are specialized
-on the dtypes of `q`, `raw_g` and the state, and on K rounded up to a power of two. All else is a run-time value: the
-counts, V, the strides, the gate's formula, which optional arguments are given, and the dtypes of the other tensors.
+on the dtypes of `q`, `raw_g` and the state, on K rounded up to a power of two, on how many heads share q and k, and on
+whether a head has one gate. All else is a run-time value: the counts, V, the strides, the gate's formula, which
+optional arguments are given, and the dtypes of the other tensors.
 """
 
 import math
@@ -78,23 +79,30 @@ def _is_dense(call: hal.RecurrentKDACall, width: int) -> bool:
     """Return whether the fast kernel, with vector loads along K and no masks, can take the call.
 
     K must be a power of two from 64, and V a multiple of 8. Each head's state and all last axes must be contiguous.
-    `q`, `k`, `raw_g`, `dt_bias` and the state must be aligned to 16 bytes, and `dt_bias` must be fp32.
+    `q`, `k` and the state must be aligned to 16 bytes. So must a gate for each channel, with a `dt_bias` in fp32.
     """
     state, bias = call.state, call.dt_bias
+    is_dense_gate = is_aligned(call.raw_g) and (bias is None or (bias.dtype == torch.float32 and is_aligned(bias)))
     return (
         state.shape[3] == state.stride(2) == width
         and state.shape[2] % ROWS == 0
         and call.v.stride(2) == call.out.stride(2) == 1
-        and is_aligned(call.q, call.k, call.raw_g, state)
-        and (bias is None or (bias.dtype == torch.float32 and is_aligned(bias)))
+        and is_aligned(call.q, call.k, state)
+        and (is_dense_gate or "head_gate" in call.options())
     )
 
 
 def specialization(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Specialization:
-    from hal_cuda.kimi.triton_kda import kda_step
+    from hal_cuda.delta.triton_recurrent import kda_step
 
     width = power_of_two(call.q.shape[2], MIN_WIDTH)
-    constants = {"ROWS": ROWS, "WIDTH": width, "DENSE": _is_dense(call, width), "OVERLAP": gpu.overlaps_launches}
+    constants = {
+        "ROWS": ROWS,
+        "WIDTH": width,
+        "DENSE": _is_dense(call, width),
+        "GROUP": call.v.shape[1] // call.q.shape[1],
+    }
+    constants |= {"HEAD_GATE": "head_gate" in call.options(), "OVERLAP": gpu.overlaps_launches}
     warps = min(math.ceil(width / CHANNELS_PER_WARP), MAX_WARPS)
     return Specialization.of(kda_step, (*_tensors(call), _sizes(call, gpu)), constants, warps)
 
@@ -103,7 +111,7 @@ def specialization(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Specializat
     "recurrent_kda",
     backend="cuda",
     name="triton",
-    options=("dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"),
+    options=("dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens"),
     requires=platform.needs_triton,
     specializes=True,
     graph_safe=True,

@@ -81,8 +81,8 @@ def _fits_single_pass(call: hal.AttnResCall) -> bool:
 
 
 def specialization(call: hal.AttnResCall, gpu: platform.Gpu) -> Specialization:
-    from hal_cuda.kimi.triton_multi_pass import attn_res_multi_pass
-    from hal_cuda.kimi.triton_single_pass import attn_res_single_pass
+    from hal_cuda.residual.triton_multi_pass import attn_res_multi_pass
+    from hal_cuda.residual.triton_single_pass import attn_res_single_pass
 
     if not _fits_single_pass(call):
         sources = power_of_two(call.num_blocks + 1, 16)

@@ -1,0 +1,1 @@
+"""The short convolution (`chunked_conv`, `recurrent_conv`), in Triton."""

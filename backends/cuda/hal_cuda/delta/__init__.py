@@ -1,0 +1,1 @@
+"""The delta rule of KDA and Gated DeltaNet (`chunked_kda`, `recurrent_kda`), in Triton."""

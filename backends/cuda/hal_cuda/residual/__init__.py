@@ -1,0 +1,1 @@
+"""Kimi's attention residual (`attn_res`), in Triton."""
