@@ -1,4 +1,4 @@
-"""Kimi's two operations, as a layer calls them, into an output that already exists."""
+"""The attention residual and the delta rule's decode, as a layer calls them, into an output that already exists."""
 
 import abc
 import functools
@@ -120,40 +120,63 @@ class KDAShape(NamedTuple):
     steps: int = 1
     head_size: int = 128
     dtype: str = "float32"  # of the state; the activations are bf16
+    key_heads: int | None = None  # makes it Gated DeltaNet, with one softplus gate for each head
+
+
+def delta_inputs(gaussian: Callable[..., torch.Tensor], shape: Any, tokens: int, slots: int) -> dict[str, Any]:
+    """Draw the arguments of the delta rule from `q` to `state`."""
+    heads, size, draw = shape.heads, shape.head_size, functools.partial(gaussian, dtype=torch.bfloat16)
+    gates = [heads] if shape.key_heads else [heads, size]
+    return {
+        **{name: draw(tokens, shape.key_heads or heads, size) for name in "qk"},
+        "v": draw(tokens, heads, size),
+        "raw_g": draw(tokens, *gates),
+        "raw_beta": draw(tokens, heads),
+        "A_log": draw(heads, dtype=torch.float32),
+        "dt_bias": draw(math.prod(gates), dtype=torch.float32),
+        "lower_bound": None if shape.key_heads else LOWER_BOUND,
+        "state": draw(slots, heads, size, size, dtype=DTYPES[shape.dtype]),
+    }
+
+
+def last_head(arguments: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """Return the last head of the last `tokens`, in `out` and in the arguments from `q` to `lower_bound`."""
+    heads = len(arguments["A_log"])
+    return {
+        **{name: arguments[name][-tokens:, -1:] for name in ("q", "k", "v", "raw_g", "raw_beta", "out")},
+        **{name: arguments[name].view(heads, -1)[-1] for name in ("A_log", "dt_bias")},
+        "lower_bound": arguments["lower_bound"],
+    }
 
 
 class RecurrentKDA(InPlace):
-    """`recurrent_kda` with the bounded gate, on shuffled state slots."""
+    """`recurrent_kda` on shuffled state slots."""
 
     op = "recurrent_kda"
     example = "heads=12,batch=32,steps=4,head_size=128,dtype=float32"
     grids: ClassVar = {
         "accelerator": [
-            KDAShape(*sizes) for sizes in [(12, 1, 4), (12, 32, 4), (12, 128, 1), (12, 128, 4), (96, 32, 4)]
+            *(KDAShape(*sizes) for sizes in [(12, 1, 4), (12, 32, 4), (12, 128, 1), (12, 128, 4), (96, 32, 4)]),
+            *(KDAShape(32, *sizes, key_heads=16) for sizes in [(1, 1), (64, 1), (32, 4)]),
         ],
         "cpu": [KDAShape(12, 1, 4), KDAShape(12, 4, 1)],
     }
 
     def __init__(self, shape: KDAShape, device: torch.device) -> None:
         super().__init__(shape, device)
-        heads, batch, steps, size, dtype = shape
-        tokens, draw = batch * steps, functools.partial(self._gaussian, dtype=torch.bfloat16)
-        self.out = draw(tokens, heads, size)
-        self.nbytes = (batch + tokens) * heads * size * size * DTYPES[dtype].itemsize + 5 * self.out.nbytes
+        heads, batch, steps, size, dtype, key_heads = shape
+        tokens = batch * steps
+        self.out = self._gaussian(tokens, heads, size, dtype=torch.bfloat16)
+        self.nbytes = (batch + tokens) * heads * size * size * DTYPES[dtype].itemsize
+        self.nbytes += self.out.nbytes // heads * (2 * (heads + key_heads) if key_heads else 5 * heads)
         order = torch.randperm(tokens, generator=self._generator, dtype=torch.int32, device=device)
         shared = {
-            "A_log": draw(heads, dtype=torch.float32),
-            "dt_bias": draw(heads * size, dtype=torch.float32),
-            "lower_bound": LOWER_BOUND,
             "cu_seqlens": torch.arange(0, tokens + 1, steps, dtype=torch.int32, device=device),
             "state_indices": 1 + order.view(batch, steps),
             "num_accepted_tokens": order.new_ones(batch),
         }
         self.inputs = [
-            {name: draw(tokens, heads, size) for name in ("q", "k", "v", "raw_g")}
-            | {"raw_beta": draw(tokens, heads), "state": draw(tokens + 1, heads, size, size, dtype=DTYPES[dtype])}
-            | shared
-            for _ in range(timing.copies(self.nbytes))
+            delta_inputs(self._gaussian, shape, tokens, tokens + 1) | shared for _ in range(timing.copies(self.nbytes))
         ]
 
     @classmethod
@@ -164,10 +187,7 @@ class RecurrentKDA(InPlace):
         """Return the last head of the last sequence, with a state of only its own slots and the null slot."""
         steps, slots = self.shape.steps, arguments["state_indices"][-1].tolist()
         return {
-            **{name: arguments[name][-steps:, -1:] for name in ("q", "k", "v", "raw_g", "raw_beta", "out")},
-            "A_log": arguments["A_log"][-1:],
-            "dt_bias": arguments["dt_bias"][-self.shape.head_size :],
-            "lower_bound": LOWER_BOUND,
+            **last_head(arguments, steps),
             "state": arguments["state"][[0, *slots], -1:],
             "cu_seqlens": torch.tensor([0, steps]),
             "state_indices": torch.arange(1, steps + 1)[None],

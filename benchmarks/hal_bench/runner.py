@@ -6,6 +6,7 @@ import hal
 from hal.errors import summarize
 from hal_bench import Workload, timing
 from hal_bench.attention import ChunkedPrefill, Decode
+from hal_bench.hybrid import ChunkedConv, ChunkedKDA, RecurrentConv
 from hal_bench.indexer import IndexerScores, IndexerTopk
 from hal_bench.kimi import AttnRes, RecurrentKDA
 from hal_bench.mla import MLADecode, MLAPrefill, SparseMLA
@@ -22,6 +23,9 @@ WORKLOADS: dict[str, type[Workload]] = {
     "indexer_topk": IndexerTopk,
     "attn_res": AttnRes,
     "recurrent_kda": RecurrentKDA,
+    "chunked_kda": ChunkedKDA,
+    "chunked_conv": ChunkedConv,
+    "recurrent_conv": RecurrentConv,
 }
 
 

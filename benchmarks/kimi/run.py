@@ -8,7 +8,8 @@ from hal_bench.kimi import InPlace
 
 class Run(BaseRun[Peers]):
     def versus(self, title: str, kind: type[InPlace]) -> Table:
-        return Table(title, [self._row(kind(shape, self.device)) for shape in kind.grid(self.device)])
+        shapes = [shape for shape in kind.grid(self.device) if not getattr(shape, "key_heads", None)]  # only Kimi's
+        return Table(title, [self._row(kind(shape, self.device)) for shape in shapes])
 
     def _row(self, workload: InPlace) -> Row:
         us, peer_us = self.time(workload), self.peers.time(workload)

@@ -9,15 +9,16 @@ import torch
 from hal.caches.mla import FP8_TILE
 from hal.errors import InvalidInput
 from hal.model.fields import dtype_of
-from hal.model.layers import FP8_FORMATS, MLA, Attention, Dtype, Layer
+from hal.model.layers import FP8_FORMATS, KDA, MLA, Attention, Dtype, Layer
 from hal.validation import FP8, INT8, flag, integer, real
 
 _size = functools.partial(integer, least=1)
 _CHECKS: dict[str, Callable[[str, Any], object]] = {  # any other field is a size
     **dict.fromkeys(("scale", "softcap", "lower_bound", "eps"), real),
-    **dict.fromkeys(("sinks", "alibi", "causal", "paged"), flag),
+    **dict.fromkeys(("sinks", "alibi", "causal", "paged", "head_gate"), flag),
     **dict.fromkeys(("cache_dtype", "fp8_format"), lambda name, value: value),
     "rope_size": functools.partial(integer, least=0),
+    "width": functools.partial(integer, least=2),
 }
 
 
@@ -31,7 +32,8 @@ def cache_dtype_of(
 def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype | None) -> Layer:
     """Return the layer with plain values in its fields. `dtype` and `cache_dtype` are the model's settings."""
     if not isinstance(layer, Layer):
-        raise InvalidInput(f"{name} must be a hal.Attention, MLA, Indexer, KDA or AttnRes, got {type(layer).__name__}")
+        kinds = "hal.Attention, MLA, Indexer, KDA, Conv or AttnRes"
+        raise InvalidInput(f"{name} must be a {kinds}, got {type(layer).__name__}")
     values: dict[str, Any] = layer._asdict()
     for field, value in values.items():
         if value is not None or layer._field_defaults.get(field, ...) is not None:
@@ -44,6 +46,8 @@ def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype 
         return _attention(name, Attention(**values))
     if isinstance(layer, MLA):
         return _mla(name, MLA(**values), str(cache_dtype if own is None else own).lower())
+    if isinstance(layer, KDA):
+        return _kda(name, KDA(**values))
     return type(layer)(**values)
 
 
@@ -64,3 +68,11 @@ def _mla(name: str, layer: MLA, cache_name: str) -> MLA:
     if tiled in ("int8", "fp8_ds_mla") and layer.latent_size % FP8_TILE:
         raise InvalidInput(f"{tiled} needs a latent size that is a multiple of {FP8_TILE}, got {layer.latent_size}")
     return layer._replace(fp8_format=fp8_format)
+
+
+def _kda(name: str, layer: KDA) -> KDA:
+    if layer.heads % (layer.key_heads or 1):
+        raise InvalidInput(f"{name}.key_heads must divide the layer's {layer.heads} heads, got {layer.key_heads}")
+    key_heads = None if layer.key_heads == layer.heads else layer.key_heads
+    value_size = None if layer.value_size == layer.head_size else layer.value_size
+    return layer._replace(key_heads=key_heads, value_size=value_size)

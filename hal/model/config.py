@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from hal.errors import InvalidInput
 from hal.model.fields import Fields
-from hal.model.layers import KDA, MLA, Attention, AttnRes, Indexer, Layer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer, Layer
 
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+FULL, SLIDING, LINEAR, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
 
 # The values of `layer_types`. An engine runs chunked attention as full attention, with a sequence for each chunk.
 _LAYER_TYPES: dict[str, str | None] = {
@@ -17,7 +17,8 @@ _LAYER_TYPES: dict[str, str | None] = {
     "deepseek_sparse_attention": FULL,
     **dict.fromkeys((SLIDING, "hybrid_sliding"), SLIDING),
     LINEAR: LINEAR,
-    **dict.fromkeys(("mamba", "conv", "mlp", "moe")),  # these use no operation of ours
+    CONV: CONV,
+    **dict.fromkeys(("mamba", "mlp", "moe")),  # these use no operation of ours
 }
 _HEADS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv")
@@ -91,8 +92,12 @@ def _each_layer(config: Fields, tp: int) -> Iterator[Layer]:
             own = own.with_values(**{field: changed.get(field) for field in changed})
         if n < len(head_counts):
             own = own.with_values(num_attention_heads=head_counts[n])
-        if kind == LINEAR and _has_kda(own):  # other linear attention, such as Gated DeltaNet, is the engine's
-            yield _kda(own, tp)
+        if kind == LINEAR and _has_kda(own):
+            yield from _with_conv(own, _kda(own, tp))
+        elif kind == LINEAR and _has_gated_delta_net(own):  # other linear attention is the engine's
+            yield from _with_conv(own, _gated_delta_net(own, tp))
+        elif kind == CONV and own.get("conv_L_cache") is not None:
+            yield Conv(_heads_per_rank(own, own.spelling(*_HIDDEN_SIZE), tp), own.size("conv_L_cache", least=2))
         elif kind in (FULL, SLIDING):
             yield _mla(own, tp, kind) if _is_mla(own) else _attention(own, tp, kind)
     if config.items("cross_attention_layers"):
@@ -228,3 +233,29 @@ def _kda(config: Fields, tp: int) -> KDA:
     if linear.get("num_heads") is None and config.get("linear_num_heads") is not None:
         return KDA(_heads_per_rank(config, "linear_num_heads", tp), config.size("linear_head_dim"), bound)
     return KDA(_heads_per_rank(linear, "num_heads", tp), linear.size("head_dim"), bound)
+
+
+def _has_gated_delta_net(config: Fields) -> bool:
+    """Return whether the linear layers are Gated DeltaNet's. With negative eigenvalues beta is doubled, unlike ours."""
+    return config.get("linear_num_value_heads") is not None and not config.flag("linear_allow_neg_eigval")
+
+
+def _gated_delta_net(config: Fields, tp: int) -> KDA:
+    heads, key_heads = (_heads_per_rank(config, f"linear_num_{of}_heads", tp) for of in ("value", "key"))
+    if heads % key_heads:
+        wanted = f"divide the {heads * tp} of linear_num_value_heads"
+        raise InvalidInput(f"{config.name('linear_num_key_heads')} must {wanted}, got {key_heads * tp}")
+    key_size, value_size = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
+    return KDA(heads, key_size, key_heads=key_heads, value_size=value_size, head_gate=True)
+
+
+def _with_conv(config: Fields, layer: KDA) -> tuple[KDA, Conv]:
+    """Return the layer, and the one convolution of its q, k and v."""
+    holder, field = config.section("linear_attn_config"), "short_conv_kernel_size"
+    if holder.get(field) is None:
+        holder, field = config, "linear_conv_kernel_dim"
+    keys, values = (
+        (layer.key_heads or layer.heads) * layer.head_size,
+        layer.heads * (layer.value_size or layer.head_size),
+    )
+    return layer, Conv(2 * keys + values, holder.size(field, 4, least=2))

@@ -51,11 +51,21 @@ class Indexer(NamedTuple):
 
 
 class KDA(NamedTuple):
-    """A Kimi Delta Attention layer."""
+    """A layer of Kimi Delta Attention, or with `head_gate` of Gated DeltaNet. Its convolution is a `Conv`."""
 
     heads: int
     head_size: int
     lower_bound: float | None = None  # of the gate
+    key_heads: int | None = None  # the heads of q and k, if they are fewer than `heads`
+    value_size: int | None = None  # the head size of v, if it is not `head_size`
+    head_gate: bool = False  # whether a head has one gate for all its channels
+
+
+class Conv(NamedTuple):
+    """A short causal convolution. A warmup covers it with and without a bias and an activation."""
+
+    channels: int
+    width: int
 
 
 class AttnRes(NamedTuple):
@@ -66,4 +76,4 @@ class AttnRes(NamedTuple):
     eps: float
 
 
-Layer = Attention | MLA | Indexer | KDA | AttnRes
+Layer = Attention | MLA | Indexer | KDA | Conv | AttnRes

@@ -11,12 +11,12 @@ from hal.model import config as reader
 from hal.model import fields, implied, presets
 from hal.model.checks import cache_dtype_of, checked_layer
 from hal.model.fields import Fields, dtype_of
-from hal.model.layers import KDA, MLA, Attention, AttnRes, Dtype, Indexer, Layer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Dtype, Indexer, Layer
 from hal.validation import FLOATS, FP8, integer
 
 Kind = TypeVar("Kind", bound=Layer)
 
-_FIELD_OF = {Attention: "attention", MLA: "mla", Indexer: "indexer", KDA: "kda", AttnRes: "attn_res"}
+_FIELD_OF = {Attention: "attention", MLA: "mla", Indexer: "indexer", KDA: "kda", Conv: "conv", AttnRes: "attn_res"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,7 @@ class ModelSpec:
     mla: MLA | None = None
     indexer: Indexer | None = None
     kda: KDA | None = None
+    conv: Conv | None = None
     attn_res: AttnRes | None = None
     other_layers: tuple[Layer, ...] = ()  # the layers that differ from the first of their type
 
@@ -76,7 +77,7 @@ class ModelSpec:
             cache_dtype: The KV or latent cache's dtype: `dtype`, which is the default, FP8 or int8. For MLA,
                 "fp8" covers both FP8 formats, and "fp8_ds_mla" or "fp8_per_tensor" only that one.
             indexer_dtype: The indexer cache's dtype: `dtype` or FP8. By default both are warmed up.
-            state_dtype: The dtype of KDA's state.
+            state_dtype: The dtype of the delta rule's state. A convolution's is warmed up in `dtype` and in fp32.
             max_batch: The most sequences in a step.
             max_tokens: The most query tokens in a step. It is raised to what a full batch of decodes has.
             max_context: The most tokens in a sequence. By default the config's.
@@ -126,7 +127,7 @@ class ModelSpec:
         """Describe a model by its layers on one rank. The settings that are not listed here are `from_config`'s.
 
         Args:
-            layers: Any number of `Attention`, `MLA`, `Indexer`, `KDA` and `AttnRes`. Equal ones are warmed up once.
+            layers: Any number of `Attention`, `MLA`, `Indexer`, `KDA`, `Conv` and `AttnRes`. Equal ones count once.
             model_type: The model's name in the warmup's report.
             hidden_size: The width of the residual stream. Only `AttnRes` needs it.
             tp: The tensor-parallel size. It does not divide the layers' heads, which are one rank's already.

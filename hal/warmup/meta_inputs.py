@@ -172,8 +172,8 @@ class MetaInputs:
         keys = self._stored("cache.keys", (*pages, layer.head_size), dtype)
         return IndexerCache(keys, self._stored("cache.scales", pages, torch.float32) if dtype == FP8 else None)
 
-    def state(self, *shape: int) -> torch.Tensor:
-        return self._stored("state", (self.choose("slots", POOLS), *shape), self.spec.state_dtype)
+    def state(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self._stored("state", (self.choose("slots", POOLS), *shape), dtype or self.spec.state_dtype)
 
     def _pages(self, layers_size: int | None, usual_size: int) -> tuple[int, int]:
         return self.choose("pages", POOLS), layers_size or self.spec.page_size or usual_size

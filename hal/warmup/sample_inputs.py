@@ -1,12 +1,13 @@
 """Sample inputs for the warmup. Each function is named after an operation, and returns the arguments of one call."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hal.model.layers import KDA, MLA, Attention, AttnRes, Indexer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer
 from hal.model.spec import ModelSpec
 from hal.ops.mla_prefill import Layer
 from hal.shard import UNSHARDED
@@ -48,7 +49,9 @@ def samplers(spec: ModelSpec) -> list[dict[str, Sampler]]:
         # `indexer_topk` comes after its parts, which leaves less to search for.
         add(indexer, write_indexer, indexer_scores, topk, *sharded, indexer_topk)
     for kda in spec.layers_of(KDA):
-        add(kda, recurrent_kda)
+        add(kda, chunked_kda, recurrent_kda)
+    for conv in spec.layers_of(Conv):
+        add(conv, chunked_conv, recurrent_conv)
     for residuals in spec.layers_of(AttnRes):
         add(residuals, attn_res)
     return found
@@ -217,23 +220,74 @@ def merge_topk(layer: Indexer, meta: MetaInputs) -> Arguments:
     }
 
 
+def chunked_kda(layer: KDA, meta: MetaInputs) -> Arguments:
+    return _delta_rule(layer, meta, meta.tokens()) | _prompts(meta)
+
+
 def recurrent_kda(layer: KDA, meta: MetaInputs) -> Arguments:
-    sequences, steps, heads, size = meta.sequences(), meta.steps(), layer.heads, layer.head_size
-    tokens = sequences * meta.choose("length", range(steps, 0, -1))
+    tokens, indices = _decodes(meta, meta.steps())
+    return _delta_rule(layer, meta, tokens) | indices
+
+
+def chunked_conv(layer: Conv, meta: MetaInputs) -> Arguments:
+    return _convolution(layer, meta, meta.tokens()) | _prompts(meta)
+
+
+def recurrent_conv(layer: Conv, meta: MetaInputs) -> Arguments:
+    tokens, indices = _decodes(meta)
+    return _convolution(layer, meta, tokens) | indices
+
+
+def _delta_rule(layer: KDA, meta: MetaInputs, tokens: int) -> Arguments:
+    heads, size, value_size = layer.heads, layer.head_size, layer.value_size or layer.head_size
+    gates = [heads] if layer.head_gate else [heads, size]
     return {
-        **{name: meta.tensor(name, tokens, heads, size) for name in "qkv"},
-        "raw_g": meta.floats("raw_g", tokens, heads, size),
+        **{name: meta.tensor(name, tokens, layer.key_heads or heads, size) for name in "qk"},
+        "v": meta.tensor("v", tokens, heads, value_size),
+        "raw_g": meta.floats("raw_g", tokens, *gates),
         "raw_beta": meta.floats("raw_beta", tokens, heads),
         "A_log": meta.floats("A_log", heads),
-        "dt_bias": meta.maybe("dt_bias", meta.floats("dt_bias", heads * size)),
+        "dt_bias": meta.maybe("dt_bias", meta.floats("dt_bias", math.prod(gates))),
         "lower_bound": meta.maybe("lower_bound", layer.lower_bound),
-        "state": meta.state(heads, size, size),
-        "cu_seqlens": meta.indices("cu_seqlens", sequences + 1)
-        if tokens > sequences or meta.either("ragged")
-        else None,
-        "state_indices": meta.indices("state_indices", sequences, steps),
+        "state": meta.state(heads, value_size, size),
+        "out": meta.out(tokens, heads, value_size),
+    }
+
+
+def _convolution(layer: Conv, meta: MetaInputs, tokens: int) -> Arguments:
+    rows = layer.width - 1 + meta.spec.speculative_tokens
+    dtype = meta.choose("dtype of state", [meta.spec.dtype, torch.float32])
+    return {
+        "x": meta.tensor("x", tokens, layer.channels),
+        "weight": meta.floats("weight", layer.channels, layer.width),
+        "bias": meta.maybe("bias", meta.floats("bias", layer.channels)),
+        "state": meta.state(rows, layer.channels, dtype=dtype),
+        "activation": meta.maybe("activation", "silu"),
+        "out": meta.out(tokens, layer.channels),
+    }
+
+
+def _prompts(meta: MetaInputs) -> Arguments:
+    """Return the index tensors of a prefill that keeps states."""
+    sequences, columns = meta.sequences(), meta.choose("checkpoints", (0, 1, 4))
+    names = ("checkpoint_offsets", "checkpoint_indices") if columns else ()
+    return {
+        "cu_seqlens": meta.indices("cu_seqlens", sequences + 1),
+        "state_indices": meta.indices("state_indices", sequences),
+        "initial_indices": meta.maybe("initial_indices", meta.indices("initial_indices", sequences)),
+        **{name: meta.indices(name, sequences, columns) for name in names},
+    }
+
+
+def _decodes(meta: MetaInputs, *columns: int) -> tuple[int, Arguments]:
+    """Return the number of tokens and the index tensors of a decode that keeps states."""
+    sequences = meta.sequences()
+    tokens = sequences * meta.choose("length", range(meta.steps(), 0, -1))
+    is_ragged = tokens > sequences or meta.either("ragged")
+    return tokens, {
+        "cu_seqlens": meta.indices("cu_seqlens", sequences + 1) if is_ragged else None,
+        "state_indices": meta.indices("state_indices", sequences, *columns),
         "num_accepted_tokens": meta.maybe("num_accepted_tokens", meta.indices("num_accepted_tokens", sequences)),
-        "out": meta.out(tokens, heads, size),
     }
 
 

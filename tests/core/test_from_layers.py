@@ -83,6 +83,8 @@ def test_only_the_named_fp8_format_is_warmed_up(cache_dtype, has_tile_scales):
         ([FULL._replace(cache_dtype="fp16")], "cache_dtype must be one of bfloat16, float8_e4m3fn"),
         ([MLA._replace(fp8_format="e5m2")], "fp8_format must be fp8_ds_mla or fp8_per_tensor"),
         ([MLA._replace(latent_size=96, cache_dtype="fp8_ds_mla")], "multiple of 128, got 96"),
+        ([hal.KDA(4, 128, key_heads=3)], "key_heads must divide the layer's 4 heads"),
+        ([hal.Conv(64, 1)], "width must be at least 2"),
         ([hal.KDA(4, 128, 1.0)], "lower_bound must be below 0"),
         ([hal.AttnRes(2, 4, 1e-5)], "hidden_size must be at least 1"),
     ],

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 import hal
-from hal import KDA, MLA, Attention, AttnRes, Indexer
+from hal import KDA, MLA, Attention, AttnRes, Conv, Indexer
 from hal.model.presets import PRESETS
 
 read = hal.ModelSpec.from_config
 LLAMA, DEEPSEEK, KIMI, GEMMA = (PRESETS[name] for name in ("llama-3-8b", "deepseek-v3", "kimi-k3", "gemma-2-9b"))
 UNKNOWN = LLAMA | {"model_type": "unheard_of"}
+QWEN = UNKNOWN | {"linear_num_key_heads": 8, "linear_num_value_heads": 24, "linear_conv_kernel_dim": 3}
+QWEN |= {"linear_key_head_dim": 64, "linear_value_head_dim": 96}
 
 
 def near(scale):
@@ -23,7 +25,7 @@ def without(config, *fields):
     return {name: value for name, value in config.items() if name not in fields}
 
 
-KINDS = ("attention", "mla", "indexer", "kda", "attn_res")
+KINDS = ("attention", "mla", "indexer", "kda", "conv", "attn_res")
 LAYERS = {
     "deepseek-v3": {"mla": MLA(16, 512, 64, 128, 128, near(0.135234))},
     "deepseek-v3.1": {"mla": MLA(16, 512, 64, 128, 128, near(0.135234))},
@@ -32,9 +34,14 @@ LAYERS = {
     "kimi-k3": {
         "mla": MLA(12, 512, 64, 128, 128, near(0.072169)),
         "kda": KDA(12, 128, -5.0),
+        "conv": Conv(4608, 4),
         "attn_res": AttnRes(8, 12, 1e-5),
     },
-    "kimi-linear-48b-a3b": {"mla": MLA(4, 512, 64, 128, 128, near(0.072169)), "kda": KDA(4, 128, None)},
+    "kimi-linear-48b-a3b": {
+        "mla": MLA(4, 512, 64, 128, 128, near(0.072169)),
+        "kda": KDA(4, 128, None),
+        "conv": Conv(1536, 4),
+    },
     "llama-3-8b": {"attention": Attention(4, 1, 128, near(0.088388), None, None, False)},
     "llama-3.1-8b": {"attention": Attention(4, 1, 128, near(0.088388), None, None, False)},
     "qwen3-32b": {"attention": Attention(8, 1, 128, near(0.088388), None, None, False)},
@@ -144,6 +151,17 @@ def test_a_nested_gemma_3_omits_the_defaults_of_its_class():
     assert (spec.layers_of(Attention), spec.max_context) == ([Attention(8, 4, 256, 0.0625, 1024)], 131072)
 
 
+def test_gated_delta_net_and_its_convolution():
+    spec = read(QWEN, tp=2)
+    assert (spec.kda, spec.conv) == (KDA(12, 64, key_heads=4, value_size=96, head_gate=True), Conv(1664, 3))
+    assert read(QWEN | {"linear_allow_neg_eigval": True}).kda is None
+    assert read(QWEN | {"layer_types": ["full_attention"] * 32}).conv is None
+
+
+def test_a_convolution_alone():
+    assert read(UNKNOWN | {"layer_types": ["conv", "full_attention"], "conv_L_cache": 3}, tp=2).conv == Conv(2048, 3)
+
+
 def test_what_a_config_turns_off_is_gone():
     attention = read(GEMMA | {"attn_logit_softcapping": None, "layer_types": ["full_attention"] * 42}).attention
     assert (attention.softcap, attention.window) == (None, None)
@@ -171,6 +189,8 @@ def test_serving_settings():
         (UNKNOWN | {"layer_types": ["mamba"]}, {}, "must have an attention, MLA or KDA layer"),
         (UNKNOWN | {"is_causal": False, "sliding_window": 8}, {}, "sliding_window is 8, .* one side of the query"),
         (UNKNOWN | {"sliding_window": 8, "use_sliding_window": "false"}, {}, "use_sliding_window must be True or"),
+        (QWEN | {"linear_num_key_heads": 16}, {}, "linear_num_key_heads must divide the 24 of"),
+        (QWEN | {"linear_conv_kernel_dim": 1}, {}, "linear_conv_kernel_dim must be at least 2"),
         (DEEPSEEK | {"layer_types": ["sliding_attention"]}, {}, "MLA has no sliding window"),
         (without(LLAMA, "max_position_embeddings"), {}, "max_position_embeddings must be .* or pass max_context"),
         ({}, {}, "num_attention_heads must be in the config"),

@@ -1,4 +1,4 @@
-"""`ModelSpec.from_config` finds the attention layers that transformers builds from the same config."""
+"""`ModelSpec.from_config` finds the layers that transformers builds from the same config."""
 
 import json
 import os
@@ -14,11 +14,12 @@ transformers = pytest.importorskip("transformers")
 # Published configs are their publishers' work, so they lie beside the golden files and not in this tree.
 GOLDEN = Path(os.environ.get("HAL_GOLDEN") or Path(__file__).parents[3] / "shared" / "golden")
 PUBLISHED = sorted((GOLDEN.parent / "configs").glob("*.json"))
-MODEL_TYPES = "mistral qwen2 qwen3_next phi gemma gemma3_text gemma3n_text gemma4_text granite_swa flint mimo_v2_flash"
+MODEL_TYPES = "mistral qwen2 qwen3_next qwen3_5_text llama4_text phi gemma "
+MODEL_TYPES += "gemma3_text gemma3n_text gemma4_text granite_swa flint mimo_v2_flash"
 
 
 def built_by_transformers(config):
-    """Return the distinct attention layers of the language model, from its modules and their weights' shapes."""
+    """Return the distinct attention and Gated DeltaNet layers, from the modules and their weights' shapes."""
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config.get_text_config())
     found = set()
@@ -36,8 +37,13 @@ def built_by_transformers(config):
                 value_size=getattr(module, "v_head_dim", None),
             )
             found.add(layer)
+        elif hasattr(module, "num_v_heads"):
+            (channels, _, width), sizes = module.conv1d.weight.shape, (module.head_k_dim, module.head_v_dim)
+            assert sizes == (128, 128)
+            found.add(hal.KDA(len(module.A_log), 128, key_heads=module.key_dim // 128, head_gate=True))
+            found.add(hal.Conv(channels, width))
     # A layer with a window stands for the same layer without it.
-    return found - {layer._replace(window=None) for layer in found if layer.window}
+    return found - {layer._replace(window=None) for layer in found if getattr(layer, "window", None)}
 
 
 def config_object(model_type, **fields):
@@ -47,7 +53,8 @@ def config_object(model_type, **fields):
 
 
 def layers_read(config):
-    return set(hal.ModelSpec.from_config(config).layers_of(hal.Attention))
+    spec = hal.ModelSpec.from_config(config)
+    return {layer for kind in (hal.Attention, hal.KDA, hal.Conv) for layer in spec.layers_of(kind)}
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES.split())

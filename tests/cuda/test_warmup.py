@@ -67,8 +67,9 @@ def test_the_trace_needs_nothing_more_on_sm90(preset):
     check(preset, "sm90")
 
 
-def test_nor_for_layers_that_an_engine_describes():
-    check(cases.MIXED, "sm90")
+@pytest.mark.parametrize("model", cases.LAYERS)
+def test_nor_for_layers_that_an_engine_describes(model):
+    check(model, "sm90")
 
 
 @pytest.mark.parametrize("fp8_format", ["fp8_ds_mla", "fp8_per_tensor"])

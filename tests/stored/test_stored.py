@@ -1,5 +1,6 @@
 """Files that the released hal wrote still load, and give the same values. README.md says how they were made."""
 
+import dataclasses
 import json
 import pickle
 import zipfile
@@ -46,7 +47,8 @@ def test_a_pickled_engine_gives_the_released_results(expected):
     engine = pickle.loads((HERE / "engine.pickle").read_bytes())
     assert (engine.backend.name, engine.backend.strict, engine.backend.workspace_bytes) == ("reference", True, 1 << 20)
     assert engine.shard == engine.batch.shard == hal.Shard(1, 2, 2)
-    assert engine.specs == {name: hal.ModelSpec.from_config(name, tp=8) for name in engine.specs}
+    specs = {name: hal.ModelSpec.from_config(name, tp=8) for name in engine.specs}
+    assert engine.specs == {name: dataclasses.replace(spec, conv=None) for name, spec in specs.items()}  # a newer field
     torch.testing.assert_close(make.use(engine), expected["engine.pickle"])
     assert engine.batch.host_kv_lens == (3, 16)
 

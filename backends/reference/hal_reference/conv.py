@@ -28,13 +28,29 @@ def chunked_conv(call: hal.ChunkedConvCall) -> None:
 @kernel("recurrent_conv", options=["bias", "activation", "cu_seqlens", "num_accepted_tokens"], batch_invariant=False)
 def recurrent_conv(call: hal.RecurrentConvCall) -> None:
     with torch.inference_mode():
-        slots, history = call.slots(), call.weight.shape[1] - 1
+        history = call.weight.shape[1] - 1
         rows = torch.arange(history, device=call.device)
         if call.num_accepted_tokens is not None:
             rows = rows + call.num_accepted_tokens.clamp(1, call.steps)[:, None] - 1
-        most = 1 if call.cu_seqlens is None else call.steps
-        stored = torch.arange(1, history + most, device=call.device)[None, None]
-        _convolve(call, slots, rows, stored, None if most == 1 else stored[0] < history + slots.offsets)
+        if call.cu_seqlens is None:
+            _one_token_each(call, rows)
+        else:
+            slots, stored = call.slots(), torch.arange(1, history + call.steps, device=call.device)
+            _convolve(call, slots, rows, stored[None, None], stored < history + slots.offsets)
+
+
+def _one_token_each(call: hal.RecurrentConvCall, rows: torch.Tensor) -> None:
+    """Run a plain decode. It needs no table, which saves half of the device's operators."""
+    slots = call.state_indices.long()
+    is_null, is_broken = slots <= 0, slots >= len(call.state)
+    if call.num_accepted_tokens is not None:
+        is_broken |= (call.num_accepted_tokens > call.steps) & ~is_null
+    slots = slots.masked_fill(is_null | is_broken, 0)
+    for own in _channel_ranges(call, 2 * len(slots) * call.weight.shape[1]):
+        pool = call.state[:, :, own]
+        windows = torch.cat([pool[slots[:, None], rows], call.x[:, None, own].to(pool.dtype)], 1)
+        _write_outputs(call, own, windows, is_null, is_broken)
+        store_states(pool[:, : rows.shape[-1]], windows[:, 1:], slots)
 
 
 def _convolve(
@@ -47,24 +63,35 @@ def _convolve(
         stored: `[N, states, R]`, the positions in z that go to the first R rows of each of a sequence's targets.
         is_stored: `[N, R]`, False for the rows of a target that are left alone.
     """
-    (tokens, channels), width = call.x.shape, call.weight.shape[1]
+    tokens, width = len(call.x), call.weight.shape[1]
     positions = torch.arange(tokens, device=call.device) - slots.firsts[slots.owners]
-    is_idle = (positions >= slots.lengths[slots.owners])[:, None]
+    is_idle = (positions >= slots.lengths[slots.owners])
     windows = _sources(call, slots, slots.owners[:, None], positions[:, None] + torch.arange(width, device=call.device))
     states = _sources(call, slots, torch.arange(len(slots.firsts), device=call.device)[:, None, None], stored)
     states, targets = states.flatten(0, 1), slots.targets.flatten()
-    block = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * (windows.numel() + 2 * states.numel())))
-    for own in (slice(first, first + block) for first in range(0, channels, block)):
+    for own in _channel_ranges(call, windows.numel() + 2 * states.numel()):
         pool = call.state[:, :, own]
         history = pool[slots.origins[:, None], rows].masked_fill_((slots.origins == 0)[:, None, None], 0)
         table = torch.cat([call.x[:, own].to(pool.dtype), history.flatten(0, 1)])
-        y = (table[windows].float() * call.weight[own].T).sum(1)
-        if call.bias is not None:
-            y += call.bias[own]
-        y = silu(y) if call.activation else y
-        call.out[:, own] = y.masked_fill_(is_idle, 0).masked_fill_(slots.broken_rows[:, None], math.nan)
+        _write_outputs(call, own, table[windows], is_idle, slots.broken_rows)
         pool, new = pool[:, : states.shape[1]], table[states]
         store_states(pool, new if is_stored is None else new.where(is_stored[:, :, None], pool[targets]), targets)
+
+
+def _channel_ranges(call: ConvCall, gathered_rows: int) -> list[slice]:
+    size = max(1, call.workspace_bytes // (BYTES_PER_ELEMENT * gathered_rows))
+    return [slice(first, first + size) for first in range(0, call.x.shape[1], size)]
+
+
+def _write_outputs(
+    call: ConvCall, own: slice, windows: torch.Tensor, is_idle: torch.Tensor, is_broken: torch.Tensor
+) -> None:
+    """Write those channels of `out`, from each row's W inputs: `[T, W, channels]`."""
+    y = (windows.float() * call.weight[own].T).sum(1)
+    if call.bias is not None:
+        y += call.bias[own]
+    y = silu(y) if call.activation else y
+    call.out[:, own] = y.masked_fill_(is_idle[:, None], 0).masked_fill_(is_broken[:, None], math.nan)
 
 
 def _sources(call: ConvCall, slots: hal.StateSlots, sequences: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

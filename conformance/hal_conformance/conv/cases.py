@@ -91,4 +91,7 @@ def _cases(base: Recipe, table: Mapping[str, Recipe], golden: list[str]) -> Iter
 
 
 CHUNKED = tuple(_cases(PREFILL, PREFILLS, ["prefill_silu", "prefill_linear"]))
-RECURRENT = tuple(_cases(DECODE, DECODES, ["decode", "spec"]))
+RECURRENT = (
+    *_cases(DECODE, DECODES, ["decode", "spec"]),
+    Case("capture/plain", [PLAIN, PLAIN.but(slots=[0, 0, 0]), PLAIN.but(slots=[-1, 4, 9]), DECODE], clauses.capture),
+)

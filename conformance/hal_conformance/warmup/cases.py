@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import hal
+from hal.model.layers import Layer
 from hal.ops import OPERATIONS
 from hal_conformance.harness.case import Case, seed_of
 from hal_conformance.harness.context import TOO_SLOW, RunContext
@@ -25,6 +26,7 @@ CALLS, FEW_CALLS = 2000, 24
 # Together these cover every serving setting. Presets that are not listed use the defaults.
 SERVED: dict[str, dict[str, Any]] = {
     "deepseek-v3.1": {"tp": 8, "speculative_tokens": 1, "cache_dtype": "fp8"},
+    "gated-delta-net": {"speculative_tokens": 2},
     "glm-5": {"tp": 8, "dcp": 2, "speculative_tokens": 2, "indexer_dtype": "fp8"},
     "kimi-k3": {"tp": 8, "speculative_tokens": 3},
     "kimi-linear-48b-a3b": {"tp": 2, "state_dtype": "bf16"},
@@ -34,20 +36,23 @@ SERVED: dict[str, dict[str, Any]] = {
 SMALL = {"tp": 16, "max_batch": 3, "max_tokens": 8, "max_context": 64, "cache_dtype": None, "indexer_dtype": "bf16"}
 
 
-# A model that no config describes, with the options that the presets lack.
-MIXED = "mixed-layers"
-MIXED_LAYERS = [
-    hal.Attention(8, 2, 128, 0.1, alibi=True),
-    hal.Attention(4, 1, 192, 0.1, window=100, sinks=True, value_size=128, page_size=64, cache_dtype="fp8"),
-    hal.Attention(4, 2, 128, 0.1, cache_dtype="int8"),
-    hal.Attention(3, 3, 64, 0.1, window=65, causal=False, paged=False),
-]
+# Models with the options that the presets lack.
+MIXED, HYBRID = "mixed-layers", "gated-delta-net"
+LAYERS: dict[str, list[Layer]] = {
+    MIXED: [
+        hal.Attention(8, 2, 128, 0.1, alibi=True),
+        hal.Attention(4, 1, 192, 0.1, window=100, sinks=True, value_size=128, page_size=64, cache_dtype="fp8"),
+        hal.Attention(4, 2, 128, 0.1, cache_dtype="int8"),
+        hal.Attention(3, 3, 64, 0.1, window=65, causal=False, paged=False),
+    ],
+    HYBRID: [hal.Attention(2, 1, 256, 0.0625), hal.KDA(4, 128, key_heads=2, head_gate=True), hal.Conv(1024, 4)],
+}
 
 
 def spec_of(preset: str, small: bool = False) -> hal.ModelSpec:
-    if preset == MIXED:
+    if preset in LAYERS:
         limits: dict[str, Any] = SMALL if small else {"max_context": 32768}
-        return hal.ModelSpec.from_layers(MIXED_LAYERS, model_type=MIXED, **limits)
+        return hal.ModelSpec.from_layers(LAYERS[preset], model_type=preset, **SERVED.get(preset, {}), **limits)
     settings = SERVED.get(preset, {})
     return hal.ModelSpec.from_config(preset, **(settings | SMALL | {"dtype": None} if small else settings))
 
@@ -98,5 +103,5 @@ def _triton_compilations() -> Iterator[list[str]]:
 CASES = [
     Case(f"{length}-trace-{preset}", [], functools.partial(_serve, preset, length == "short"))
     for length in ("short", "long")
-    for preset in (*hal.ModelSpec.PRESETS, MIXED)
+    for preset in (*hal.ModelSpec.PRESETS, *LAYERS)
 ]

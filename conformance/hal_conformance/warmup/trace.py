@@ -62,7 +62,7 @@ class _Step:
     def calls(self) -> Iterator[Call]:
         if self.layer is not None and getattr(self.layer, "paged", True):
             yield _call("find_prefixes", self.batch, self.page_size)
-        for layer in (self._attention, self._mla, self._indexer, self._kda, self._attn_res):
+        for layer in (self._attention, self._mla, self._indexer, self._conv, self._kda, self._attn_res):
             yield from layer()
 
     def _size(self, most: int) -> int:
@@ -272,29 +272,74 @@ class _Step:
         if self.shard:
             yield _call("pack_topk", scores, self._rows(k, dtype=torch.int32), self.shard, starts=starts)
 
+    def _conv(self) -> Iterator[Call]:
+        if (layer := self.spec.conv) is None:
+            return
+        arena, channels, dtypes = self.arena, layer.channels, [self.spec.dtype, FP32]
+        weight = arena.view(self.rng.choice(dtypes), channels, *[1] * self._chance(0.5), layer.width)
+        bias = arena.view(weight.dtype, channels) if self._chance() else None
+        state = arena.pool(
+            self.rng.choice(dtypes), STATE_SLOTS, layer.width - 1 + self.spec.speculative_tokens, channels
+        )
+        options = {"activation": None if self._chance() else "silu", "out": self._out(channels)}
+        indices = self._decode_indices(STATE_SLOTS, False) if self.decodes else self._prompt_indices(STATE_SLOTS)
+        op = "recurrent_conv" if self.decodes else "chunked_conv"
+        yield _call(op, self._rows(channels), weight, bias, state, **indices, **options)
+
     def _kda(self) -> Iterator[Call]:
-        if (layer := self.spec.kda) is None or not self.decodes:
+        if (layer := self.spec.kda) is None:
             return
         rng, arena, heads, size = self.rng, self.arena, layer.heads, layer.head_size
-        sequences, steps = len(self.q_lens), rng.randint(self.q_lens[0], self.spec.speculative_tokens + 1)
-        lengths = [rng.randint(1, most) for most in self.q_lens]  # the rest of the tokens are padding
-        qkv = self._rows(3, heads, size).unbind(1) if self._chance(0.5) else [self._rows(heads, size) for _ in "qkv"]
-        gate = self._rows(heads, size, dtype=rng.choice([self.spec.dtype, FP32]))
+        shapes = [(layer.key_heads or heads, size)] * 2 + [(heads, layer.value_size or size)]
+        qkv = [self._rows(*shape) for shape in shapes]
+        if self._chance(0.5):  # columns of the convolution's output
+            widths = list(map(math.prod, shapes))
+            qkv = [x.unflatten(1, s) for x, s in zip(self._rows(sum(widths)).split(widths, 1), shapes, strict=True)]
+        gates = (heads,) if layer.head_gate else (heads, size)
+        gate = self._rows(*gates, dtype=rng.choice([self.spec.dtype, FP32]))
         beta = self._rows(heads, dtype=rng.choice([self.spec.dtype, FP32]))
         tensors = [tensor[None] for tensor in (*qkv, gate, beta)] if self._chance() else [*qkv, gate, beta]
-        slots = torch.arange(1, sequences * steps + 1).view(sequences, steps)
-        state = arena.pool(self.spec.state_dtype, min(STATE_SLOTS, slots.numel() + 1), heads, size, size)
+        pool = min(STATE_SLOTS, 3 * len(self.q_lens) + 1)
         yield _call(
-            "recurrent_kda",
+            "recurrent_kda" if self.decodes else "chunked_kda",
             *tensors,
             arena.view(FP32, heads),
-            None if self._chance() else arena.view(FP32, heads * size),
+            None if self._chance() else arena.view(FP32, math.prod(gates)),
             None if self._chance() else layer.lower_bound,
-            state,
-            arena.indices([0, *itertools.accumulate(lengths)]) if self.tokens > sequences or self._chance() else None,
-            arena.indices(slots.masked_fill(slots >= len(state), 0).squeeze(1)),
-            arena.indices([rng.randint(1, steps) for _ in lengths]) if steps > 1 or self._chance() else None,
+            arena.pool(self.spec.state_dtype, pool, *shapes[2], size),
+            **self._decode_indices(pool, True) if self.decodes else self._prompt_indices(pool),
         )
+
+    def _state_slots(self, pool: int, columns: int) -> torch.Tensor:
+        """Return distinct slots for each sequence, or null ones where the pool has run out."""
+        slots = torch.arange(1, len(self.q_lens) * columns + 1).view(-1, columns)
+        return slots.masked_fill(slots >= pool, 0)
+
+    def _decode_indices(self, pool: int, has_slot_per_token: bool) -> dict[str, Any]:
+        rng, indices = self.rng, self.arena.indices
+        steps = rng.randint(self.q_lens[0], self.spec.speculative_tokens + 1)
+        lengths = [rng.randint(1, most) for most in self.q_lens]  # the rest of the tokens are padding
+        is_ragged, has_counts = self.tokens > len(lengths) or self._chance(), steps > 1 or self._chance()
+        return {
+            "cu_seqlens": indices([0, *itertools.accumulate(lengths)]) if is_ragged else None,
+            "state_indices": indices(self._state_slots(pool, steps if has_slot_per_token else 1).squeeze(1)),
+            "num_accepted_tokens": indices([rng.randint(1, steps) for _ in lengths]) if has_counts else None,
+        }
+
+    def _prompt_indices(self, pool: int) -> dict[str, Any]:
+        indices, slots = self.arena.indices, self._state_slots(pool, self.rng.randint(1, 3))
+        named = {
+            "cu_seqlens": indices([0, *itertools.accumulate(self.q_lens)]),
+            "state_indices": indices(slots[:, 0]),
+            "initial_indices": None if self._chance() else indices(slots[:, 0]),
+        }
+        if slots.shape[1] > 1:
+            offsets = torch.tensor(
+                [[self.rng.randint(0, most) for _ in range(1, slots.shape[1])] for most in self.q_lens]
+            )
+            named["checkpoint_offsets"] = indices(offsets.squeeze(1))
+            named["checkpoint_indices"] = indices(slots[:, 1:].squeeze(1))
+        return named
 
     def _attn_res(self) -> Iterator[Call]:
         if (layer := self.spec.attn_res) is None:
