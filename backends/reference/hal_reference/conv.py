@@ -65,7 +65,7 @@ def _convolve(
     """
     tokens, width = len(call.x), call.weight.shape[1]
     positions = torch.arange(tokens, device=call.device) - slots.firsts[slots.owners]
-    is_idle = (positions >= slots.lengths[slots.owners])
+    is_idle = positions >= slots.lengths[slots.owners]
     windows = _sources(call, slots, slots.owners[:, None], positions[:, None] + torch.arange(width, device=call.device))
     states = _sources(call, slots, torch.arange(len(slots.firsts), device=call.device)[:, None, None], stored)
     states, targets = states.flatten(0, 1), slots.targets.flatten()

@@ -74,16 +74,15 @@ class Tiling(NamedTuple):
     chunk: int  # tokens
     width: int  # K, padded
     rows: int  # of the state, in a program of the scan
-    channels: int  # that `kda_prepare` takes at a time
 
 
 def _tiling(call: hal.ChunkedKDACall, gpu: platform.Gpu) -> Tiling:
     width = power_of_two(call.q.shape[2], 16)
     if call.q.dtype == torch.float32:  # its products do not run on the tensor cores
-        return Tiling(16, width, 16, min(width, 32))
+        return Tiling(16, width, 16)
     if width > 128:
-        return Tiling(32, width, 32, 32)
-    return Tiling(64, width, min(width, 128 if gpu.shared_bytes >= PIPELINED_BYTES else 64), min(width, 32))
+        return Tiling(32, width, 32)
+    return Tiling(64, width, min(width, 128 if gpu.shared_bytes >= PIPELINED_BYTES else 64))
 
 
 def _is_dense(call: hal.ChunkedKDACall, tiling: Tiling) -> bool:
@@ -121,7 +120,7 @@ class Prefill:
         self._binder = Binder(call.device, (preparing, scanning), Scratch._fields)
         shared = {"CHUNK": tiling.chunk, "WIDTH": tiling.width, "FACTORS": self._has_factors}
         shared |= {"DENSE": _is_dense(call, tiling), "OVERLAP": gpu.overlaps_launches}
-        constants = shared | {"SLICE": tiling.channels, "HEAD_GATE": head_gate}
+        constants = shared | {"HEAD_GATE": head_gate}
         self._prepare = launch.bind(self._binder, kda_prepare, preparing, constants)
         stages = 3 if shared["DENSE"] and gpu.shared_bytes >= PIPELINED_BYTES else 1
         constants = shared | {"ROWS": tiling.rows, "STAGES": stages}
@@ -138,18 +137,22 @@ class Prefill:
         launches: list[Launch] = []
         for first in range(0, self._heads, heads):
             sizes = state_slots.counts(call) | {"first_head": first, "heads": min(heads, self._heads - first)}
-            launches += self._round(sizes, length)
+            launches.append(self._prepare.at((self._parts(call) * sizes["heads"], 1, 1), sizes))
+            launches += self._scans(sizes, length)
         return Plan(self._binder, Stage(launches, scratch)).run
 
     def _head_bytes(self, call: hal.ChunkedKDACall) -> dict[str, int]:
         """Return the bytes that one head takes in each scratch buffer but the summaries."""
-        tokens, (chunk, width, *_), itemsize = len(call.q), self._tiling, call.q.itemsize
+        tokens, (chunk, width, _), itemsize = len(call.q), self._tiling, call.q.itemsize
         widths = dict.fromkeys(["solvers", "scores"], chunk)
         widths |= dict.fromkeys(["decayed_k", "decayed_q", "last_k"], 0 if self._has_factors else width)
-        checkpoints = 0 if call.checkpoint_offsets is None else call.checkpoint_offsets.numel()
-        decays = len(call.state_indices) + state_slots.later_spans(tokens, chunk) + checkpoints
-        decay_bytes = 4 * decays * (4 * chunk if self._has_factors else width)
+        decay_bytes = 4 * self._parts(call) * (4 * chunk if self._has_factors else width)
         return {name: tokens * size * itemsize for name, size in widths.items()} | {"decays": decay_bytes}
+
+    def _parts(self, call: hal.ChunkedKDACall) -> int:
+        """Return the most chunks that the call can have, where each checkpoint may cut one in two."""
+        checkpoints = 0 if call.checkpoint_offsets is None else call.checkpoint_offsets.numel()
+        return len(call.state_indices) + state_slots.later_spans(len(call.q), self._tiling.chunk) + checkpoints
 
     def _piece_length(self, tokens: int, heads: int, most_summaries: int) -> int:
         """Return the length of the pieces with which one prompt of all the tokens would just fill the SMs.
@@ -157,15 +160,14 @@ class Prefill:
         The first launch has a program for each tile of the first piece, and for each tile of B and A of those in the
         middle. As there are two launches, two pieces would take as long as one.
         """
-        chunk, width, rows, _ = self._tiling
+        chunk, width, rows = self._tiling
         chunks, idle = math.ceil(tokens / chunk), self._gpu.multiprocessors - heads * self._value_tiles
         pieces = 2 + idle // (heads * (self._value_tiles + width // rows))
         pieces = min(pieces, chunks // SHORTEST_PIECE, most_summaries + 1)
         return math.ceil(chunks / (pieces if pieces > 2 else 1)) * chunk
 
-    def _round(self, sizes: dict[str, int], length: int) -> Iterator[Launch]:
-        (chunk, width, rows, _), sequences, heads = self._tiling, sizes["sequences"], sizes["heads"]
-        yield self._prepare.at(((sequences + state_slots.later_spans(sizes["tokens"], chunk)) * heads, 1, 1), sizes)
+    def _scans(self, sizes: dict[str, int], length: int) -> Iterator[Launch]:
+        (_, width, rows), sequences, heads = self._tiling, sizes["sequences"], sizes["heads"]
         later = state_slots.later_spans(sizes["tokens"], length)
         launches = [(0, self._value_tiles + width // rows), (sequences, self._value_tiles)]
         for first, tiles in launches if later else [(0, self._value_tiles)]:

@@ -20,8 +20,18 @@ import triton
 import triton.language as tl
 
 from hal_cuda.common.arguments import Vector
-from hal_cuda.common.triton_language import await_previous_kernel, dot, narrow, read_float, sigmoid, steps, widen
-from hal_cuda.common.triton_state_slots import find_span, next_checkpoint, row_of
+from hal_cuda.common.triton_language import (
+    INTERPRETED,
+    await_previous_kernel,
+    dot,
+    narrow,
+    read_float,
+    read_index,
+    sigmoid,
+    steps,
+    widen,
+)
+from hal_cuda.common.triton_state_slots import clamp, find_span, next_checkpoint, row_of
 from hal_cuda.delta.triton_tokens import NORM_EPS, chunk_at, load_tile, log2_decay, scratch_tile
 
 # Gates are in base 2.
@@ -32,6 +42,28 @@ MILD_GATE, MILD_LEVEL = tl.constexpr(-8.0), tl.constexpr(4)  # 2^4 such gates, f
 @triton.constexpr_function
 def _log2(size: int) -> int:
     return size.bit_length() - 1
+
+
+@triton.jit
+def _find_part(
+    slots: tl.tuple, part: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor, tl.tuple, tl.tensor]:
+    """Return the sequence, first row and segment that `chunk_at` numbers as `part`, and whether there is such a part."""
+    checkpoint = part - (slots.sequences + (slots.tokens - 1) // CHUNK)
+    span, number, wanted = part, tl.zeros_like(part), tl.zeros_like(part) - 1
+    if checkpoint >= 0:
+        number, wanted = checkpoint // slots.columns, checkpoint % slots.columns
+        first = clamp(read_index(slots.starts, number, True, 0), 0, slots.tokens)
+        earlier = (clamp(read_index(row_of(slots.offsets, number), wanted, True, 0), 1, slots.tokens) - 1) // CHUNK
+        span = tl.where(earlier == 0, number, slots.sequences - 1 + first // CHUNK + earlier)
+    sequence, start, stop = find_span(slots, span, tl.full((), CHUNK, tl.int32))
+    position = start
+    cut, column = next_checkpoint(slots, sequence, position, slots.columns, stop)
+    while (cut < stop) & (column != wanted):
+        position = cut
+        cut, column = next_checkpoint(slots, sequence, position, slots.columns, stop)
+    exists = tl.where(checkpoint >= 0, (cut < stop) & (sequence.number == number), start < stop)
+    return sequence, start, (position, cut, column), exists
 
 
 @triton.jit
@@ -55,7 +87,7 @@ def _inverse_norm(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gates(raw: tl.tensor, is_token: tl.tensor, gate: tl.tuple, head: tl.tensor, channels: tl.tensor) -> tl.tensor:
     bias = read_float(row_of(gate.dt_bias, head), channels, 0.0)
-    gates = log2_decay(widen(raw) + bias, tl.exp(read_float(gate.A_log, head, 0.0)), gate.lower_bound)
+    gates = log2_decay(widen(raw) + bias, tl.exp(read_float(gate.A_log, head, 0.0)), gate.lower_bound, FAST=True)
     return tl.where(is_token, tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates), 0.0)  # `maximum` would drop a NaN
 
 
@@ -70,24 +102,23 @@ def _head_gates(gate: tl.tuple, chunk: tl.tuple, head: tl.tensor) -> tl.tensor:
 def _with_head_gate(
     scratch: tl.tuple, chunk: tl.tuple, q: tl.tensor, k: tl.tensor, scales: tl.tuple, gates: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Store the chunk's decay and each token's three factors. Return the triangles, unmasked and without beta."""
+    """Store the chunk's decay and each token's three factors. Return the two triangles' products of the raw q and k."""
+    CHUNK: tl.constexpr = k.shape[0]
     q_scale, k_scale = scales
     sums, total = tl.cumsum(gates, 0), tl.sum(gates)
-    CHUNK: tl.constexpr = k.shape[0]
     factors = scratch.decays + chunk.decay_row * (4 * CHUNK) + tl.arange(0, CHUNK)
     tl.store(factors, k_scale * tl.exp2(sums))
     tl.store(factors + CHUNK, q_scale * tl.exp2(sums))
     tl.store(factors + 2 * CHUNK, k_scale * tl.exp2(total - sums))
     tl.store(factors + 3 * CHUNK, tl.exp2(total))
-    weights = tl.exp2(sums[:, None] - sums[None, :]) * k_scale[None, :]
-    return dot(k, tl.trans(k)) * weights * k_scale[:, None], dot(q, tl.trans(k)) * weights * q_scale[:, None]
+    decays = tl.exp2(sums[:, None] - sums[None, :])
+    return dot(k, tl.trans(k)) * decays, dot(q, tl.trans(k)) * decays
 
 
 @triton.jit
-def _store_slice(buffer: tl.tensor, chunk: tl.tuple, first: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
-    starts = buffer + (chunk.rows * WIDTH + first)
-    pointers = tl.multiple_of(starts[:, None] + tl.arange(0, values.shape[1])[None, :], [1, 16])
-    tl.store(pointers, narrow(values, buffer.dtype.element_ty), mask=chunk.is_token[:, None])
+def _store_rows(buffer: tl.tensor, chunk: tl.tuple, values: tl.tensor) -> None:
+    pointers = scratch_tile(buffer, chunk.rows, values.shape[1])
+    tl.store(pointers, values, mask=chunk.is_token[:, None])
 
 
 @triton.jit
@@ -100,53 +131,52 @@ def _sums_from_pivot(gates: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_blocks(
-    triangles: tl.tuple,
-    q: tl.tensor,
-    k: tl.tensor,
-    later: tl.tensor,
-    earlier: tl.tensor,
-    mask: tl.tensor,
-    dtype: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Add the entries in `mask`, where `D[i, j]` is `later[i] * earlier[j]`. The other entries may overflow."""
-    keys = tl.trans(narrow(k * earlier, dtype))
-    overlaps = tl.where(mask, dot(narrow(k * later, dtype), keys, triangles[0]), triangles[0])
-    return overlaps, tl.where(mask, dot(narrow(q * later, dtype), keys, triangles[1]), triangles[1])
+def _times(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Return `x * factors` in x's dtype. bf16 has the range to multiply in, which takes half of the registers."""
+    if x.dtype != tl.bfloat16:
+        result = narrow(widen(x) * factors, x.dtype)
+    elif INTERPRETED:  # it would multiply the bit patterns
+        result = narrow(widen(x) * widen(narrow(factors, x.dtype)), x.dtype)
+    else:
+        result = x * factors.to(x.dtype)
+    return result
+
+
+@triton.jit
+def _store_decay(scratch: tl.tuple, chunk: tl.tuple, gates: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Store the chunk's decay of each channel. Return the level of the largest blocks that one pivot can serve."""
+    tl.store(
+        scratch.decays + chunk.decay_row * gates.shape[1] + tl.arange(0, gates.shape[1]), tl.exp2(tl.sum(gates, 0))
+    )
+    level = tl.full((), 0, tl.int32)
+    if dtype == tl.bfloat16:  # only it has the range, and with mild gates that saves four levels
+        level = tl.where(tl.min(gates) >= MILD_GATE, MILD_LEVEL, level)
+    return level
 
 
 @triton.jit
 def _with_channel_gates(
-    triangles: tl.tuple,
-    scratch: tl.tuple,
-    chunk: tl.tuple,
-    first: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    gates: tl.tensor,
-    WIDTH: tl.constexpr,
+    scratch: tl.tuple, chunk: tl.tuple, q: tl.tensor, k: tl.tensor, scales: tl.tuple, gates: tl.tensor, level: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Store the decay and the decayed q and k of a slice of channels from `first` on, and add it to the triangles."""
-    dtype: tl.constexpr = scratch.scores.dtype.element_ty
+    """Store the decayed q and k. Return the two triangles' products of the raw q and k."""
+    q_scale, k_scale = scales
     rows, columns = tl.arange(0, k.shape[0])[:, None], tl.arange(0, k.shape[0])[None, :]
-    tl.store(scratch.decays + chunk.decay_row * WIDTH + first + tl.arange(0, k.shape[1]), tl.exp2(tl.sum(gates, 0)))
-    # If all gates are mild, bf16 has the range for one pivot in each block on the diagonal, which saves four levels.
-    level = tl.full((), 0, tl.int32)
-    if dtype == tl.bfloat16:
-        level = tl.where(tl.min(gates) >= MILD_GATE, MILD_LEVEL, level)
-    gates = _precise(gates, dtype)
     from_start = tl.exp2(dot(tl.where(columns <= rows, 1.0, 0.0).to(gates.dtype), gates))
-    _store_slice(scratch.decayed_k, chunk, first, k * from_start, WIDTH)
-    _store_slice(scratch.decayed_q, chunk, first, q * from_start, WIDTH)
+    _store_rows(scratch.decayed_k, chunk, _times(k, from_start * k_scale[:, None]))
+    _store_rows(scratch.decayed_q, chunk, _times(q, from_start * q_scale[:, None]))
     to_end = tl.exp2(dot(tl.where(columns > rows, 1.0, 0.0).to(gates.dtype), gates))
-    _store_slice(scratch.last_k, chunk, first, k * to_end, WIDTH)
+    _store_rows(scratch.last_k, chunk, _times(k, to_end * k_scale[:, None]))
 
+    # Each product is right in one set of blocks. The later ones replace the rest, which may have overflowed.
     sums = _sums_from_pivot(gates, level)
-    triangles = _add_blocks(triangles, q, k, tl.exp2(sums), tl.exp2(-sums), (rows ^ columns) >> level == 0, dtype)
+    keys, decays = tl.trans(_times(k, tl.exp2(-sums))), tl.exp2(sums)
+    overlaps, scores = dot(_times(k, decays), keys), dot(_times(q, decays), keys)
     for half in steps(level, _log2(k.shape[0])):
-        decays = tl.exp2(-tl.abs(_sums_from_pivot(gates, half + 1)))
-        triangles = _add_blocks(triangles, q, k, decays, decays, (rows ^ columns) >> half == 1, dtype)
-    return triangles
+        factors, joins = tl.exp2(-tl.abs(_sums_from_pivot(gates, half + 1))), (rows ^ columns) >> half == 1
+        decayed_k = _times(k, factors)
+        overlaps = tl.where(joins, dot(decayed_k, tl.trans(decayed_k)), overlaps)
+        scores = tl.where(joins, dot(_times(q, factors), tl.trans(decayed_k)), scores)
+    return overlaps, scores
 
 
 @triton.jit
@@ -175,47 +205,38 @@ def kda_prepare(
     FACTORS: tl.constexpr,
     DENSE: tl.constexpr,
     OVERLAP: tl.constexpr,
-    SLICE: tl.constexpr,
     HEAD_GATE: tl.constexpr,
 ) -> None:
-    """Prepare one head of one chunk, or each of its parts if checkpoints cut it.
+    """Prepare one head of one chunk, or of a part of it if checkpoints cut it.
 
-    The tuples are defined in `chunked.py`. Programs are ordered by chunk, and then by head.
+    The tuples are defined in `chunked.py`. Programs are ordered by part, and then by head.
     """
     await_previous_kernel(OVERLAP)
     dtype: tl.constexpr = scratch.scores.dtype.element_ty
     place = tl.program_id(0) % sizes.heads
     head, size = sizes.first_head + place, sizes.key_size
-    sequence, start, stop = find_span(slots, tl.program_id(0) // sizes.heads, tl.full((), CHUNK, tl.int32))
+    sequence, start, segment, exists = _find_part(slots, tl.program_id(0) // sizes.heads, CHUNK)
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    position = start
-    while position < stop:
-        cut, column = next_checkpoint(slots, sequence, position, slots.columns, stop)
-        chunk = chunk_at(slots, sequence, place, start, (position, cut, column), CHUNK)
+    if exists:
+        chunk = chunk_at(slots, sequence, place, start, segment, CHUNK)
+        if not FACTORS:  # before q and k are loaded, which would not fit the registers beside the gates in fp32
+            if HEAD_GATE:
+                gates = tl.broadcast_to(_head_gates(gate, chunk, head)[:, None], (CHUNK, WIDTH))
+            else:
+                raw = load_tile(gate.raw_g, chunk, head, 0, size, WIDTH, DENSE)
+                channels = tl.minimum(tl.arange(0, WIDTH), size - 1)[None, :]
+                gates = _gates(raw, chunk.is_token[:, None], gate, head, channels)
+            level, gates = _store_decay(scratch, chunk, gates, dtype), _precise(gates, dtype)
         q = load_tile(inputs.q, chunk, head // sizes.group, 0, size, WIDTH, DENSE)
         k = load_tile(inputs.k, chunk, head // sizes.group, 0, size, WIDTH, DENSE)
         beta = tl.where(chunk.is_token, sigmoid(_column(gate.raw_beta, head, chunk)), 0.0)
         q_scale, k_scale = _inverse_norm(q) * sizes.scale, _inverse_norm(k)
         if FACTORS:
-            triangles = _with_head_gate(scratch, chunk, q, k, (q_scale, k_scale), _head_gates(gate, chunk, head))
+            overlaps, scores = _with_head_gate(scratch, chunk, q, k, (q_scale, k_scale), _head_gates(gate, chunk, head))
         else:
-            triangles = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-            for first in steps(0, WIDTH, SLICE):  # all channels at once would not fit the registers
-                if HEAD_GATE:
-                    gates = tl.broadcast_to(_head_gates(gate, chunk, head)[:, None], (CHUNK, SLICE))
-                else:
-                    raw = load_tile(gate.raw_g, chunk, head, first, size, SLICE, DENSE)
-                    channels = tl.minimum(first + tl.arange(0, SLICE), size - 1)[None, :]
-                    gates = _gates(raw, chunk.is_token[:, None], gate, head, channels)
-                queries = widen(load_tile(inputs.q, chunk, head // sizes.group, first, size, SLICE, DENSE))
-                keys = widen(load_tile(inputs.k, chunk, head // sizes.group, first, size, SLICE, DENSE))
-                queries, keys = queries * q_scale[:, None], keys * k_scale[:, None]
-                triangles = _with_channel_gates(triangles, scratch, chunk, first, queries, keys, gates, WIDTH)
-        overlaps, scores = triangles
-        is_row = chunk.is_token[:, None]
-        scores = narrow(tl.where(columns <= rows, scores, 0.0), dtype)
-        tl.store(scratch_tile(scratch.scores, chunk.rows, CHUNK), scores, mask=is_row)
-        inverse = _inverse(_precise(tl.where(columns < rows, overlaps * beta[:, None], 0.0), dtype))
-        solver = narrow(inverse.to(tl.float32) * beta[None, :], dtype)
-        tl.store(scratch_tile(scratch.solvers, chunk.rows, CHUNK), solver, mask=is_row)
-        position = cut
+            overlaps, scores = _with_channel_gates(scratch, chunk, q, k, (q_scale, k_scale), gates, level)
+        scores = tl.where(columns <= rows, scores * q_scale[:, None] * k_scale[None, :], 0.0)
+        _store_rows(scratch.scores, chunk, narrow(scores, dtype))
+        lower = tl.where(columns < rows, overlaps * (beta * k_scale)[:, None] * k_scale[None, :], 0.0)
+        solver = _inverse(_precise(lower, dtype)).to(tl.float32) * beta[None, :]
+        _store_rows(scratch.solvers, chunk, narrow(solver, dtype))

@@ -124,13 +124,15 @@ def kda_scan(
     first_row, piece_head = tl.program_id(0) % pieces.tiles * ROWS, tl.program_id(0) // pieces.tiles
     place, span = piece_head % sizes.heads, pieces.first + piece_head // sizes.heads
     head, rows = sizes.first_head + place, first_row + tl.arange(0, ROWS)
-    sequence, start, stop = find_span(slots, span, pieces.length)
     is_first, is_chained, has_values = span < slots.sequences, pieces.first > 0, first_row < sizes.padded_values
-    writes = (is_first | is_chained) & has_values  # outputs and slots
-    summarizes = ~is_chained & (stop < sequence.end) & (has_values | ~is_first)
+    if is_first & ~has_values:  # a first piece starts from the real state, and needs no A
+        return
+    sequence, start, stop = find_span(slots, span, pieces.length)
+    writes = is_first | is_chained  # outputs and slots
+    summarizes = ~is_chained & (stop < sequence.end)
     in_state = tile_mask(rows < sizes.value_size, 0, sizes.key_size, WIDTH, DENSE)
 
-    if is_first & has_values:
+    if is_first:
         first_blank, last_blank = blank_rows(slots, sequence)
         for row in steps(first_blank, last_blank, CHUNK):
             tokens = row + tl.arange(0, CHUNK)

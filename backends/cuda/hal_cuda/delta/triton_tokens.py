@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import LOG2_E, sigmoid, spread
+from hal_cuda.common.triton_language import INTERPRETED, LOG2_E, sigmoid, spread
 from hal_cuda.common.triton_state_slots import span_number
 
 NORM_EPS = tl.constexpr(1e-6)
@@ -22,12 +22,24 @@ class Chunk(NamedTuple):
 
 
 @triton.jit
-def log2_decay(x: tl.tensor, rate: tl.tensor, lower_bound: tl.tensor) -> tl.tensor:
-    """Return the gate in base 2, from `raw_g + dt_bias` and `exp(A_log)`. A bound of 0 selects the softplus."""
+def _log2(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST and not INTERPRETED:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = tl.log2(x)
+    return result
+
+
+@triton.jit
+def log2_decay(x: tl.tensor, rate: tl.tensor, lower_bound: tl.tensor, FAST: tl.constexpr = False) -> tl.tensor:
+    """Return the gate in base 2, from `raw_g + dt_bias` and `exp(A_log)`. A bound of 0 selects the softplus.
+
+    FAST takes its logarithm in one instruction instead of about 25, with an error of 2^-22 near 1.
+    """
     if lower_bound < 0:
         exponent = lower_bound * LOG2_E * sigmoid(rate * x)
     else:
-        exponent = -rate * tl.where(x > LINEAR_SOFTPLUS, x * LOG2_E, tl.log2(1 + tl.exp2(x * LOG2_E)))
+        exponent = -rate * tl.where(x > LINEAR_SOFTPLUS, x * LOG2_E, _log2(1 + tl.exp2(x * LOG2_E), FAST))
     return exponent
 
 
@@ -80,13 +92,13 @@ def chunk_at(
 ) -> Chunk:
     """Return the chunk from the row `start`, with only its tokens within `segment`. `place` is the head's in its round.
 
-    A segment is `(first row, end, column of the checkpoint there)`. A checkpoint inside a chunk cuts it in two, and
-    each part has its own decay. The last part has the chunk's row in that buffer, and the others follow all those.
+    A segment is `(first row, end, column of the checkpoint there)`. Checkpoints inside a chunk cut it into parts. The
+    last part has the chunk's number. Each other has the number of the checkpoint that ends it, after all the chunks.
     """
     first, end, column = segment
     tokens, chunks = start + tl.arange(0, CHUNK), slots.sequences + (slots.tokens - 1) // CHUNK
     is_cut = end < tl.minimum(start + CHUNK, sequence.end)
     of_checkpoint = chunks + sequence.number * slots.columns + column
-    decay_row = tl.where(is_cut, of_checkpoint, span_number(slots, sequence, start, CHUNK))
-    decay_row += place.to(tl.int64) * (chunks + slots.sequences * slots.columns)
+    part = tl.where(is_cut, of_checkpoint, span_number(slots, sequence, start, CHUNK))
+    decay_row = part + place.to(tl.int64) * (chunks + slots.sequences * slots.columns)
     return Chunk(tokens, (tokens >= first) & (tokens < end), place.to(tl.int64) * slots.tokens + tokens, decay_row)
