@@ -43,6 +43,13 @@ def one_reset(tensors: Tensors) -> None:
     tensors["raw_g"][3] = 1e6
 
 
+def long_memory(tensors: Tensors) -> None:
+    """Let the state change so slowly that a prompt's first tokens still show after a thousand."""
+    tensors["raw_beta"].sub_(5)
+    tensors["raw_g"].sub_(4)
+    tensors["A_log"].zero_()
+
+
 def neutral_beta(tensors: Tensors) -> None:
     tensors["raw_beta"].zero_()
 
@@ -53,7 +60,7 @@ HEADS = BASE.but(heads=2)
 LONG = BASE.but(lengths=[70])
 GDN = LONG.but(heads=2, group=2, head_gate=True, lower_bound=None)
 REAL = BASE.but(lengths=[130, 3], sizes=(128, 128), fused=True, offsets=[64, 0])
-SPLIT = BASE.but(lengths=[3, 1100], slowness=6.0, offsets=[[0, 0, 0], [512, 5, 901]])
+SPLIT = BASE.but(lengths=[3, 1100], pattern=long_memory, offsets=[[0, 0, 0], [512, 5, 901]])
 TABLE = {name: BASE.but(**changes) for name, changes in PROMPTS.items()} | {
     "known/strongest-decay": LONG.but(pattern=strongest_decay),
     "known/one-key": LONG.but(pattern=one_slow_key),
@@ -76,7 +83,7 @@ TABLE = {name: BASE.but(**changes) for name, changes in PROMPTS.items()} | {
     "length/chunk-edges-bf16": BASE.but(lengths=[63, 64, 65, 1, 129, 16, 17], padding=2),
     "split/kda": SPLIT,
     "split/gdn": SPLIT.but(head_gate=True, lower_bound=None, initial=False),
-    "split/two-prompts": EXACT.but(lengths=[330, 290], slowness=6.0, padding=40),
+    "split/two-prompts": EXACT.but(lengths=[330, 290], pattern=long_memory, padding=40),
     "size/kimi": REAL.but(leading_axis=True),
     "size/qwen": REAL.but(heads=4, group=2, head_gate=True, lower_bound=None, dtypes={"state": BF16}),
     "size/1-1": BASE.but(sizes=(1, 1)),

@@ -1,4 +1,4 @@
-"""The fused KDA beyond the suite's cases: slot 0, a CANN without the kernel, its first version, and warmup."""
+"""The delta rule beyond the suite's cases: slot 0, a CANN without its kernel or with the first, warmup, and costs."""
 
 import threading
 
@@ -8,8 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hal
-from ascend_simulator import runtime
+from ascend_simulator import costs, runtime
 from ascend_simulator.stand_ins import recurrent
+from hal_conformance.chunked_kda import recipe as chunked_kda
+from hal_conformance.conv import recipe as conv
 from hal_conformance.recurrent_kda.recipe import Recipe
 from hal_npu import kda, platform
 
@@ -88,3 +90,28 @@ def test_warmup_loads_the_binding(backend, monkeypatch):
     assert [item.name for item in backend.warmup(spec, progress=False).compiled] == ["recurrent_kda"]
     with backend.frozen():
         backend.recurrent_kda(**arguments)
+
+
+@pytest.mark.parametrize("changes", [{"heads": 2, "group": 2}, {"head_gate": True}])
+def test_the_fused_kernel_declines_gated_delta_net(backend, changes):
+    problem, arguments = on_npu(PLAIN.but(**changes))
+    choice = backend.explain("recurrent_kda", **arguments)
+    assert choice.kernel == "vanilla"
+    assert choice.reasons["aclnn"][0].startswith("does not honour")
+    problem.check({"out": backend.recurrent_kda(**arguments), "state": arguments["state"]})
+
+
+@pytest.mark.parametrize(
+    ("op", "recipe", "most"),
+    [
+        ("chunked_kda", chunked_kda.Recipe(lengths=[2048], offsets=[[1024, 7]], heads=2, group=2), 400),
+        ("chunked_conv", conv.Recipe(lengths=[2048], offsets=[[1024, 7]]), 160),
+        ("recurrent_conv", conv.DecodeRecipe(lengths=64), 130),
+        ("recurrent_conv", conv.DecodeRecipe(lengths=[1] * 64, bounds=False, accepted=False), 30),
+    ],
+)
+def test_a_call_takes_few_operators_and_none_on_the_ai_cpu(backend, op, recipe, most):
+    _, arguments = on_npu(recipe)
+    cost = costs.cost_of(lambda: getattr(backend, op)(**arguments))
+    assert cost.operators <= most
+    assert cost.on_ai_cpu == 0

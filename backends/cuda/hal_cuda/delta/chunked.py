@@ -1,6 +1,6 @@
-"""The `triton` kernel of `chunked_kda`: `triton_prepare`, and then one or two launches of `triton_scan`.
+"""The `triton` kernel of `chunked_kda`: `triton_prepare` and `triton_scan`, and for long prompts `triton_chain`.
 
-The two pass their work through scratch memory. If that of all heads does not fit the workspace, they take the heads in
+They pass their work through scratch memory. If that of all heads does not fit the workspace, they take the heads in
 rounds. They are specialized on the dtypes of `q`, `raw_g` and the state, on K rounded up to a power of two, on whether
 a head has one gate, and on whether the call is dense. All else is a run-time value.
 """
@@ -20,7 +20,9 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Launch, Plan, Planner, Stage
 
 MAX_KEY_SIZE = 256
-SHORTEST_PIECE = 4  # in chunks: chaining a piece's summary costs about as much as running two
+LONGEST_CHUNK = 64  # the rows of a WGMMA
+CHAINED_ROWS, CHAINED_KEYS = 16, 32  # of the state, that a program of the chain multiplies at a time
+SHORTEST_PIECE = 4  # in chunks: a shorter piece would not pay for its step of the chain
 PIPELINED_BYTES = 227 << 10  # the shared memory with which the scan holds three chunks: with two, no load would overlap
 
 
@@ -63,10 +65,10 @@ class Sizes(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """What one launch of the scan runs."""
+    """What one launch of the scan or the chain runs."""
 
     length: Int32  # in tokens
-    first: Int32  # 0 in the first launch. The second skips each sequence's first piece
+    first: Int32  # 0 in the first launch. The others skip each sequence's first piece
     tiles: Int32  # of rows, for each head of a piece
 
 
@@ -81,8 +83,10 @@ def _tiling(call: hal.ChunkedKDACall, gpu: platform.Gpu) -> Tiling:
     if call.q.dtype == torch.float32:  # its products do not run on the tensor cores
         return Tiling(16, width, 16)
     if width > 128:
-        return Tiling(32, width, 32)
-    return Tiling(64, width, min(width, 128 if gpu.shared_bytes >= PIPELINED_BYTES else 64))
+        return Tiling(16, width, 32)
+    if gpu.shared_bytes < PIPELINED_BYTES:  # these GPUs also keep both operands of a product in registers
+        return Tiling(32, width, min(width, 64))
+    return Tiling(LONGEST_CHUNK, width, width)
 
 
 def _is_dense(call: hal.ChunkedKDACall, tiling: Tiling) -> bool:
@@ -96,6 +100,7 @@ class Prefill:
     """Plans the calls of one layout."""
 
     def __init__(self, call: hal.ChunkedKDACall) -> None:
+        from hal_cuda.delta.triton_chain import kda_chain
         from hal_cuda.delta.triton_prepare import kda_prepare
         from hal_cuda.delta.triton_scan import kda_scan
 
@@ -115,16 +120,19 @@ class Prefill:
         counts = self._heads // call.q.shape[1], keys, values, self._value_tiles * tiling.rows
         sizes = Sizes._make([int32("first_head"), int32("heads"), *map(Int32, counts), keys**-0.5])
         preparing = inputs, gate, slots, scratch, sizes
-        scanning = inputs, state, out, slots, scratch, sizes, Pieces._make(map(int32, Pieces._fields))
+        chaining = slots, scratch, sizes, Pieces._make(map(int32, Pieces._fields))
+        scanning = inputs, state, out, *chaining
 
         self._binder = Binder(call.device, (preparing, scanning), Scratch._fields)
         shared = {"CHUNK": tiling.chunk, "WIDTH": tiling.width, "FACTORS": self._has_factors}
         shared |= {"DENSE": _is_dense(call, tiling), "OVERLAP": gpu.overlaps_launches}
         constants = shared | {"HEAD_GATE": head_gate}
         self._prepare = launch.bind(self._binder, kda_prepare, preparing, constants)
-        stages = 3 if shared["DENSE"] and gpu.shared_bytes >= PIPELINED_BYTES else 1
+        stages = 3 if shared["DENSE"] and tiling.chunk == LONGEST_CHUNK else 1
         constants = shared | {"ROWS": tiling.rows, "STAGES": stages}
         self._scan = launch.bind(self._binder, kda_scan, scanning, constants, warps=max(4, tiling.rows // 16))
+        constants = {"WIDTH": tiling.width, "ROWS": CHAINED_ROWS, "SLICE": min(tiling.width, CHAINED_KEYS)}
+        self._chain = launch.bind(self._binder, kda_chain, chaining, constants | {"OVERLAP": gpu.overlaps_launches})
 
     def plan(self, call: hal.ChunkedKDACall) -> Callable[[hal.ChunkedKDACall], None]:
         tokens, head_bytes = len(call.q), self._head_bytes(call)
@@ -158,7 +166,7 @@ class Prefill:
         """Return the length of the pieces with which one prompt of all the tokens would just fill the SMs.
 
         The first launch has a program for each tile of the first piece, and for each tile of B and A of those in the
-        middle. As there are two launches, two pieces would take as long as one.
+        middle. As the scan runs twice, two pieces would take as long as one.
         """
         chunk, width, rows = self._tiling
         chunks, idle = math.ceil(tokens / chunk), self._gpu.multiprocessors - heads * self._value_tiles
@@ -169,10 +177,13 @@ class Prefill:
     def _scans(self, sizes: dict[str, int], length: int) -> Iterator[Launch]:
         (_, width, rows), sequences, heads = self._tiling, sizes["sequences"], sizes["heads"]
         later = state_slots.later_spans(sizes["tokens"], length)
-        launches = [(0, self._value_tiles + width // rows), (sequences, self._value_tiles)]
-        for first, tiles in launches if later else [(0, self._value_tiles)]:
+        launches = [(self._scan, 0, self._value_tiles + (width // rows if later else 0))]
+        if later:
+            launches.append((self._chain, sequences, self._value_tiles * rows // CHAINED_ROWS))
+            launches.append((self._scan, sequences, self._value_tiles))
+        for kernel, first, tiles in launches:
             grid = (sequences + later - first) * heads * tiles, 1, 1
-            yield self._scan.at(grid, sizes | {"length": length, "first": first, "tiles": tiles})
+            yield kernel.at(grid, sizes | {"length": length, "first": first, "tiles": tiles})
 
 
 def _declines(call: hal.ChunkedKDACall) -> Iterator[str]:

@@ -48,7 +48,7 @@ def _log2(size: int) -> int:
 def _find_part(
     slots: tl.tuple, part: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor, tl.tuple, tl.tensor]:
-    """Return the sequence, first row and segment that `chunk_at` numbers as `part`, and whether there is such a part."""
+    """Return the sequence, first row and segment that `chunk_at` numbers as `part`, and whether that part exists."""
     checkpoint = part - (slots.sequences + (slots.tokens - 1) // CHUNK)
     span, number, wanted = part, tl.zeros_like(part), tl.zeros_like(part) - 1
     if checkpoint >= 0:

@@ -10,8 +10,8 @@ It computes the transposes of these, so that S and u are always the left operand
 
 A prompt with few heads would leave most SMs idle, so a long one is cut into pieces. A piece takes S to `S @ A + B`, and
 the same loop finds both: B from a state of zeros, and A from the identity with values of zero. The first launch runs
-each sequence's first piece in full, and summarizes the pieces in the middle. The second chains the summaries before
-each later piece, and then runs it. Only the first launch reads the pool, so a sequence may overwrite its initial slot.
+each sequence's first piece in full, and summarizes the pieces in the middle. `triton_chain` finds the state before each
+later piece, and the second launch runs those. Only the first reads the pool, so a sequence may overwrite its origin.
 """
 
 import triton
@@ -19,6 +19,7 @@ import triton.language as tl
 
 from hal_cuda.common.triton_language import await_previous_kernel, dot, narrow, read_index, spread, steps, widen
 from hal_cuda.common.triton_state_slots import blank, blank_rows, find_span, next_checkpoint, row_of
+from hal_cuda.delta.triton_chain import summary_tile
 from hal_cuda.delta.triton_tokens import Chunk, chunk_at, load_tile, scratch_tile, tile_mask, tile_of
 
 
@@ -28,27 +29,6 @@ def _slot_tile(
 ) -> tl.tensor:
     start = state.start + slot.to(tl.int64) * state.strides[0] + head.to(tl.int64) * state.strides[1]
     return spread(start + rows.to(tl.int64) * state.strides[2], state.strides[3], WIDTH, DENSE)
-
-
-@triton.jit
-def _summary(
-    scratch: tl.tuple, sizes: tl.tuple, place: tl.tensor, piece: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Return pointers to rows of a piece's summary. B comes first, and then A."""
-    first = (piece * sizes.heads + place).to(tl.int64) * (sizes.padded_values + WIDTH)
-    return scratch_tile(scratch.summaries, first + rows, WIDTH)
-
-
-@triton.jit
-def _chain(tile: tl.tensor, transition: tl.tensor, increment: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Return `tile @ transition + increment`. Each operand is two terms of bf16, as one would round the state."""
-    if dtype == tl.float32:
-        result = dot(tile, transition, increment)
-    else:
-        high, other_high = narrow(tile, tl.bfloat16), narrow(transition, tl.bfloat16)
-        low, other_low = narrow(tile - widen(high), tl.bfloat16), narrow(transition - widen(other_high), tl.bfloat16)
-        result = dot(high, other_high, dot(low, other_high, dot(high, other_low, increment)))
-    return result
 
 
 @triton.jit
@@ -123,7 +103,7 @@ def kda_scan(
     await_previous_kernel(OVERLAP)
     first_row, piece_head = tl.program_id(0) % pieces.tiles * ROWS, tl.program_id(0) // pieces.tiles
     place, span = piece_head % sizes.heads, pieces.first + piece_head // sizes.heads
-    head, rows = sizes.first_head + place, first_row + tl.arange(0, ROWS)
+    head, rows, keys = sizes.first_head + place, first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     is_first, is_chained, has_values = span < slots.sequences, pieces.first > 0, first_row < sizes.padded_values
     if is_first & ~has_values:  # a first piece starts from the real state, and needs no A
         return
@@ -146,16 +126,9 @@ def kda_scan(
             tile = widen(tl.load(pointers, mask=in_state & (sequence.origin > 0), other=0.0))
             tl.debug_barrier()  # another thread may store what this one has loaded
         elif is_chained:
-            earliest = sequence.first // pieces.length
-            tile = tl.load(_summary(scratch, sizes, place, earliest, rows, WIDTH))
-            for piece in steps(earliest + 1, start // pieces.length, num_stages=1):
-                transition = tl.load(
-                    _summary(scratch, sizes, place, piece, sizes.padded_values + tl.arange(0, WIDTH), WIDTH)
-                )
-                increment = tl.load(_summary(scratch, sizes, place, piece, rows, WIDTH))
-                tile = _chain(tile, transition, increment, out.start.dtype.element_ty)
+            tile = tl.load(summary_tile(scratch, sizes, place, start // pieces.length - 1, rows, keys, WIDTH))
         else:
-            tile = tl.where(rows[:, None] - sizes.padded_values == tl.arange(0, WIDTH)[None, :], 1.0, 0.0)
+            tile = tl.where(rows[:, None] - sizes.padded_values == keys[None, :], 1.0, 0.0)
 
         # Each turn runs up to the next checkpoint, and the last one up to the piece's end.
         position, column = start, slots.columns
@@ -176,4 +149,4 @@ def kda_scan(
                 tl.store(targets, narrow(tile, state.start.dtype.element_ty), mask=in_state)
             position = cut
         if summarizes:
-            tl.store(_summary(scratch, sizes, place, start // pieces.length, rows, WIDTH), tile)
+            tl.store(summary_tile(scratch, sizes, place, start // pieces.length, rows, keys, WIDTH), tile)
