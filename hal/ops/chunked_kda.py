@@ -1,6 +1,6 @@
 """`chunked_kda`, the prefill of KDA and Gated DeltaNet. `hal.hookspecs.chunked_kda` has the contract."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -96,5 +96,5 @@ def chunked_kda(
         state_slots.check_prefill_indices(q.device, *indices, checkpoint_offsets, checkpoint_indices)
     *tensors, out, result = kda_inputs.as_fields(inputs, out)
     checkpoints = as_columns(checkpoint_offsets), as_columns(checkpoint_indices)
-    fields = *tensors, state, *indices, *checkpoints, out, result, ctx.workspace_bytes
+    fields: tuple[Any, ...] = *tensors, state, *indices, *checkpoints, out, result, ctx.workspace_bytes
     return ChunkedKDACall(*fields)

@@ -1,6 +1,6 @@
 """`recurrent_kda`, the decode step of KDA and Gated DeltaNet. `hal.hookspecs.recurrent_kda` has the contract."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -151,5 +151,5 @@ def recurrent_kda(
             state_slots.check_indices("num_accepted_tokens", num_accepted_tokens, q.device, count)
     *tensors, out, result = kda_inputs.as_fields(inputs, out)
     slots = state_slots.as_columns(state_indices)
-    fields = *tensors, state, cu_seqlens, slots, num_accepted_tokens, out, result, ctx.workspace_bytes
+    fields: tuple[Any, ...] = *tensors, state, cu_seqlens, slots, num_accepted_tokens, out, result, ctx.workspace_bytes
     return RecurrentKDACall(*fields)

@@ -20,7 +20,7 @@ class ConvProblem(StateProblem):
     per_token = ("x",)
 
     def _work(self, tokens: int, sequences: int) -> int:
-        return (tokens // TILE_TOKENS + sequences) * math.ceil(self._out.shape[1] / TILE_CHANNELS) * TILE_WORK
+        return int((tokens // TILE_TOKENS + sequences) * math.ceil(self._out.shape[1] / TILE_CHANNELS) * TILE_WORK)
 
     def _oracle(self, **arguments: Any) -> Answer:
         return (oracle.chunked if "initial_indices" in arguments else oracle.recurrent)(**arguments)

@@ -23,7 +23,8 @@ class KDAProblem(StateProblem):
         return int((tokens + sequences) * heads * math.ceil(size / STEP_ROWS) * STEP_WORK)
 
     def _oracle(self, **arguments: Any) -> Answer:
-        return oracle(**{"num_accepted_tokens": None} | arguments)
+        arguments.setdefault("num_accepted_tokens", None)
+        return oracle(**arguments)
 
 
 def golden_kda(

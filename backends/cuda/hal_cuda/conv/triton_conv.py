@@ -67,7 +67,7 @@ def _load_tile(
         weights = _load_weights(weight, offsets, mask, tl.bfloat16, DENSE)
     else:
         weights = _load_weights(weight, offsets, mask, tl.float16, DENSE)
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
         taps += (tl.sum(tl.where(columns == tap, weights, 0.0), 1),)
     return Tile(channels, exists, taps, read_float(tensors.bias, tl.where(exists, channels, 0), 0.0))
@@ -88,9 +88,9 @@ def _row(array: tl.tuple, row: tl.tensor, tile: tl.tuple, DENSE: tl.constexpr, s
 @triton.jit
 def _load_history(
     array: tl.tuple, start: tl.tensor, row: tl.tensor, exists: tl.tensor, tile: tl.tuple, DENSE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """Return the W - 1 rows from `row` on, or zeros unless `exists`."""
-    history = ()
+    history: tl.tuple = ()
     for step in tl.static_range(len(tile.taps) - 1):
         history += (widen(tl.load(_row(array, row + step, tile, DENSE, start), mask=tile.exists & exists, other=0.0)),)
     return history
@@ -115,7 +115,7 @@ def _walk(
     """Write the outputs of the rows `[start, stop)`. With a `slot_start`, keep their inputs in that slot's rows."""
     WIDTH: tl.constexpr = len(tile.taps)
     for first in steps(start, stop, TOKENS):
-        inputs = ()  # all are loaded first, as the compiler would not move a load above a store
+        inputs: tl.tuple = ()  # all are loaded first, as the compiler would not move a load above a store
         for step in tl.static_range(TOKENS):
             inputs += (tl.load(_row(tensors.x, first + step, tile, DENSE), mask=tile.exists & (first + step < stop)),)
         for step in tl.static_range(TOKENS):
