@@ -11,7 +11,7 @@ It computes the transposes of these, so that S and u are always the left operand
 A prompt with few heads would leave most SMs idle, so a long one is cut into pieces. A piece takes S to `S @ A + B`, and
 the same loop finds both: B from a state of zeros, and A from the identity with values of zero. The first launch runs
 each sequence's first piece in full, and summarizes the pieces in the middle. `triton_chain` finds the state before each
-later piece, and the second launch runs those. Only the first reads the pool, so a sequence may overwrite its origin.
+later piece, and the second launch runs those. Only the first reads the pool, so an initial slot may be written.
 """
 
 import triton
