@@ -2,13 +2,17 @@
 
 A repeated call finds its launcher by its dispatch key: the shapes, strides and options of its arguments. That happens
 in the method that `hal.ops.declare` generates, and skips this module. A call with new sizes is validated again. It
-keeps the kernel and the planner of earlier calls with its layout, if the kernels are declared `any_size`.
+keeps the kernel and the planner of earlier calls with its layout, if the kernels are declared `any_size`. Where
+`hal tune` found several winners for a layout, it has a kernel and a planner for each.
 """
 
+import collections
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from hal import checking, plugins
 from hal.autograd import GradientGuard
@@ -18,8 +22,13 @@ from hal.kernels import graphs
 from hal.kernels.choice import Explanation, choose
 from hal.kernels.declarations import Kernel, Launch, Platform
 from hal.kernels.settings import Settings
+from hal.kernels.tuned import Measurements, bucket, size_of
+from hal.model.spec import ModelSpec
 from hal.ops import Call, Context, Operation
 from hal.ops.overlap import OverlapGuard
+from hal.tuning.report import TuneReport
+from hal.tuning.run import Tuner
+from hal.tuning.store import Store
 from hal.validation import is_tracing, layout_of
 from hal.warmup import watch
 
@@ -44,9 +53,10 @@ class Slot:
 
     launch: Launch | None = None
     bound: Bound | None = None
+    by_bucket: "Callable[..., Slot] | None" = None  # of a layout whose kernel depends on the sizes: in place of `bound`
 
 
-def _new_cache() -> Callable[..., Slot]:
+def _new_cache() -> "functools._lru_cache_wrapper[Slot]":
     """Return a function from the parts of a key to its slot."""
 
     def new_slot(*key: Hashable) -> Slot:
@@ -75,6 +85,8 @@ class Dispatcher:
         self._depend_on_sizes = {kernel.op for kernel in (*kernels, *self._fallbacks.values()) if not kernel.any_size}
         self._always_check, self._always_compare = settings.always_check, settings.always_compare
         self._context = Context(True, settings.workspace_bytes)
+        self.tuning = Store(platform, kernels, settings.follows_tuning)
+        self._tuner = Tuner(platform, kernels, self._reference, settings, self.tuning)
         self._warned: set[str] = set()
         self.by_dispatch_key, self._by_layout = _new_cache(), _new_cache()
 
@@ -85,6 +97,8 @@ class Dispatcher:
         call = operation.function(self._context, **arguments)
         is_reusable = slot is not None and operation.name not in self._depend_on_sizes and not call.is_empty()
         shared = self._by_layout(operation.name, name, *_layout_key(call, arguments)) if is_reusable else Slot()
+        if shared.bound is None and is_reusable and name is None:
+            shared = self._slot_for_size(shared, call)
         kernel = shared.bound.kernel if shared.bound else self._choose_or_raise(call, name, capturing=False)
         token = watch.serving.set((kernel.name, call))
         try:
@@ -103,6 +117,20 @@ class Dispatcher:
 
     def explain(self, operation: Operation, name: str | None, arguments: dict[str, Any]) -> Explanation:
         return self._choose(operation.function(self._context, **arguments), name, self._platform.is_capturing())
+
+    def tune(self, spec: ModelSpec, device: torch.device, names: Collection[str] | None, progress: bool) -> TuneReport:
+        report = self._tuner.run(spec, device, names, progress)
+        for cache in (self.by_dispatch_key, self._by_layout):
+            cache.cache_clear()
+        return report
+
+    def _slot_for_size(self, layout: Slot, call: Call) -> Slot:
+        """Return the slot that `call` shares with the calls of its layout that have the same tuned kernel."""
+        if layout.by_bucket is None:
+            if (measured := self.tuning.measurements(call)) is None or len(measured.winners) < 2:
+                return layout
+            layout.by_bucket = _slots_by_winner(measured)
+        return layout.by_bucket(bucket(*size_of(call)))
 
     def _run_checked(
         self, operation: Operation, arguments: dict[str, Any], call: Call, kernel: Kernel, launch: Launch
@@ -127,6 +155,7 @@ class Dispatcher:
             name=self._forced.get(call.op) if name is None else name,
             fallback=self._fallbacks.get(call.op),
             capturing=capturing,
+            verdict=self.tuning.verdict(call),
         )
 
     def _choose_or_raise(self, call: Call, name: str | None, capturing: bool) -> Kernel:
@@ -169,6 +198,12 @@ class Dispatcher:
             launch(call)
 
         return checked
+
+
+def _slots_by_winner(measured: Measurements) -> Callable[..., Slot]:
+    """Return a function from a bucket of sizes to the slot of the kernel that wins there."""
+    slots: dict[str, Slot] = collections.defaultdict(Slot)
+    return functools.cache(lambda where: slots[measured.nearest(where).winner])
 
 
 def _layout_key(call: Call, arguments: dict[str, Any]) -> list[Any]:

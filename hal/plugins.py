@@ -38,7 +38,7 @@ PLATFORM_FIELDS: dict[str, Rule] = {
     "caveat": TEXT,
     "preference": ("a number", lambda value: isinstance(value, int | float)),
     "execution": ("native, interpreted or simulated", lambda value: value in ("native", "interpreted", "simulated")),
-    **dict.fromkeys(["missing", "device_name", "is_capturing"], FUNCTION),
+    **dict.fromkeys(["missing", "device_name", "versions", "is_capturing"], FUNCTION),
 }
 KERNEL_FIELDS: dict[str, Rule] = {
     "name": NAME,

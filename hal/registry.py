@@ -16,6 +16,7 @@ from hal.kernels.declarations import Kernel, Platform, Preference, ask
 from hal.kernels.settings import Settings, read_settings
 from hal.model.spec import ModelSpec
 from hal.plugins import PluginFailure, Plugins, Source, installed
+from hal.tuning import warming
 from hal.warmup.records import WarmupReport
 from hal.warmup.run import WarmupRunner
 
@@ -71,7 +72,9 @@ class Registry:
             where = own if device is None or device == own else _requested_device(platform, device)
             reference = [kernel for kernel in self._kernels("reference") if kernel.name == "torch"]
             kernels, warmups = self._kernels(platform.name), self._plugins.warmups[platform.name]
-            self._backends[key] = Backend(platform, where, kernels, reference, settings, warmups)
+            hooks = [*warmups]
+            self._backends[key] = backend = Backend(platform, where, kernels, reference, settings, hooks)
+            hooks.append(warming.hook(WarmupRunner(platform, kernels, warmups, settings), backend._dispatcher.tuning))
         return self._backends[key]
 
     def precompile(

@@ -21,6 +21,7 @@ ALL_OPTIONS = ("ends", "starts", "next_n", "stable", "order")
 def default_settings(monkeypatch):
     monkeypatch.delenv("HAL_KERNELS", raising=False)
     monkeypatch.delenv("HAL_CHECK", raising=False)
+    monkeypatch.setenv("HAL_TUNING", "0")  # or the tests would follow what this machine's user has tuned
 
 
 @pytest.fixture

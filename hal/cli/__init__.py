@@ -8,7 +8,7 @@ import hal
 from hal.cli import output
 from hal.text import plain
 
-COMMANDS = ("info", "conformance", "bench", "warmup", "replay", "new-backend")
+COMMANDS = ("info", "conformance", "bench", "tune", "warmup", "replay", "new-backend")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

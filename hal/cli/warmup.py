@@ -28,13 +28,18 @@ SETTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    presets = ", ".join(hal.ModelSpec.PRESETS)
-    parser.add_argument("config", metavar="CONFIG", help=f"a config.json, its folder, or one of {presets}")
     parser.add_argument("--arch", help="compile for this architecture, such as sm90, instead of the device here")
     parser.add_argument("--backend", metavar="B", help="(default: the best one here, or cuda with --arch)")
     parser.add_argument("--cache-dir", type=Path, metavar="DIR", help="serve with HAL_CACHE_DIR set to the same")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes to compile in (default: one for each core)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_model_arguments(parser)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that `read_model` reads."""
+    presets = ", ".join(hal.ModelSpec.PRESETS)
+    parser.add_argument("config", metavar="CONFIG", help=f"a config.json, its folder, or one of {presets}")
     serving = parser.add_argument_group("how the model is served")
     parameters = inspect.signature(hal.ModelSpec.from_config).parameters
     for name, (kind, text) in SETTINGS.items():
@@ -44,8 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         serving.add_argument(flag, type=kind, default=default, metavar=metavar, help=text + aside)
 
 
+def read_model(args: argparse.Namespace) -> hal.ModelSpec:
+    return hal.ModelSpec.from_config(args.config, **{name: getattr(args, name) for name in SETTINGS})
+
+
 def run(args: argparse.Namespace) -> int:
-    spec = hal.ModelSpec.from_config(args.config, **{name: getattr(args, name) for name in SETTINGS})
+    spec = read_model(args)
     how = {"cache_dir": args.cache_dir, "jobs": args.jobs}
     if args.arch is None:
         report = _backend(args.backend).warmup(spec, **how)

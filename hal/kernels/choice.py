@@ -1,10 +1,12 @@
 """Which kernel takes a call. Dispatch, `explain` and the errors all come from `choose`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 from hal.errors import InvalidInput, summarize
 from hal.kernels.declarations import Kernel, Preference
+from hal.kernels.tuned import UNTUNED, Timing, Verdict
 from hal.ops import Call
 
 
@@ -18,6 +20,8 @@ class Explanation:
     """None if the call would raise `hal.Unsupported`."""
     reasons: Mapping[str, Sequence[str]]
     """By name, for each of the backend's kernels but the chosen one."""
+    tuned: Timing | None = None
+    """The times that `hal tune` measured at the nearest size, if they decided the choice."""
 
     @property
     def kernel(self) -> str | None:
@@ -29,21 +33,35 @@ class Explanation:
 
     def __str__(self) -> str:
         verdict = "falls back to the reference" if self.fell_back else f"runs {self.kernel or 'no kernel'}"
+        if self.tuned:
+            times = sorted(self.tuned.nanoseconds.items(), key=lambda entry: entry[1])
+            verdict += f", tuned: {', '.join(f'{name} {time / 1e3:.1f} µs' for name, time in times)}"
         lines = [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.reasons.items()]
         return "\n".join([f"{self.op} on {self.backend} {verdict}", *lines])
 
 
 def choose(
-    call: Call, backend: str, kernels: Sequence[Kernel], *, name: str | None, fallback: Kernel | None, capturing: bool
+    call: Call,
+    backend: str,
+    kernels: Sequence[Kernel],
+    *,
+    name: str | None,
+    fallback: Kernel | None,
+    capturing: bool,
+    verdict: Verdict = UNTUNED,
 ) -> Explanation:
-    """Take the kernel called `name`, or else the most preferred one that accepts `call`, or else `fallback`."""
+    """Take the kernel called `name`, or else the most preferred one that accepts `call`, or else `fallback`.
+
+    The winner of `hal tune` is preferred to all others, and a kernel that failed its check runs only by name.
+    """
     names = [kernel.name for kernel in kernels]
     if name is not None and name not in names:
         raise InvalidInput(f"kernel must be one of {names} for {call.op} on {backend}, got {name!r}")
 
     chosen = None
     reasons = {}
-    for kernel, preference, too_low in sorted((_rank(kernel, call) for kernel in kernels), key=lambda rank: -rank[1]):
+    ranks = (_rank(kernel, call, verdict) for kernel in kernels)
+    for kernel, preference, too_low in sorted(ranks, key=lambda rank: -rank[1]):
         against = kernel.refusals(call, capturing=capturing)
         if name is None and preference <= Preference.BY_NAME:
             against.append(too_low)
@@ -57,11 +75,18 @@ def choose(
             chosen = kernel
     if chosen is None and name is None and fallback and not fallback.refusals(call, capturing=capturing):
         chosen = fallback
-    return Explanation(call.op, backend, chosen, reasons)
+    timing = verdict.timing
+    is_tuned = name is None and timing is not None and chosen is not None and chosen.name == timing.winner
+    return Explanation(call.op, backend, chosen, reasons, timing if is_tuned else None)
 
 
-def _rank(kernel: Kernel, call: Call) -> tuple[Kernel, int, str]:
+def _rank(kernel: Kernel, call: Call, verdict: Verdict) -> tuple[Kernel, float, str]:
     """The kernel, its preference, and the reason to give if that rules it out. A crash takes no other kernel down."""
+    if kernel.name in verdict.failed:
+        return kernel, Preference.BY_NAME, f"failed in hal tune: {verdict.failed[kernel.name]}"
+    # Where the default won, the usual order stays: it may draw a finer line between two kernels than the timed sizes.
+    if verdict.timing and kernel.name == verdict.timing.winner != verdict.timing.default:
+        return kernel, math.inf, ""
     try:
         return kernel, kernel.preference_for(call), "runs only when asked for by name"
     except Exception as error:

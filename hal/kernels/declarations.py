@@ -49,6 +49,8 @@ class Platform:
     device_name: Callable[[torch.device], str] = str
     details: Callable[[torch.device], Mapping[str, str]] = lambda device: {}
     """What else a conformance report should say about a device, such as its driver's version."""
+    versions: Callable[[], Mapping[str, str]] = dict
+    """The versions of its compilers and kernel libraries. When one changes, what `hal tune` stored is stale."""
     is_capturing: Callable[[], bool] = lambda: False
     """Whether the current stream is being captured into a graph."""
     capture: Capture | None = None

@@ -36,14 +36,11 @@ class Comparison:
 
     def conclude(self, platform: Platform, kernel: Kernel, directory: Path | None) -> None:
         """Save the call and raise `hal.Mismatch` if the kernel's results are wrong."""
-        call, kept = self._call, self._kept
+        if (finding := self.finding()) is None:
+            return
+        call = self._call
         with torch.inference_mode(), torch.device("cpu"):
-            got = _results(call, self._updated, lambda pool: pool if kept is None else compact.take(pool, kept))
-            if self._info.ragged_output:  # `out` can be as wide as an unpaged cache, which compacting has shrunk
-                got["out"] = got["out"][:, : self._expected["out"].shape[1]]
-            if (finding := self._finding(got)) is None:
-                return
-            result = got["out"] if self._info.ragged_output else call.result
+            result = self._got()["out"] if self._info.ragged_output else call.result
             device = device_name(platform, call.device)
             saved = archive.SavedCall(
                 call.op, self._arguments, result, platform.name, kernel.name, device, call.workspace_bytes, finding
@@ -56,14 +53,22 @@ class Comparison:
         command = shlex.join(["hal", "replay", str(path), "--backend", platform.name])
         raise Mismatch(f"{message}\nTo run it again: {command}", finding, path)
 
-    def _finding(self, got: Mapping[str, torch.Tensor]) -> str | None:
-        """Return what is wrong with the kernel's results, or None."""
+    def finding(self) -> str | None:
+        """Return what is wrong with the results that the call holds now, or None. Kernels may take turns on it."""
         assert self._info.compare is not None
         try:
-            self._info.compare(self._before, got, self._expected)
+            with torch.inference_mode(), torch.device("cpu"):
+                self._info.compare(self._before, self._got(), self._expected)
         except Violation as violation:
             return str(violation)
         return None
+
+    def _got(self) -> dict[str, torch.Tensor]:
+        kept = self._kept
+        got = _results(self._call, self._updated, lambda pool: pool if kept is None else compact.take(pool, kept))
+        if self._info.ragged_output:  # `out` can be as wide as an unpaged cache, which compacting has shrunk
+            got["out"] = got["out"][:, : self._expected["out"].shape[1]]
+        return got
 
 
 def device_name(platform: Platform, device: torch.device) -> str:

@@ -1,0 +1,108 @@
+"""What `hal tune` measured, and what that means for a call.
+
+Measurements are kept by a call's signature and size. A call takes the winner of the nearest size that was timed.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+SHAPED = ("q", "q_rope", "v", "latent", "keys", "state", "positions")  # fields with one row per token or slot
+SCALARS = ("k", "window")
+MASKS = ("noncausal", "shard")  # options that change how many keys a query reads
+
+
+def signature(call: Any) -> str:
+    """Return the operation and the shapes that are the same in every step. Calls of one layout have one signature."""
+    return f"{call.op}({', '.join(_signature_parts(call))})"
+
+
+def _signature_parts(call: Any) -> Iterator[str]:
+    for name in SHAPED:
+        if isinstance(tensor := getattr(call, name, None), torch.Tensor):
+            yield f"{name}={_row(tensor)}"
+    if hasattr(call, "scores"):
+        yield f"scores={str(call.scores.dtype).removeprefix('torch.')}"
+    if hasattr(call, "cache"):
+        yield f"cache={'+'.join(map(_row, call.cache.stored().values()))}"
+    if hasattr(call, "out") and call.op != "indexer_scores":  # whose rows are as long as the context
+        yield f"out={_row(call.out)}"
+    yield from (f"{name}={value}" for name in SCALARS if type(value := getattr(call, name, None)) is int)
+    yield from (name for name in call.options() if name in MASKS)
+
+
+def _row(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{'x'.join(map(str, tensor.shape[1:]))}]"
+
+
+class Size(NamedTuple):
+    """The sizes of a call that change from step to step."""
+
+    sequences: int
+    tokens: int
+    context: int  # a bound on the keys of a sequence, as the lengths themselves may change under a captured graph
+
+
+def size_of(call: Any) -> tuple[int, int, int]:
+    """Return the fields of the call's `Size`. An operation without a batch counts each token as a sequence."""
+    tokens = (call.out if hasattr(call, "out") else call.slots).shape[0]
+    if hasattr(call, "batch") and hasattr(call, "cache"):
+        return call.batch.kv_lens.shape[0], tokens, call.batch.most_keys(call.cache)
+    return tokens, tokens, getattr(call, "max_len", 0)
+
+
+Bucket = tuple[int, int, int]
+
+
+def bucket(sequences: int, tokens: int, context: int) -> Bucket:
+    """Return log2 of the sequences, of the queries per sequence and of the context, each rounded up."""
+    return (sequences - 1).bit_length(), ((tokens - 1) // sequences).bit_length(), (context - 1).bit_length()
+
+
+class Timing(NamedTuple):
+    """The kernels' times at one size."""
+
+    size: Size
+    nanoseconds: Mapping[str, int]  # of each kernel that was right
+    default: str | None  # the kernel that runs without tuning, or None for the fallback
+    winner: str
+
+
+class Verdict(NamedTuple):
+    """What the measurements say about one call."""
+
+    failed: Mapping[str, str]  # by kernel, what it got wrong
+    timing: Timing | None  # None if the usual order of preference holds
+
+
+UNTUNED = Verdict({}, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurements:
+    """All that is known about the calls of one signature."""
+
+    op: str
+    checked: Mapping[str, Sequence[str]]  # by kernel, the options with which it was right
+    failed: Mapping[str, str]
+    timings: Sequence[Timing]
+
+    @property
+    def winners(self) -> set[str]:
+        return {timing.winner for timing in self.timings}
+
+    def nearest(self, where: Bucket) -> Timing:
+        def distance(timing: Timing) -> int:
+            sequences, queries, context = (abs(a - b) for a, b in zip(where, bucket(*timing.size), strict=True))
+            return sequences + 2 * queries + context  # a decode and a prefill differ most in which kernel wins
+
+        return min(self.timings, key=distance)
+
+    def verdict(self, call: Any) -> Verdict:
+        """A winner gets no call with an option that it was not checked with, and `batch_invariant` never is."""
+        if not self.timings or call.is_empty():
+            return Verdict(self.failed, None)
+        timing = self.nearest(bucket(*size_of(call)))
+        return Verdict(self.failed, timing if call.options().keys() <= {*self.checked[timing.winner]} else None)

@@ -1,0 +1,138 @@
+"""How dispatch, graphs, torch.compile and the warmup follow a tuned choice."""
+
+import pytest
+import torch
+
+import hal
+from hal import dispatch
+
+
+def test_the_backend_that_tunes_forgets_its_earlier_choices(planted):
+    planted.pair()
+    backend, call = planted.backend(), planted.decode(1)
+    backend.decode(*call)
+    backend._dispatcher.tune(planted.spec, backend.device, None, False)
+    planted.ran.clear()
+    backend.decode(*call)
+    assert planted.ran == ["small"]
+
+
+def test_new_sizes_are_neither_chosen_nor_specialized_again(planted, monkeypatch):
+    specialized, chosen, choose = [], [], dispatch.choose
+    planted.pair(specializes=lambda call, run: specialized.append(len(call.batch)) or (lambda call: run))
+    backend = planted.tuned()
+    specialized.clear()
+    monkeypatch.setattr(
+        dispatch, "choose", lambda call, *a, **k: chosen.append(len(call.batch)) or choose(call, *a, **k)
+    )
+    q, cache, _ = planted.decode(30)  # other tensors could be aligned otherwise, which is another layout
+    for sequences in (1, 8, 2, 9, 30, 1):
+        backend.decode(q[:sequences], cache, planted.decode(sequences)[2])
+    assert planted.ran == ["small", "large", "small", "large", "large", "small"]
+    assert specialized == chosen == [1, 8]
+
+
+def test_a_name_or_a_setting_comes_first(planted, monkeypatch):
+    planted.pair()
+    call = planted.decode(1)
+    planted.tuned().decode(*call, kernel="large")
+    monkeypatch.setenv("HAL_KERNELS", "decode=large")
+    planted.backend().decode(*call)
+    assert planted.ran == ["large", "large"]
+    monkeypatch.delenv("HAL_KERNELS")
+    monkeypatch.setenv("HAL_TUNING", "0")
+    assert planted.backend().explain("decode", *call).kernel == "torch"
+
+
+def test_batch_invariant_calls_keep_the_default_at_all_sizes(planted):
+    planted.pair()
+    backend = planted.tuned()
+    assert {backend.explain("decode", *planted.decode(n), batch_invariant=True).kernel for n in (1, 8)} == {"torch"}
+
+
+def test_an_empty_call_runs(planted):
+    planted.pair()
+    assert planted.tuned().decode(*planted.decode(0)).shape == (0, 2, 16)
+
+
+def test_a_capture_goes_to_the_default_if_the_winner_cannot_be_captured(planted):
+    capturing = []
+    platform = hal.Platform(name="acme", device_type="cpu", is_capturing=lambda: bool(capturing))
+    planted.plugin.hal_backend = hal.hookimpl(lambda: platform)
+    planted.kernel("usual", 1, backend="acme", preference=hal.Preference.TUNED)
+    planted.kernel("eager", 0.5, backend="acme", graph_safe=False)
+    backend, call = planted.tuned("acme"), planted.decode(1)
+    backend.decode(*call)
+    capturing.append(True)
+    backend.decode(*call)
+    assert planted.ran == ["eager", "usual"]
+
+
+def test_a_compiled_function_follows_the_size(planted):
+    planted.pair()
+    backend = planted.tuned()
+    step = torch.compile(lambda *call: backend.decode(*call) + 1, backend="eager", fullgraph=True, dynamic=True)
+    for call in map(planted.decode, (2, 8)):
+        assert torch.equal(step(*call), backend.decode(*call, kernel="torch") + 1)
+    assert planted.ran == ["small", "large"]
+
+
+@pytest.fixture
+def compiler(planted):
+    """A backend `forge`, whose kernels compile a variant for each power of two of the batch. Returns the variants."""
+    binaries = set()
+
+    def key_of(name, call):
+        return name, len(call.batch).bit_length()
+
+    def compiled(name):
+        def specialize(call, run):
+            if (key := key_of(name, call)) not in binaries:
+                hal.compiling("forge", str(key))
+                binaries.add(key)
+            return run
+
+        return specialize
+
+    @hal.hookimpl
+    def warmup(call):
+        keys = call.reachable(lambda kernel, record: [key_of(kernel.name, record)])
+        binaries.update(keys)
+        return [hal.Prepared(name, str(bits)) for name, bits in keys]
+
+    def plant(name, seconds, work=None, **declaration):
+        planted.kernel(name, seconds, work, backend="forge", specializes=compiled(name), any_size=False, **declaration)
+
+    planted.plugin.hal_backend = hal.hookimpl(lambda: hal.Platform(name="forge", device_type="cpu"))
+    planted.plugin.warmup = warmup
+    return plant, binaries
+
+
+def serve_frozen(planted, binaries):
+    """Tune, start afresh, warm up, and serve each batch size. Returns the names of the kernels that were compiled."""
+    planted.tuned("forge")
+    binaries.clear()
+    backend = planted.backend("forge")
+    report = backend.warmup(planted.spec)
+    with backend.frozen():
+        for sequences in range(1, 9):
+            backend.decode(*planted.decode(sequences))
+    return {item.name for item in report.compiled}
+
+
+def test_nothing_compiles_after_a_warmup(planted, compiler):
+    plant, binaries = compiler
+    plant("usual", 1, preference=hal.Preference.TUNED)
+    plant("small", lambda call: 0.1 * len(call.batch))
+    plant("large", 0.4)
+    plant("loser", 2)
+    assert serve_frozen(planted, binaries) == {"usual", "small", "large"}
+    assert set(planted.ran) == {"small", "large"}
+
+
+def test_a_warmup_covers_the_kernel_that_replaces_a_wrong_default(planted, compiler):
+    plant, binaries = compiler
+    plant("wrong", 0.1, lambda call: call.out.zero_(), preference=hal.Preference.BEST)
+    plant("next", 1, preference=hal.Preference.TUNED)
+    plant("fastest", 0.5)
+    assert serve_frozen(planted, binaries) == {"wrong", "next", "fastest"}
