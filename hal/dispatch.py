@@ -3,11 +3,13 @@
 A repeated call finds its launcher by its dispatch key: the shapes, strides and options of its arguments. That happens
 in the method that `hal.ops.declare` generates, and skips this module. A call with new sizes is validated again. It
 keeps the kernel and the planner of earlier calls with its layout, if the kernels are declared `any_size`. Where
-`hal tune` found several winners for a layout, it has a kernel and a planner for each.
+`hal tune` or a kernel's `max_keys` divides a layout's sizes among kernels, the layout has a planner for each.
 """
 
+import bisect
 import collections
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +22,9 @@ from hal.compile import operators
 from hal.errors import InvalidInput, Unsupported
 from hal.kernels import graphs
 from hal.kernels.choice import Explanation, choose
-from hal.kernels.declarations import Kernel, Launch, Platform
+from hal.kernels.declarations import Kernel, Launch, Platform, Preference
 from hal.kernels.settings import Settings
-from hal.kernels.tuned import Measurements, bucket, size_of
+from hal.kernels.tuned import Bucket, Measurements, bucket, size_of
 from hal.model.spec import ModelSpec
 from hal.ops import Call, Context, Operation
 from hal.ops.overlap import OverlapGuard
@@ -53,7 +55,9 @@ class Slot:
 
     launch: Launch | None = None
     bound: Bound | None = None
-    by_bucket: "Callable[..., Slot] | None" = None  # of a layout whose kernel depends on the sizes: in place of `bound`
+    by_bucket: "Callable[[Bucket], Slot] | None" = (
+        None  # of a layout whose kernel depends on the sizes: in place of `bound`
+    )
 
 
 def _new_cache() -> "functools._lru_cache_wrapper[Slot]":
@@ -97,8 +101,8 @@ class Dispatcher:
         call = operation.function(self._context, **arguments)
         is_reusable = slot is not None and operation.name not in self._depend_on_sizes and not call.is_empty()
         shared = self._by_layout(operation.name, name, *_layout_key(call, arguments)) if is_reusable else Slot()
-        if shared.bound is None and is_reusable and name is None:
-            shared = self._slot_for_size(shared, call)
+        if shared.bound is None and is_reusable:
+            shared = self._slot_for_size(shared, call, name)
         kernel = shared.bound.kernel if shared.bound else self._choose_or_raise(call, name, capturing=False)
         token = watch.serving.set((kernel.name, call))
         try:
@@ -124,12 +128,18 @@ class Dispatcher:
             cache.cache_clear()
         return report
 
-    def _slot_for_size(self, layout: Slot, call: Call) -> Slot:
-        """Return the slot that `call` shares with the calls of its layout that have the same tuned kernel."""
+    def _slot_for_size(self, layout: Slot, call: Call, name: str | None) -> Slot:
+        """Return the slot that `call` shares with the calls of its layout that get the same kernel."""
         if layout.by_bucket is None:
-            if (measured := self.tuning.measurements(call)) is None or len(measured.winners) < 2:
+            asked = name or self._forced.get(call.op)
+            measured = None if asked else self.tuning.measurements(call)
+            rankings = measured.rankings if measured else set()
+            named = {asked, *itertools.chain(*rankings)}
+            limited = [kernel for kernel in self._kernels if kernel.op == call.op and kernel.max_keys]
+            limits = [k.key_limit(call) for k in limited if k.name in named or k.preference != Preference.BY_NAME]
+            if len(rankings) < 2 and not limits:
                 return layout
-            layout.by_bucket = _slots_by_winner(measured)
+            layout.by_bucket = _slots_by_bucket(measured if rankings else None, sorted(limits))
         return layout.by_bucket(bucket(*size_of(call)))
 
     def _run_checked(
@@ -200,10 +210,16 @@ class Dispatcher:
         return checked
 
 
-def _slots_by_winner(measured: Measurements) -> Callable[..., Slot]:
-    """Return a function from a bucket of sizes to the slot of the kernel that wins there."""
-    slots: dict[str, Slot] = collections.defaultdict(Slot)
-    return functools.cache(lambda where: slots[measured.nearest(where).winner])
+def _slots_by_bucket(measured: Measurements | None, key_limits: Sequence[float]) -> Callable[[Bucket], Slot]:
+    """Return a function from a bucket of sizes to a slot. Buckets that must get the same kernel share one."""
+    slots: dict[Hashable, Slot] = collections.defaultdict(Slot)
+
+    @functools.cache
+    def slot(where: Bucket) -> Slot:
+        ranking = tuple(measured.nearest(where).faster) if measured else ()
+        return slots[ranking, bisect.bisect_left(key_limits, 1 << where[2])]
+
+    return slot
 
 
 def _layout_key(call: Call, arguments: dict[str, Any]) -> list[Any]:

@@ -38,13 +38,14 @@ PLATFORM_FIELDS: dict[str, Rule] = {
     "caveat": TEXT,
     "preference": ("a number", lambda value: isinstance(value, int | float)),
     "execution": ("native, interpreted or simulated", lambda value: value in ("native", "interpreted", "simulated")),
-    **dict.fromkeys(["missing", "device_name", "versions", "is_capturing"], FUNCTION),
+    **dict.fromkeys(["missing", "device_name", "versions", "advice", "is_capturing"], FUNCTION),
 }
 KERNEL_FIELDS: dict[str, Rule] = {
     "name": NAME,
     "backend": NAME,
     "preference": ("a number or a function", lambda value: isinstance(value, int | float) or callable(value)),
     **dict.fromkeys(["requires", "declines", "slow_start"], FUNCTION),
+    "max_keys": ("a function or None", lambda value: value is None or callable(value)),
 }
 
 

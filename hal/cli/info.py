@@ -13,6 +13,7 @@ from rich.text import Text
 import hal
 from hal.cli import output
 from hal.errors import summarize
+from hal.kernels.declarations import ask
 from hal.text import plain
 
 FORMAT_VERSION = 1
@@ -34,12 +35,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _backend(info: hal.BackendInfo) -> dict[str, Any]:
-    reason, execution, devices = info.reason, None, {}
+    reason, execution, devices, advice = info.reason, None, {}, []
     if info.available:
         try:
             backend = hal.get_backend(info.name)
             devices = {str(device): str(backend.platform.device_name(device)) for device in _devices(backend.device)}
             execution = backend.platform.execution
+            advice = [line for device in devices for line in ask(backend.platform.advice, torch.device(device))]
         except hal.InvalidInput:
             raise
         except Exception as error:  # a broken driver or plugin is what this command is run to find
@@ -51,6 +53,7 @@ def _backend(info: hal.BackendInfo) -> dict[str, Any]:
         "execution": execution,
         "caveat": info.caveat,
         "devices": devices,
+        "advice": list(dict.fromkeys(advice)),
         "kernels": [_kernel(kernel, list(devices)) for kernel in info.kernels],
     }
 
@@ -87,6 +90,9 @@ def show(report: dict[str, Any]) -> None:
     console.print(_kernel_table(available))
     for note in itertools.chain.from_iterable(map(_notes, available)):
         console.print(plain(note, "yellow"), soft_wrap=True)
+    for backend in available:
+        for line in backend["advice"]:
+            console.print(plain(f"{backend['name']}: {line}", "bold"), soft_wrap=True)
     for failure in report["plugin_failures"]:
         console.print(plain(f"plugin {failure['plugin']} did not load: {failure['reason']}", "red"), soft_wrap=True)
 

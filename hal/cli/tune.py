@@ -44,7 +44,7 @@ def _show(report: TuneReport) -> None:
         console.print(plain(name, "bold"), soft_wrap=True)
         table = output.table(*NUMBERS[:3], "before", "after", *NUMBERS[3:], numbers=NUMBERS)
         for timing in measured.timings:
-            if timing.winner != timing.default:
+            if timing.faster:
                 table.add_row(*map(plain, _cells(timing)))
         if table.rows:
             console.print(table)
@@ -56,13 +56,13 @@ def _show(report: TuneReport) -> None:
 
 
 def _cells(timing: Timing) -> list[str]:
-    before, after = timing.nanoseconds.get(timing.default or ""), timing.nanoseconds[timing.winner]
+    before, after = timing.nanoseconds.get(timing.default or ""), timing.nanoseconds[timing.faster[0]]
     times = [f"{before / 1e3:.1f}" if before else "", f"{after / 1e3:.1f}", f"{before / after:.2f}x" if before else ""]
-    return [*(str(size or "") for size in timing.size), timing.default or "the reference", timing.winner, *times]
+    return [*(str(size or "") for size in timing.size), timing.default or "the reference", timing.faster[0], *times]
 
 
 def _notes(measured: Measurements) -> Iterator[tuple[str, str]]:
-    if kept := [timing.winner for timing in measured.timings if timing.winner == timing.default]:
+    if kept := [str(timing.default) for timing in measured.timings if not timing.faster]:
         yield f"keeps {' or '.join(dict.fromkeys(kept))} at {len(kept)} of {len(measured.timings)} sizes", ""
     elif not measured.timings:
         yield "no kernel was timed", ""

@@ -21,7 +21,7 @@ class Explanation:
     reasons: Mapping[str, Sequence[str]]
     """By name, for each of the backend's kernels but the chosen one."""
     tuned: Timing | None = None
-    """The times that `hal tune` measured at the nearest size, if they decided the choice."""
+    """The times that `hal tune` measured at the nearest size, if they bear on this call."""
 
     @property
     def kernel(self) -> str | None:
@@ -52,7 +52,7 @@ def choose(
 ) -> Explanation:
     """Take the kernel called `name`, or else the most preferred one that accepts `call`, or else `fallback`.
 
-    The winner of `hal tune` is preferred to all others, and a kernel that failed its check runs only by name.
+    The kernels that beat the default in `hal tune` come first, and one that failed its check runs only by name.
     """
     names = [kernel.name for kernel in kernels]
     if name is not None and name not in names:
@@ -60,7 +60,9 @@ def choose(
 
     chosen = None
     reasons = {}
-    ranks = (_rank(kernel, call, verdict) for kernel in kernels)
+    promoted = [kernel for first in verdict.first for kernel in kernels if kernel.name == first]
+    others = [kernel for kernel in kernels if kernel.name not in verdict.first]
+    ranks = (_rank(kernel, call, verdict) for kernel in [*promoted, *others])
     for kernel, preference, too_low in sorted(ranks, key=lambda rank: -rank[1]):
         against = kernel.refusals(call, capturing=capturing)
         if name is None and preference <= Preference.BY_NAME:
@@ -75,17 +77,14 @@ def choose(
             chosen = kernel
     if chosen is None and name is None and fallback and not fallback.refusals(call, capturing=capturing):
         chosen = fallback
-    timing = verdict.timing
-    is_tuned = name is None and timing is not None and chosen is not None and chosen.name == timing.winner
-    return Explanation(call.op, backend, chosen, reasons, timing if is_tuned else None)
+    return Explanation(call.op, backend, chosen, reasons, verdict.timing if name is None else None)
 
 
 def _rank(kernel: Kernel, call: Call, verdict: Verdict) -> tuple[Kernel, float, str]:
     """The kernel, its preference, and the reason to give if that rules it out. A crash takes no other kernel down."""
     if kernel.name in verdict.failed:
         return kernel, Preference.BY_NAME, f"failed in hal tune: {verdict.failed[kernel.name]}"
-    # Where the default won, the usual order stays: it may draw a finer line between two kernels than the timed sizes.
-    if verdict.timing and kernel.name == verdict.timing.winner != verdict.timing.default:
+    if kernel.name in verdict.first:
         return kernel, math.inf, ""
     try:
         return kernel, kernel.preference_for(call), "runs only when asked for by name"

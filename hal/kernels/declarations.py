@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -51,6 +52,8 @@ class Platform:
     """What else a conformance report should say about a device, such as its driver's version."""
     versions: Callable[[], Mapping[str, str]] = dict
     """The versions of its compilers and kernel libraries. When one changes, what `hal tune` stored is stale."""
+    advice: Callable[[torch.device], Iterable[str]] = _nothing
+    """What to install or run to make a device faster. `hal info` prints it."""
     is_capturing: Callable[[], bool] = lambda: False
     """Whether the current stream is being captured into a graph."""
     capture: Capture | None = None
@@ -84,6 +87,7 @@ class Kernel:
     batch_invariant: bool
     needs_host_lengths: bool | Callable[[Any], bool]
     any_size: bool = False
+    max_keys: Callable[[Any], int] | None = None
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Why no call at all can run on `device`."""
@@ -99,9 +103,19 @@ class Kernel:
         honoured = self.options | {"batch_invariant"} if self.batch_invariant else self.options
         reasons += [f"does not honour {text}" for name, text in call.options().items() if name not in honoured]
         reasons += ask(self.declines, call)
+        if self.max_keys:
+            reasons += ask(self._exceeds_max_keys, call)
         if capturing and not self.graph_safe:
             reasons.append("cannot be captured in a graph")
         return reasons + ask(self._lacks_host_lengths, call, capturing)
+
+    def key_limit(self, call: Call) -> float:
+        """The most keys that a sequence may have: `max_keys`, rounded down to a power of two."""
+        return 1 << self.max_keys(call).bit_length() - 1 if self.max_keys else math.inf
+
+    def _exceeds_max_keys(self, call: Any) -> Iterator[str]:
+        if (keys := call.batch.most_keys(call.cache)) > (limit := self.key_limit(call)):
+            yield f"needs a max_kv_len or a page table that allows at most {limit} keys, got {keys}"
 
     def _lacks_host_lengths(self, call: Call, capturing: bool) -> Iterator[str]:
         batch, needs = getattr(call, "batch", None), self.needs_host_lengths
@@ -151,6 +165,7 @@ def kernel(
     batch_invariant: bool = False,
     needs_host_lengths: bool | Callable[[Any], bool] = False,
     any_size: bool = False,
+    max_keys: Callable[[Any], int] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare a function of one argument, `call`, as an implementation of the hook `op`.
 
@@ -174,6 +189,8 @@ def kernel(
             of a tensor, and the batch's sizes, maxima and lengths. If all kernels of an operation say so, new sizes
             keep the choice. A kernel that `specializes` then does so in two steps: its function is called once for all
             sizes, and returns a planner, which is called for each new size and returns what runs the call.
+        max_keys: From a call to the most keys that a sequence may have, a power of two. `hal` declines on its behalf
+            when the batch allows more, so that a kernel with such a limit can still be `any_size`.
     """
 
     def declare(function: Function) -> Function:
@@ -194,6 +211,7 @@ def kernel(
             batch_invariant=batch_invariant,
             needs_host_lengths=needs_host_lengths,
             any_size=any_size,
+            max_keys=max_keys,
         )
         return hookimpl(specname=op)(function)
 

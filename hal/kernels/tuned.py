@@ -1,6 +1,6 @@
 """What `hal tune` measured, and what that means for a call.
 
-Measurements are kept by a call's signature and size. A call takes the winner of the nearest size that was timed.
+Measurements are kept by a call's signature and size. A call follows those of the nearest size that was timed.
 """
 
 import dataclasses
@@ -67,17 +67,18 @@ class Timing(NamedTuple):
     size: Size
     nanoseconds: Mapping[str, int]  # of each kernel that was right
     default: str | None  # the kernel that runs without tuning, or None for the fallback
-    winner: str
+    faster: Sequence[str]  # the kernels that go before the default, the fastest first, as it may decline some calls
 
 
 class Verdict(NamedTuple):
     """What the measurements say about one call."""
 
     failed: Mapping[str, str]  # by kernel, what it got wrong
-    timing: Timing | None  # None if the usual order of preference holds
+    first: Sequence[str] = ()  # the kernels that go before all others, in order
+    timing: Timing | None = None  # at the nearest size
 
 
-UNTUNED = Verdict({}, None)
+UNTUNED = Verdict({})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +91,9 @@ class Measurements:
     timings: Sequence[Timing]
 
     @property
-    def winners(self) -> set[str]:
-        return {timing.winner for timing in self.timings}
+    def rankings(self) -> set[tuple[str, ...]]:
+        """The distinct orders of the kernels that beat the default."""
+        return {tuple(timing.faster) for timing in self.timings}
 
     def nearest(self, where: Bucket) -> Timing:
         def distance(timing: Timing) -> int:
@@ -101,8 +103,9 @@ class Measurements:
         return min(self.timings, key=distance)
 
     def verdict(self, call: Any) -> Verdict:
-        """A winner gets no call with an option that it was not checked with, and `batch_invariant` never is."""
+        """A kernel is not promoted for an option that it was not checked with, and `batch_invariant` never is."""
         if not self.timings or call.is_empty():
-            return Verdict(self.failed, None)
-        timing = self.nearest(bucket(*size_of(call)))
-        return Verdict(self.failed, timing if call.options().keys() <= {*self.checked[timing.winner]} else None)
+            return Verdict(self.failed)
+        timing, options = self.nearest(bucket(*size_of(call))), call.options().keys()
+        covered = [name for name, checked in self.checked.items() if options <= {*checked}]
+        return Verdict(self.failed, [name for name in timing.faster if name in covered], timing if covered else None)

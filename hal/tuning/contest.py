@@ -114,13 +114,15 @@ class Contest:
 
     def _timings(self) -> list[Timing]:
         right = dict(sorted(self._right().items()))
-        winners = {size: _winner(times, self._defaults[size]) for size, times in right.items()}
+        faster = {size: _faster(times, self._defaults[size]) for size, times in right.items()}
         if self._sample.op in INVARIANT and right:
             everywhere = set.intersection(*map(set, right.values()))
             means = {name: statistics.geometric_mean(times[name] for times in right.values()) for name in everywhere}
-            winners = dict.fromkeys(right, _winner(means, self._defaults[min(right)])) if means else {}
-        return [Timing(size, right[size], self._defaults[size], winner) for size, winner in winners.items()]
+            faster = dict.fromkeys(right, _faster(means, self._defaults[min(right)]))
+        return [Timing(size, times, self._defaults[size], faster[size]) for size, times in right.items()]
 
 
-def _winner(times: Mapping[str, float], default: str | None) -> str:
-    return min(sorted(times), key=lambda name: times[name] / (MARGIN if name == default else 1))
+def _faster(times: Mapping[str, float], default: str | None) -> list[str]:
+    """Return the kernels that beat the default, the fastest first. If it has no time, all do."""
+    bar = times.get(default or "", math.inf) / MARGIN
+    return sorted((name for name in sorted(times) if times[name] < bar), key=times.__getitem__)

@@ -28,7 +28,7 @@ class TuneReport:
 
     def __str__(self) -> str:
         timings = [timing for measured in self.calls.values() for timing in measured.timings]
-        changed = sum(timing.winner != timing.default for timing in timings)
+        changed = sum(bool(timing.faster) for timing in timings)
         failed = sum(len(measured.failed) for measured in self.calls.values())
         counts = f"changed the kernel of {changed} of {len(timings)} calls, with {failed} failed checks"
         return f"{self.model_type} on {self.backend} ({self.device}): {counts}, in {self.seconds:.1f} s"

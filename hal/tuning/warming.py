@@ -28,7 +28,7 @@ def _warm_up(runner: WarmupRunner, store: Store, call: WarmupCall) -> Iterator[P
     for sample in samples.of_model(call.spec, runner.platform, call.workspace_bytes):
         if measured := table.get(sample.signature):
             wanted = names.setdefault(sample.op, set())
-            wanted.update(timing.winner for timing in measured.timings if timing.winner != timing.default)
+            wanted.update(*measured.rankings)
             if measured.failed:  # its calls go to the next in the order of preference
                 automatic = (k for k in runner.kernels if k.op == sample.op and k.preference != Preference.BY_NAME)
                 wanted.update(kernel.name for kernel in automatic if kernel.name not in measured.failed)

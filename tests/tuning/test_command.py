@@ -44,7 +44,7 @@ def test_prints_json(planted, tune):
     report = json.loads(printed.out)
     (measured,) = report["calls"].values()
     assert (status, report["format_version"], report["skipped"]) == (0, 1, {"decode small": "was not named"})
-    assert [(timing["size"]["sequences"], timing["winner"]) for timing in measured["timings"]] == [
+    assert [(timing["size"]["sequences"], *timing["faster"]) for timing in measured["timings"]] == [
         (1, "large"),
         (8, "large"),
     ]

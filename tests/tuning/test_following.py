@@ -1,5 +1,7 @@
 """How dispatch, graphs, torch.compile and the warmup follow a tuned choice."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -48,6 +50,34 @@ def test_batch_invariant_calls_keep_the_default_at_all_sizes(planted):
     planted.pair()
     backend = planted.tuned()
     assert {backend.explain("decode", *planted.decode(n), batch_invariant=True).kernel for n in (1, 8)} == {"torch"}
+
+
+def test_a_call_that_the_winner_declines_goes_to_the_runner_up(planted):
+    planted.kernel("planned", 0.2, needs_host_lengths=True)
+    planted.kernel("second", 0.5)
+    backend, (q, cache, batch) = planted.tuned(), planted.decode(1)
+    backend.decode(q, cache, batch)
+    backend.decode(q, cache, hal.Batch(batch.page_table, batch.kv_lens))
+    assert planted.ran == ["planned", "second"]
+
+
+@pytest.mark.parametrize("how", ["tuned", "preferred", "named"])
+def test_a_kernel_with_max_keys_gets_no_longer_context_of_the_same_layout(planted, how):
+    planted.kernel("short", 0.5, max_keys=lambda call: 64, preference=hal.Preference.BEST * (how == "preferred"))
+    backend, (q, cache, _) = planted.tuned() if how == "tuned" else planted.backend(), planted.decode(1)
+    table = torch.zeros(1, 8, dtype=torch.int32)
+
+    def decode(max_kv_len):
+        batch = hal.Batch.from_lengths(table, [9], max_kv_len=max_kv_len)
+        backend.decode(q, cache, batch, kernel="short" if how == "named" else None)
+
+    decode(64)
+    with (
+        pytest.raises(hal.Unsupported, match="at most 64 keys, got 65") if how == "named" else contextlib.nullcontext()
+    ):
+        decode(65)
+    decode(10)
+    assert planted.ran == ["short", "short"]
 
 
 def test_an_empty_call_runs(planted):

@@ -43,7 +43,7 @@ DAMAGE = {
     "empty": (lambda data: b"", "damaged"),
     "not text": (lambda data: b"\xff\x00\xfe" + data, "damaged"),
     "another kind of JSON": (lambda data: b"[1]", "damaged"),
-    "another winner": (lambda data: data.replace(b'"winner": "small"', b'"winner": "large"'), "checksum is wrong"),
+    "edited": (lambda data: data.replace(b'"default": "torch"', b'"default": "large"'), "checksum is wrong"),
     "a later format": (lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "format version 2"),
 }
 

@@ -105,7 +105,7 @@ def test_the_indexer_keeps_one_kernel_for_all_sizes(planted):
     planted.tuned(spec=hal.ModelSpec.from_layers(layers, indexer_dtype="bf16", max_batch=8, max_context=64))
     for measured in planted.report.calls.values():
         assert {min(t.nanoseconds, key=t.nanoseconds.get) for t in measured.timings} == {"small", "large"}
-        assert measured.winners == {"small"}
+        assert measured.rankings == {("small", "large")}
 
 
 def test_each_kernel_starts_from_the_same_state(planted):
@@ -119,7 +119,7 @@ def test_each_kernel_starts_from_the_same_state(planted):
     planted.kernel("last", 0.3, op="recurrent_kda")
     planted.tuned(spec=hal.ModelSpec.from_layers([hal.KDA(heads=1, head_size=16)], max_batch=2, max_context=64))
     (measured,) = planted.report.calls.values()
-    assert (measured.winners, list(measured.failed)) == ({"last"}, ["idle"])
+    assert (measured.rankings, list(measured.failed)) == ({("last", "first")}, ["idle"])
 
 
 def test_a_kernel_far_behind_at_the_extremes_is_not_timed_further(planted, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import hal
-from hal_cuda import graphs
+from hal_cuda import graphs, libraries
 
 
 class Gpu(NamedTuple):
@@ -46,10 +46,13 @@ GPUS = {
         (90, 132, 227),
         (100, 148, 227),
         (103, 148, 227),
+        (110, 20, 227),
         (120, 188, 99),
         (121, 48, 99),
     ]
 }
+
+RUN_ON = (90,)  # the architectures on which our own kernels have passed the suite; for the others they only compile
 
 _target: contextvars.ContextVar[Gpu | None] = contextvars.ContextVar("hal_cuda.target", default=None)
 
@@ -130,9 +133,20 @@ def describe() -> hal.Platform:
         device_type="cuda",
         missing=_unavailable_reasons,
         device_name=torch.cuda.get_device_name,
+        versions=libraries.versions,
+        advice=_advice,
         is_capturing=torch.cuda.is_current_stream_capturing,
         capture=graphs.capture,
     )
+
+
+def _advice(device: torch.device) -> Iterator[str]:
+    if (arch := gpu(device).arch) in RUN_ON or arch < 80:
+        return
+    yield f"hal's own kernels have not run on sm{arch}: `hal tune MODEL` checks them, and picks the fastest installed"
+    for library in libraries.ATTENTION:
+        if arch in library.architectures and not library.is_installed():
+            yield f"for {library.title} on sm{arch}, {library.advice}"
 
 
 def _unavailable_reasons() -> Iterator[str]:

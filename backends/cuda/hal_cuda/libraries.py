@@ -1,0 +1,46 @@
+"""The outside libraries that have attention kernels: where they run, how to get them, and what is installed."""
+
+import functools
+import importlib.metadata
+from typing import NamedTuple
+
+COMPILERS = ("triton", "nvidia-cutlass-dsl", "quack-kernels")
+
+
+class Library(NamedTuple):
+    title: str
+    distributions: tuple[str, ...]  # any of them has it
+    extra: str  # of kernel-hal
+    architectures: tuple[int, ...]
+    # Set this once its wrapper has passed `hal conformance --kernel NAME` on a GPU. It then goes before our Triton
+    # kernels on the architectures that those have not run on. Until then it runs only by name or through `hal tune`.
+    has_passed: bool = False
+
+    @property
+    def advice(self) -> str:
+        return f"install the `{self.extra}` extra of kernel-hal"
+
+    def is_installed(self) -> bool:
+        return any(map(version, self.distributions))
+
+
+FLASH_ATTN_4 = Library(
+    "FlashAttention-4", ("flash-attn-4", "vllm"), "flash-attn", (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+)
+# vLLM builds it for sm80, with PTX that the driver compiles for later GPUs.
+FLASH_ATTN_2 = Library("FlashAttention-2", ("vllm",), "vllm", (80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
+FLASHINFER = Library("FlashInfer", ("flashinfer-python",), "flashinfer", (80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
+
+ATTENTION = (FLASH_ATTN_4, FLASH_ATTN_2, FLASHINFER)
+"""In order of preference."""
+
+
+@functools.cache
+def version(distribution: str) -> str | None:
+    """Return the version of an installed distribution, without importing it."""
+    return next((found.version for found in importlib.metadata.distributions(name=distribution)), None)
+
+
+def versions() -> dict[str, str]:
+    names = [*COMPILERS, "deep-select", *(name for library in ATTENTION for name in library.distributions)]
+    return {name: found for name in names if (found := version(name))}

@@ -1,0 +1,62 @@
+"""`flash_attn_2`: `chunked_prefill` and `decode` through the FlashAttention-2 that vLLM ships, which is compiled."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import hal
+from hal_cuda.compile.binding import Planner
+from hal_cuda.libraries import FLASH_ATTN_2
+from hal_cuda.topk.wrapping import load
+from hal_cuda.wrappers import declaring, varlen
+from hal_cuda.wrappers.guard import Varlen
+
+MAX_HEAD_SIZE = 256
+
+
+@functools.cache
+def _forward() -> Any:
+    return load("vllm.vllm_flash_attn", "flash_attn_varlen_func", advice=FLASH_ATTN_2.advice).flash_attn_varlen_func
+
+
+def _declines(call: hal.AttentionCall) -> Iterator[str]:
+    cache = call.cache
+    yield from declaring.declines(call, call.q, cache.k, cache.v)
+    if (size := cache.k.shape[-1]) != cache.v.shape[-1] or size % 8 or size > MAX_HEAD_SIZE:
+        yield f"needs one head size, a multiple of 8 up to {MAX_HEAD_SIZE}, got {size} and {cache.v.shape[-1]}"
+    if cache.page_size % 16:
+        yield f"needs a page size that is a multiple of 16, got {cache.page_size}"
+
+
+def _attend(call: hal.AttentionCall, staged: Varlen, bounds: varlen.Bounds) -> torch.Tensor | None:
+    _, lse = _forward()(
+        call.q.detach(),
+        call.cache.k.detach(),
+        call.cache.v.detach(),
+        max_seqlen_q=bounds.queries,
+        cu_seqlens_q=staged.q_starts,
+        max_seqlen_k=bounds.keys,
+        seqused_k=staged.kv_lens,
+        block_table=staged.pages,
+        softmax_scale=call.scale,
+        causal=call.causal,
+        softcap=call.softcap or 0.0,
+        return_softmax_lse=True,  # it computes the LSE in any case
+        out=call.out.detach(),
+        fa_version=2,
+    )
+    return None if call.lse is None else lse.contiguous()
+
+
+def _specialize(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
+    return varlen.planner(call, _attend)
+
+
+# It has ALiBi too, but under a causal mask it shifts each row's scores, and with them the LSE.
+_declare = declaring.kernel(
+    FLASH_ATTN_2, "flash_attn_2", options=(*declaring.OPTIONS, "softcap"), declines=_declines, graph_safe=True
+)
+flash_attn_2_chunked_prefill = _declare("chunked_prefill")(_specialize)
+flash_attn_2_decode = _declare("decode")(_specialize)

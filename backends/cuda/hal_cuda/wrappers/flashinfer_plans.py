@@ -1,0 +1,110 @@
+"""Runs a call through one of FlashInfer's wrappers, which plan on the host from the batch's lengths.
+
+The layers of a step share one plan. Each plan gets a new wrapper: planning again in the same one would have to wait
+until the device has copied the last plan from pinned memory. A graph would replay a stale plan, so none is captured.
+"""
+
+import collections
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from hal_cuda import libraries
+from hal_cuda.common.sequences import batch_sizes
+from hal_cuda.compile.binding import Planner
+from hal_cuda.wrappers.declaring import SPLIT_BYTES
+from hal_cuda.wrappers.guard import Guard, Planned
+
+KEPT_PLANS = 4  # for the kinds of layer in a step
+
+
+class Lengths(NamedTuple):
+    """int32 tensors on the CPU."""
+
+    q_starts: torch.Tensor
+    page_starts: torch.Tensor
+    kv_lens: torch.Tensor
+
+
+class Layer(Protocol):
+    """All that a plan depends on beside the lengths. It is hashable."""
+
+    def plan(self, workspace: torch.Tensor, lengths: Lengths, staged: Planned) -> Any:
+        """Return a planned wrapper that reads its pages from `staged.pages`, which are written later."""
+
+    def run(self, wrapper: Any, call: Any, rows: slice, lse: torch.Tensor | None) -> None:
+        """Attend for these rows of the call, into `call.out` and `lse`, which is in base 2."""
+
+
+class _Plan(NamedTuple):
+    key: Hashable
+    wrapper: Any
+    staged: Planned
+    copied: Any  # the event after which its pinned memory may be freed
+
+
+_plans: collections.deque[_Plan] = collections.deque()
+_lock = threading.Lock()  # the calls on one stream share their staged pages and their workspace
+
+
+def slow_start() -> Iterator[str]:
+    if not libraries.version("flashinfer-jit-cache"):
+        yield "without flashinfer-jit-cache it compiles for minutes on its first call, which a warmup does not cover"
+
+
+def planner(first: Any, layer: Layer) -> Planner[Any]:
+    guard = Guard(first, Planned, to_base_e=math.log(2))
+
+    def plan(call: Any) -> Callable[[Any], None]:
+        (tokens, heads, _), count = call.out.shape, len(call.batch)
+        sizes = batch_sizes(call)._asdict() | {"per_token": False, "token_stride": heads, "head_stride": 1}
+        guarded = guard.plan(count, sizes)
+
+        def run(call: Any) -> None:
+            q_lens = call.batch.host_q_lens or (tokens // count,) * count
+            with _lock, torch.cuda.device_of(call.out), torch.inference_mode():
+                planned, rows = _find_plan(layer, call, q_lens), slice(sum(q_lens))
+                lse = None if call.lse is None else call.lse.new_empty(tokens, heads)
+
+                def attend() -> torch.Tensor | None:
+                    if planned.wrapper is not None:
+                        layer.run(planned.wrapper, call, rows, None if lse is None else lse[rows])
+                    return lse
+
+                guarded(call, planned.staged, attend)
+
+        return run
+
+    return plan
+
+
+def _find_plan(layer: Layer, call: Any, q_lens: Sequence[int]) -> _Plan:
+    device, kv_lens, runtime = call.device, call.batch.host_kv_lens, torch.get_device_module(call.device)
+    stream = runtime.current_stream(device)
+    key = type(layer), layer, device, stream, q_lens, kv_lens
+    if found := next((plan for plan in reversed(_plans) if plan.key == key), None):
+        return found
+    while len(_plans) >= KEPT_PLANS and _plans[0].copied.query():
+        _plans.popleft()
+    page_starts = [0, *itertools.accumulate(-(-keys // call.cache.page_size) for keys in kv_lens)]
+    lists = [0, *itertools.accumulate(q_lens)], page_starts, kv_lens
+    lengths = Lengths._make(torch.tensor(values, dtype=torch.int32, device="cpu") for values in lists)
+    staged = Planned(
+        marks=torch.empty(len(kv_lens), dtype=torch.int32, device=device),
+        pages=torch.empty(max(page_starts[-1], 1), dtype=torch.int32, device=device),
+        **{name: values.to(device, non_blocking=True, copy=True) for name, values in lengths._asdict().items()},
+    )
+    wrapper = layer.plan(_workspace(device, stream), lengths, staged) if any(q_lens) and any(kv_lens) else None
+    _plans.append(plan := _Plan(key, wrapper, staged, runtime.Event()))
+    plan.copied.record()
+    return plan
+
+
+@functools.lru_cache(KEPT_PLANS)  # so that the workspace of a stream that has ended is freed
+def _workspace(device: torch.device, stream: object) -> torch.Tensor:
+    return torch.empty(SPLIT_BYTES, dtype=torch.uint8, device=device)
