@@ -46,7 +46,7 @@ def test_a_new_kernel_gets_its_row_whatever_this_machine_lacks(monkeypatch):
 
     declare = hal.kernel("pack_topk", backend="cuda", name="new", preference=hal.Preference.BEST, requires=requires)
     monkeypatch.setattr(hal_cuda, "new", declare(lambda call: None), raising=False)
-    assert "| `pack_topk` | `new` | sm103, sm120, sm121 | 1 | none | no | no |" in support.page()
+    assert "| `pack_topk` | `new` | sm103, sm110, sm120, sm121 | 1 | none | no | no |" in support.page()
 
 
 def test_an_option_that_a_kernel_drops_shows(monkeypatch):

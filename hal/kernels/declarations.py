@@ -110,8 +110,11 @@ class Kernel:
         return reasons + ask(self._lacks_host_lengths, call, capturing)
 
     def key_limit(self, call: Call) -> float:
-        """The most keys that a sequence may have: `max_keys`, rounded down to a power of two."""
-        return 1 << self.max_keys(call).bit_length() - 1 if self.max_keys else math.inf
+        """The most keys that a sequence may have: `max_keys` rounded down to a power of two, or 0 if that raises."""
+        try:
+            return 1 << (self.max_keys(call).bit_length() - 1) if self.max_keys else math.inf
+        except Exception:  # so that it takes no other kernel down
+            return 0
 
     def _exceeds_max_keys(self, call: Any) -> Iterator[str]:
         if (keys := call.batch.most_keys(call.cache)) > (limit := self.key_limit(call)):

@@ -1,12 +1,13 @@
 """The support table: what the built-in kernels declare, and on which devices they agree to run."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from unittest import mock
 
 import torch
 
 import hal
+import hal_cuda.libraries
 import hal_cuda.platform
 import hal_npu.platform
 from hal.ops import OPERATIONS
@@ -18,7 +19,8 @@ INTRODUCTION = """\
 What the built-in kernels declare. That a kernel accepts a device does not mean that it has run on one: the
 [README](../README.md#what-has-run-where) says what has. `hal info` shows what this machine lacks for each.
 
-- **Chosen** is its rank in the automatic choice. The first one that takes a call runs it.
+- **Chosen** is its rank in the automatic choice. The first one that takes a call runs it. `hal tune` can
+  promote any kernel, also one that runs only by name.
 - **Options** are those of the [operation](operations.md#all-operations) that it honours. It may still decline a call
   for its sizes, dtypes or strides, and `backend.explain` then says why.
 - **Graphs**: it can be captured, and replayed with new lengths. One that needs *host lengths* takes only batches that
@@ -26,11 +28,17 @@ What the built-in kernels declare. That a kernel accepts a device does not mean 
 - **Invariant**: it claims that a row's bits do not depend on the rest of the batch. Attention needs
   `batch_invariant=True` for that, and then gives a token the same bits in a prompt and in a decode."""
 
+DEFAULTS = """\
+This is what runs without [tuning](tuning.md), with the first choice first. *Only compiled* means that none of it has
+run on such a GPU. Nor has any `flash_attn` or `flashinfer` attention kernel. sm110 needs Triton 3.7 or later."""
+
 META = torch.device("meta")
+FAMILIES = ("attention", "top-k", "the rest")
 
 
 def page() -> str:
-    return markdown.document("Support", _blocks())
+    with mock.patch.object(hal_cuda.libraries, "version", return_value="newest"):  # whatever this machine has
+        return markdown.document("Support", _blocks())
 
 
 def _blocks() -> Iterator[str]:
@@ -41,6 +49,10 @@ def _blocks() -> Iterator[str]:
         yield f"## `{name}`"
         if name in DEVICES:
             yield f"The devices are {', '.join(DEVICES[name][0])}."
+        if name == "cuda":
+            yield DEFAULTS
+            header = ["Architecture", "Attention", "Top-k", "The rest", "Status", "Also through `hal tune`"]
+            yield markdown.table(header, _architectures(kernels))
         header = ["Operation", "Kernel", "Devices", "Chosen", "Options", "Graphs", "Invariant"]
         yield markdown.table(header, (_row(kernel, kernels) for kernel in kernels))
 
@@ -60,6 +72,38 @@ def _overview(backends: Mapping[str, Sequence[hal.Kernel]]) -> Iterator[list[str
     for op in NAMES:
         cells = (markdown.names(kernel.name for kernel in kernels if kernel.op == op) for kernels in backends.values())
         yield [f"[`{op}`](operations.md#{op})", *cells]
+
+
+def _architectures(kernels: Sequence[hal.Kernel]) -> Iterator[list[str]]:
+    """Yield a row for each group of architectures that have the same defaults."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name, gpu in hal_cuda.platform.GPUS.items():
+        usable = [kernel for kernel in kernels if name in _accepted(kernel)]
+        defaults = [kernel for kernel in usable if _is_automatic(kernel, name)]
+        cells = (_names(kernel for kernel in defaults if _family(kernel) == family) for family in FAMILIES)
+        status = "has run" if gpu.arch in hal_cuda.platform.RUN_ON else "only compiled"
+        others = _names(kernel for kernel in usable if kernel not in defaults and kernel.name != "torch")
+        groups.setdefault((*cells, status, others), []).append(name)
+    return ([", ".join(names), *cells] for cells, names in groups.items())
+
+
+def _family(kernel: hal.Kernel) -> str:
+    if kernel.op in ("chunked_prefill", "decode", "mla_prefill", "mla_decode", "sparse_mla"):
+        return "attention"
+    return "top-k" if kernel.op in ("topk", "merge_topk") else "the rest"
+
+
+def _names(kernels: Iterable[hal.Kernel]) -> str:
+    return markdown.names(dict.fromkeys(kernel.name for kernel in sorted(kernels, key=lambda k: -_highest(k))))
+
+
+def _is_automatic(kernel: hal.Kernel, gpu: str) -> bool:
+    """A preference that is a function is asked about a top-k of one long row. A library's reads only the device."""
+    call = OPERATIONS["topk"].prepare(
+        1 << 20, **OPERATIONS["topk"].defaults, scores=torch.empty(1, 1 << 17, device=META), k=1
+    )
+    with hal_cuda.platform.targeting(hal_cuda.platform.GPUS[gpu]):
+        return kernel.preference_for(call) > hal.Preference.BY_NAME
 
 
 def _row(kernel: hal.Kernel, kernels: Sequence[hal.Kernel]) -> list[str]:
@@ -93,11 +137,15 @@ def _options(kernel: hal.Kernel) -> str:
 def _devices(kernel: hal.Kernel) -> str:
     if kernel.backend not in DEVICES:
         return "any"
+    accepted = _accepted(kernel)
+    return "all" if len(accepted) == len(DEVICES[kernel.backend][0]) else ", ".join(accepted)
+
+
+def _accepted(kernel: hal.Kernel) -> list[str]:
     names, objections_to = DEVICES[kernel.backend]
     objections = {name: set(objections_to(kernel, name)) for name in names}
     about_this_machine = set.intersection(*objections.values())  # such as a package that is not installed
-    accepted = [name for name in names if objections[name] == about_this_machine]
-    return "all" if len(accepted) == len(names) else ", ".join(accepted)
+    return [name for name in names if objections[name] == about_this_machine]
 
 
 def _objections_to_gpu(kernel: hal.Kernel, name: str) -> list[str]:

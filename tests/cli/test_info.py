@@ -90,3 +90,10 @@ def test_the_built_in_backends_fit_one_screen(with_gpu, monkeypatch, capsys):
     assert len(lines) <= 24
     assert {kernel.op for kernel in hal.get_backend("reference").kernels} <= {line.split()[0] for line in lines}
     assert not with_gpu or "cuda: available on cuda:0 to cuda:7 (NVIDIA H100)" in lines
+
+
+def test_shows_a_platforms_advice(hal_command, acme):
+    acme.platform(advice=lambda device: [f"install acme-blas for {device}"])
+    acme.kernel("ready")
+    assert named(hal_command("info --json").json["backends"])["acme"]["advice"] == ["install acme-blas for cpu"]
+    assert "acme: install acme-blas for cpu" in hal_command("info")[1]

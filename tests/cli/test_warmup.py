@@ -66,3 +66,12 @@ def test_a_build_machine_that_names_no_arch_is_told_to(hal_command, acme):
     status, _, err = hal_command("warmup llama-3-8b")
     assert status == 2
     assert "--arch sm90" in err
+
+
+def test_sm110_needs_a_triton_whose_assembler_knows_it(hal_command, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("hal_cuda.libraries.version", lambda name: "3.6.0")
+    monkeypatch.delenv("TRITON_PTXAS_BLACKWELL_PATH", raising=False)
+    status, _, err = hal_command("warmup llama-3-8b --arch sm110")
+    assert status == 2
+    assert "needs Triton 3.7 or later for sm110" in err

@@ -61,6 +61,8 @@ def assert_fits():
     def assert_fits(keys, arch):
         from triton.backends.compiler import GPUTarget
 
+        for reason in platform.needs_ptxas(arch):
+            pytest.skip(reason)
         for key in keys:
             needs = key.compile(GPUTarget("cuda", arch, 32)).metadata
             assert needs.shared <= platform.GPUS[f"sm{arch}"].shared_bytes, key.describe()

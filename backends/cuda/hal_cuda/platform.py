@@ -116,7 +116,14 @@ def needs_triton(device: torch.device) -> Iterator[str]:
     """Yield a reason unless Triton can use bf16 and the tensor cores on `device`, or its interpreter is on."""
     yield from needs_packages("cuda", "triton")
     if not interpreting():
-        yield from needs_gpu(device, 80)
+        yield from list(needs_gpu(device, 80)) or needs_ptxas(gpu(device).arch)
+
+
+def needs_ptxas(arch: int) -> Iterator[str]:
+    """Yield a reason if the assembler that Triton uses does not know `arch`."""
+    is_old = (libraries.version("triton") or "").startswith("3.6.") and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ
+    if arch == 110 and is_old:
+        yield "needs Triton 3.7 or later for sm110, or CUDA 13's ptxas in TRITON_PTXAS_BLACKWELL_PATH"
 
 
 def describe() -> hal.Platform:
@@ -145,7 +152,7 @@ def _advice(device: torch.device) -> Iterator[str]:
         return
     yield f"hal's own kernels have not run on sm{arch}: `hal tune MODEL` checks them, and picks the fastest installed"
     for library in libraries.ATTENTION:
-        if arch in library.architectures and not library.is_installed():
+        if library.distributions(arch) and not library.is_installed(arch):
             yield f"for {library.title} on sm{arch}, {library.advice}"
 
 

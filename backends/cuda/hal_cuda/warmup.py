@@ -64,7 +64,7 @@ def _gpu_by_name(arch: str) -> platform.Gpu:
         raise hal.BackendUnavailable(f"Triton cannot compile for {arch} while it interprets: unset TRITON_INTERPRET")
     if torch.version.hip:
         raise hal.BackendUnavailable(f"compiling for {arch} needs a CUDA or CPU build of torch, got a ROCm build")
-    if reasons := list(platform.needs_packages("cuda", "triton")):
+    if reasons := [*platform.needs_packages("cuda", "triton"), *platform.needs_ptxas(gpu.arch)]:
         raise hal.BackendUnavailable(f"compiling for {arch} {reasons[0]}")
     return gpu
 

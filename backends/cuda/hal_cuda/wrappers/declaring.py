@@ -47,11 +47,12 @@ def _preference(library: Library, slow_start: Callable[[], Iterable[str]], call:
 
 
 def _requires(library: Library, device: torch.device) -> Iterator[str]:
-    if not library.is_installed():
+    if reasons := list(platform.needs_triton(device)):
+        yield from reasons
+    elif not library.distributions(arch := platform.gpu(device).arch):
+        yield f"needs a GPU that {library.title} supports, got sm{arch}"
+    elif not library.is_installed(arch):
         yield f"needs {library.title}: {library.advice}"
-    yield from (reasons := list(platform.needs_triton(device)))
-    if not reasons and (arch := platform.gpu(device).arch) not in library.architectures:
-        yield f"needs one of {', '.join(f'sm{known}' for known in library.architectures)}, got sm{arch}"
 
 
 def _max_keys(call: Any) -> int:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -32,7 +32,7 @@ class Lengths(NamedTuple):
 
 
 class Layer(Protocol):
-    """All that a plan depends on beside the lengths. It is hashable."""
+    """All that a plan depends on beside the lengths. Equal ones share a plan."""
 
     def plan(self, workspace: torch.Tensor, lengths: Lengths, staged: Planned) -> Any:
         """Return a planned wrapper that reads its pages from `staged.pages`, which are written later."""
@@ -42,7 +42,7 @@ class Layer(Protocol):
 
 
 class _Plan(NamedTuple):
-    key: Hashable
+    key: object
     wrapper: Any
     staged: Planned
     copied: Any  # the event after which its pinned memory may be freed
@@ -87,8 +87,9 @@ def _find_plan(layer: Layer, call: Any, q_lens: Sequence[int]) -> _Plan:
     device, kv_lens, runtime = call.device, call.batch.host_kv_lens, torch.get_device_module(call.device)
     stream = runtime.current_stream(device)
     key = type(layer), layer, device, stream, q_lens, kv_lens
-    if found := next((plan for plan in reversed(_plans) if plan.key == key), None):
-        return found
+    for plan in reversed(_plans):
+        if plan.key == key:
+            return plan
     while len(_plans) >= KEPT_PLANS and _plans[0].copied.query():
         _plans.popleft()
     page_starts = [0, *itertools.accumulate(-(-keys // call.cache.page_size) for keys in kv_lens)]

@@ -11,7 +11,7 @@ import torch
 
 import hal
 from hal_cuda.common.arguments import Int32, Vector, field, int32, int64, pointer_to, vector_of
-from hal_cuda.common.sequences import Int32View, describe_sequences, int32_view
+from hal_cuda.common.sequences import Matrix, describe_sequences, matrix
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Stage
 
@@ -45,7 +45,7 @@ class Result(NamedTuple):
     out: int  # the address of contiguous rows
     heads: Int32
     value_size: Int32
-    lse: Int32View
+    lse: Matrix
     sinks: Vector
     library_lse: torch.Tensor
     token_stride: int  # of `library_lse`
@@ -76,7 +76,7 @@ class Guard:
             out=field(call, "out").address,
             heads=Int32(call.out.shape[1]),
             value_size=Int32(call.out.shape[2]),
-            lse=int32_view(field(call, "lse")),
+            lse=matrix(field(call, "lse")),
             sinks=vector_of(field(call, "sinks")),
             library_lse=pointer_to("library_lse", torch.float32, is_field=True),
             token_stride=int64("token_stride"),
