@@ -11,7 +11,7 @@ import torch
 
 SHAPED = ("q", "q_rope", "v", "latent", "keys", "state", "positions")  # fields with one row per token or slot
 SCALARS = ("k", "window")
-MASKS = ("noncausal", "shard")  # options that change how many keys a query reads
+OPTIONS = ("noncausal", "shard", "head_gate")  # those that change how much work a call is
 
 
 def signature(call: Any) -> str:
@@ -30,7 +30,7 @@ def _signature_parts(call: Any) -> Iterator[str]:
     if hasattr(call, "out") and call.op != "indexer_scores":  # whose rows are as long as the context
         yield f"out={_row(call.out)}"
     yield from (f"{name}={value}" for name in SCALARS if type(value := getattr(call, name, None)) is int)
-    yield from (name for name in call.options() if name in MASKS)
+    yield from (name for name in call.options() if name in OPTIONS)
 
 
 def _row(tensor: torch.Tensor) -> str:
@@ -46,11 +46,11 @@ class Size(NamedTuple):
 
 
 def size_of(call: Any) -> tuple[int, int, int]:
-    """Return the fields of the call's `Size`. An operation without a batch counts each token as a sequence."""
-    tokens = (call.out if hasattr(call, "out") else call.slots).shape[0]
+    """Return the fields of the call's `Size`. An operation without sequences counts each token as one."""
     if hasattr(call, "batch") and hasattr(call, "cache"):
-        return call.batch.kv_lens.shape[0], tokens, call.batch.most_keys(call.cache)
-    return tokens, tokens, getattr(call, "max_len", 0)
+        return call.batch.kv_lens.shape[0], call.out.shape[0], call.batch.most_keys(call.cache)
+    rows = call.out if hasattr(call, "out") else call.slots
+    return getattr(call, "state_indices", rows).shape[0], rows.shape[0], getattr(call, "max_len", 0)
 
 
 Bucket = tuple[int, int, int]

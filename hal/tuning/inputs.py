@@ -61,8 +61,10 @@ class Inputs(MetaInputs):
         made = torch.empty(shape, dtype=dtype or self.spec.dtype, device=self._device)
         return self._fill(made, DEVIATIONS.get(name, 1.0))
 
-    def state(self, *shape: int) -> torch.Tensor:
-        return self.tensor("state", 1 + self.tokens(), *shape, dtype=self.spec.state_dtype)
+    def state(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Beside the null slot, each sequence has one for each token of a decode, and one for a checkpoint."""
+        slots = 1 + self.sequences() * (self.spec.speculative_tokens + 2)
+        return self.tensor("state", slots, *shape, dtype=dtype or self.spec.state_dtype)
 
     def indices(self, name: str, *shape: int) -> torch.Tensor:
         if self._device.type == "meta":
@@ -74,11 +76,15 @@ class Inputs(MetaInputs):
         count, shard = math.prod(shape), self.shard() or UNSHARDED
         match name:
             case "slots":
-                return self._shuffled(count)
-            case "state_indices":
-                return 1 + self._shuffled(count).view(shape)
+                return torch.randperm(count, generator=self._generator)
+            case "state_indices" | "initial_indices":
+                return 1 + torch.arange(count).view(shape)
+            case "checkpoint_indices":
+                return 1 + self.sequences() + torch.arange(count).view(shape)
+            case "checkpoint_offsets":
+                return (torch.tensor(self._step.q_lens)[:, None] // 2).repeat(1, shape[1])
             case "cu_seqlens":
-                return torch.arange(count) * self.steps()
+                return torch.tensor([0, *itertools.accumulate(self._step.q_lens)])
             case "num_accepted_tokens":
                 return 1 + torch.arange(count) % self.steps()
             case "starts":
@@ -156,9 +162,6 @@ class Inputs(MetaInputs):
         firsts = torch.randint(PERIOD, (tokens, 1), generator=self._generator) % strides
         positions = firsts + torch.arange(count) * strides
         return positions.masked_fill(positions >= ends, -1)
-
-    def _shuffled(self, count: int) -> torch.Tensor:
-        return torch.randperm(count, generator=self._generator)
 
     def _filled(self, cache: AnyCache) -> AnyCache:
         if self._device.type == "meta":
