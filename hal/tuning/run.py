@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
-from hal.errors import BackendUnavailable, InvalidInput
+from hal.errors import BackendUnavailable, InvalidInput, Unsupported
 from hal.kernels.declarations import Kernel, Platform, Preference
 from hal.kernels.settings import Settings
 from hal.kernels.tuned import Measurements
@@ -32,7 +32,6 @@ class Tuner:
     def run(self, spec: ModelSpec, device: torch.device, names: Collection[str] | None, progress: bool) -> TuneReport:
         check_instance("spec", spec, ModelSpec)
         self._check_names(names)
-        self.store.check_writable(device)
         start = time.perf_counter()
         calls = samples.of_model(spec, self.platform, self.settings.workspace_bytes)
         used = [kernel for kernel in self.kernels if any(sample.op == kernel.op for sample in calls)]
@@ -40,6 +39,10 @@ class Tuner:
         skipped = {f"{kernel.op} {kernel.name}": "; ".join(why) for kernel, why in reasons if why}
         tried = [kernel for kernel, why in reasons if not why]
         ops = {kernel.op for kernel in tried if kernel is not self.reference[kernel.op]}
+        if not ops:
+            lines = [f"backend {self.platform.name} has only the reference's kernels to try for this model"]
+            raise Unsupported("\n".join([*lines, *(f"  {kernel}: {why}" for kernel, why in skipped.items())]))
+        self.store.check_writable(device)
         measured = self._measure([sample for sample in calls if sample.op in ops], tried, device, progress)
         path, name = self.store.add(device, measured), self.platform.device_name(device)
         return TuneReport(

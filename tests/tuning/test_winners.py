@@ -152,6 +152,13 @@ def test_refuses_unknown_kernels_before_it_writes(planted, tmp_path, kernels):
     assert not list(tmp_path.iterdir())
 
 
+def test_says_why_there_is_nothing_to_tune(planted, tmp_path):
+    planted.kernel("absent", 0.5, requires=lambda device: ["needs a library"])
+    with pytest.raises(hal.Unsupported, match=r"only the reference's kernels .*\n  decode absent: needs a library"):
+        planted.tuned()
+    assert not list(tmp_path.iterdir())
+
+
 def test_running_out_of_memory_blames_no_kernel(planted, tmp_path):
     def allocate(call):
         raise torch.OutOfMemoryError
