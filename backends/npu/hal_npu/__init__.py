@@ -45,6 +45,7 @@ def hal_backend() -> hal.Platform:
         missing=platform.missing,
         device_name=platform.device_name,
         details=details.details,
+        versions=details.versions,
         is_capturing=platform.is_capturing,
         capture=graphs.capture,
         page_size=128,

@@ -1,6 +1,7 @@
 """Tuning on the simulated card. Its times mean nothing, so the clock is a counter that makes all kernels equal."""
 
 import itertools
+import json
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def test_checks_and_times_the_fused_kernels_in_graphs(monkeypatch, tmp_path):
     assert not measured.failed
     assert measured.checked == {"aclnn": ["lse", "table_rows"], "vanilla": ["lse", "table_rows"]}
     assert report.path.name.startswith("npu-Ascend910B3.")
+    assert {"torch-npu", "CANN", "DRIVER"} <= json.loads(report.path.read_text())["versions"].keys()
 
     later = hal.Registry().get_backend("npu")
     batch = hal.Batch.from_lengths(torch.zeros(1, 1, dtype=torch.int32, device="npu"), [100])
