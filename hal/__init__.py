@@ -34,6 +34,7 @@ from hal.registry import BackendInfo, Registry, default_registry, get_backend, l
 from hal.replay.archive import SavedCall, load_call
 from hal.rows import sequence_of_rows
 from hal.shard import UNSHARDED, Ints, Shard
+from hal.tuning.report import TuneReport
 from hal.warmup.fingerprint import source_digest
 from hal.warmup.records import Prepared, WarmupCall, WarmupReport
 from hal.warmup.watch import compiling
@@ -92,6 +93,7 @@ __all__ = [
     "Shard",
     "StateSlots",
     "TopkCall",
+    "TuneReport",
     "Unsupported",
     "WarmupCall",
     "WarmupReport",

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -38,6 +38,8 @@ from hal.ops import (
     write_kv,
     write_latent,
 )
+from hal.tuning import warming
+from hal.tuning.report import TuneReport
 from hal.validation import Scale
 from hal.warmup import watch
 from hal.warmup.records import WarmupReport
@@ -89,7 +91,8 @@ class Backend:
         self._dispatcher = Dispatcher(platform, kernels, reference, settings, handles.register_backend(self))
         self._find_launcher = self._dispatcher.by_dispatch_key  # read by the generated methods, like `_repeated`
         self._repeated = Context(False, settings.workspace_bytes)
-        self._warmup_runner = WarmupRunner(platform, kernels, warmups, settings)
+        tuned = warming.hook(WarmupRunner(platform, kernels, warmups, settings), self._dispatcher.tuning)
+        self._warmup_runner = WarmupRunner(platform, kernels, [*warmups, tuned], settings)
 
     @property
     def strict(self) -> bool:
@@ -146,6 +149,17 @@ class Backend:
         """Allocate a zeroed indexer cache in MLA's page size, so that one table serves both."""
         page_size = self.platform.mla_page_size if page_size is None else page_size
         return caches.indexer.allocate(tokens, page_size, head_size, dtype, self.device)
+
+    def tune(self, spec: ModelSpec, *, kernels: Collection[str] | None = None, progress: bool = True) -> TuneReport:
+        """Check and time every kernel on the calls that serving `spec` makes on `device`, and store the winners.
+
+        This backend follows them at once, and so do later processes. Tune before the warmup, on an idle device.
+
+        Args:
+            kernels: Try only these against the default ones, even if they are slow to start.
+            progress: Show a bar on stderr.
+        """
+        return self._dispatcher.tune(spec, self.device, kernels, progress)
 
     def warmup(
         self,

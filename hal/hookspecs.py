@@ -62,10 +62,11 @@ def hal_backend() -> Platform | None:
 
 @hookspec(firstresult=True)
 def hal_compare(operation: Operation, arguments: Mapping[str, Any], call: Call, reference: Kernel) -> Any:
-    """Run a call on the reference before its kernel runs, for `hal.checked(compare=True)`.
+    """Run a call on the reference before its kernel runs, for `hal.checked(compare=True)` and `hal tune`.
 
     It returns an object whose `conclude(platform, kernel, directory)` raises `hal.Mismatch` if the kernel's results
-    disagree. The conformance suite implements this hook, and is loaded on first use. Other plugins cannot.
+    disagree, and whose `finding()` only says how, or returns None. The conformance suite implements this hook, and is
+    loaded on first use. Other plugins cannot.
     """
 
 

@@ -16,7 +16,6 @@ from hal.kernels.declarations import Kernel, Platform, Preference, ask
 from hal.kernels.settings import Settings, read_settings
 from hal.model.spec import ModelSpec
 from hal.plugins import PluginFailure, Plugins, Source, installed
-from hal.tuning import warming
 from hal.warmup.records import WarmupReport
 from hal.warmup.run import WarmupRunner
 
@@ -72,9 +71,7 @@ class Registry:
             where = own if device is None or device == own else _requested_device(platform, device)
             reference = [kernel for kernel in self._kernels("reference") if kernel.name == "torch"]
             kernels, warmups = self._kernels(platform.name), self._plugins.warmups[platform.name]
-            hooks = [*warmups]
-            self._backends[key] = backend = Backend(platform, where, kernels, reference, settings, hooks)
-            hooks.append(warming.hook(WarmupRunner(platform, kernels, warmups, settings), backend._dispatcher.tuning))
+            self._backends[key] = Backend(platform, where, kernels, reference, settings, warmups)
         return self._backends[key]
 
     def precompile(

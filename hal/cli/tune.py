@@ -11,7 +11,6 @@ import hal
 from hal.cli import output, warmup
 from hal.kernels.tuned import Measurements, Timing
 from hal.text import plain
-from hal.tuning.report import TuneReport
 
 NUMBERS = ("sequences", "tokens", "context", "µs before", "µs after", "speedup")
 
@@ -29,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = warmup.read_model(args)
-    backend = hal.get_backend(args.backend)
-    report = backend._dispatcher.tune(spec, backend.device, args.kernel, True)
+    report = hal.get_backend(args.backend).tune(spec, kernels=args.kernel)
     if args.json:
         output.print_json(report.to_dict())
     else:
@@ -38,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     return int(any(measured.failed for measured in report.calls.values()))
 
 
-def _show(report: TuneReport) -> None:
+def _show(report: hal.TuneReport) -> None:
     console = output.console()
     for name, measured in report.calls.items():
         console.print(plain(name, "bold"), soft_wrap=True)

@@ -49,7 +49,7 @@ def test_they_keep_the_contract(interpreting_python):
 
 def conform():
     attention_libraries.install()
-    registry = hal.Registry({"wrappers": wrappers})
+    registry = hal.Registry()
     for (kernel, op), cases in CASES.items():
         for job in plan(registry, Selection("cuda", op, kernel, cases, exact=True)):
             assert (outcome := job.judge()).status is Status.PASSED, f"{job}: {outcome}"

@@ -48,7 +48,7 @@ class Planted:
 
     def tuned(self, name="reference", spec=None, kernels=None):
         backend = self.backend(name)
-        self.report = backend._dispatcher.tune(spec or self.spec, backend.device, kernels, False)
+        self.report = backend.tune(spec or self.spec, kernels=kernels, progress=False)
         self.ran.clear()
         return backend
 

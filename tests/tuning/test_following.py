@@ -13,7 +13,7 @@ def test_the_backend_that_tunes_forgets_its_earlier_choices(planted):
     planted.pair()
     backend, call = planted.backend(), planted.decode(1)
     backend.decode(*call)
-    backend._dispatcher.tune(planted.spec, backend.device, None, False)
+    backend.tune(planted.spec, progress=False)
     planted.ran.clear()
     backend.decode(*call)
     assert planted.ran == ["small"]

@@ -214,6 +214,8 @@ def test_the_reference_passes_every_sample_of_every_operation(planted):
         ),
         hal.Indexer(heads=2, head_size=16, topk=4),
         hal.KDA(heads=1, head_size=16, lower_bound=-5.0),
+        hal.KDA(heads=2, head_size=16, key_heads=1, head_gate=True),
+        hal.Conv(channels=8, width=4),
         hal.AttnRes(blocks=2, block_size=2, eps=1e-5),
     ]
     sizes = {"hidden_size": 32, "max_batch": 1, "max_tokens": 2, "max_context": 20}

@@ -27,6 +27,15 @@ from hal_cuda.topk.pack import pack_topk
 from hal_cuda.topk.per_row import per_row
 from hal_cuda.topk.persistent import persistent
 from hal_cuda.warmup import warmup
+from hal_cuda.wrappers import (
+    flash_attn_2_chunked_prefill,
+    flash_attn_2_decode,
+    flash_attn_4_chunked_prefill,
+    flash_attn_4_decode,
+    flashinfer_chunked_prefill,
+    flashinfer_decode,
+    flashinfer_mla_decode,
+)
 from hal_cuda.writes.kv import write_kv
 from hal_cuda.writes.latent import write_indexer, write_mla
 
@@ -41,7 +50,14 @@ __all__ = [
     "decode",
     "deep_select",
     "find_prefixes",
+    "flash_attn_2_chunked_prefill",
+    "flash_attn_2_decode",
+    "flash_attn_4_chunked_prefill",
+    "flash_attn_4_decode",
     "flashinfer",
+    "flashinfer_chunked_prefill",
+    "flashinfer_decode",
+    "flashinfer_mla_decode",
     "hal_backend",
     "hopper_chunked_prefill",
     "hopper_decode",

@@ -22,8 +22,7 @@ def test_checks_and_times_the_fused_kernels_in_graphs(monkeypatch, tmp_path):
     monkeypatch.setattr(samples, "of_model", lambda *args: [s for s in of_model(*args) if s.op == "decode"])
     layer = hal.Attention(heads=2, kv_heads=1, head_size=128, scale=0.1)
     spec = hal.ModelSpec.from_layers([layer], max_batch=1, max_tokens=1, max_context=128)
-    backend = hal.Registry().get_backend("npu")
-    report = backend._dispatcher.tune(spec, backend.device, None, False)
+    report = hal.Registry().get_backend("npu").tune(spec, progress=False)
     (measured,) = report.calls.values()
     assert not measured.failed
     assert measured.checked == {"aclnn": ["lse", "table_rows"], "vanilla": ["lse", "table_rows"]}
