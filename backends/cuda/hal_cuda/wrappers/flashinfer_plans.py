@@ -87,9 +87,8 @@ def _find_plan(layer: Layer, call: Any, q_lens: Sequence[int]) -> _Plan:
     device, kv_lens, runtime = call.device, call.batch.host_kv_lens, torch.get_device_module(call.device)
     stream = runtime.current_stream(device)
     key = type(layer), layer, device, stream, q_lens, kv_lens
-    for plan in reversed(_plans):
-        if plan.key == key:
-            return plan
+    if found := [plan for plan in _plans if plan.key == key]:
+        return found[0]
     while len(_plans) >= KEPT_PLANS and _plans[0].copied.query():
         _plans.popleft()
     page_starts = [0, *itertools.accumulate(-(-keys // call.cache.page_size) for keys in kv_lens)]
