@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import hal
-from hal_cuda import graphs
+from hal_cuda import graphs, libraries
 
 
 class Gpu(NamedTuple):
@@ -46,10 +46,13 @@ GPUS = {
         (90, 132, 227),
         (100, 148, 227),
         (103, 148, 227),
+        (110, 20, 227),
         (120, 188, 99),
         (121, 48, 99),
     ]
 }
+
+RUN_ON = (90,)  # the architectures on which our own kernels have passed the suite; for the others they only compile
 
 _target: contextvars.ContextVar[Gpu | None] = contextvars.ContextVar("hal_cuda.target", default=None)
 
@@ -113,7 +116,14 @@ def needs_triton(device: torch.device) -> Iterator[str]:
     """Yield a reason unless Triton can use bf16 and the tensor cores on `device`, or its interpreter is on."""
     yield from needs_packages("cuda", "triton")
     if not interpreting():
-        yield from needs_gpu(device, 80)
+        yield from list(needs_gpu(device, 80)) or needs_ptxas(gpu(device).arch)
+
+
+def needs_ptxas(arch: int) -> Iterator[str]:
+    """Yield a reason if the assembler that Triton uses does not know `arch`."""
+    is_old = (libraries.version("triton") or "").startswith("3.6.") and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ
+    if arch == 110 and is_old:
+        yield "needs Triton 3.7 or later for sm110, or CUDA 13's ptxas in TRITON_PTXAS_BLACKWELL_PATH"
 
 
 def describe() -> hal.Platform:
@@ -130,9 +140,20 @@ def describe() -> hal.Platform:
         device_type="cuda",
         missing=_unavailable_reasons,
         device_name=torch.cuda.get_device_name,
+        versions=libraries.versions,
+        advice=_advice,
         is_capturing=torch.cuda.is_current_stream_capturing,
         capture=graphs.capture,
     )
+
+
+def _advice(device: torch.device) -> Iterator[str]:
+    if (arch := gpu(device).arch) in RUN_ON or arch < 80:
+        return
+    yield f"hal's own kernels have not run on sm{arch}: `hal tune MODEL` checks them, and picks the fastest installed"
+    for library in libraries.ATTENTION:
+        if library.distributions(arch) and not library.is_installed(arch):
+            yield f"for {library.title} on sm{arch}, {library.advice}"
 
 
 def _unavailable_reasons() -> Iterator[str]:
