@@ -149,7 +149,15 @@ def chunked_prefill(call: AttentionCall) -> None:
     Scores, in fp32. `s = scale * q . k`, where an FP8 or int8 key or value is the stored one times its scale. Then
     `s = softcap * tanh(s / softcap)`, and then `s -= alibi_slopes[h] * |j - p|` for the key at position j.
 
-    Masks. With `causal`, key j is visible if `j <= p`. With a window, also only if `|p - j| < window`.
+    Masks. With `causal`, key j is visible if `j <= p`. With a window, also only if `|p - j| < window`. Each of
+    these is one more condition for the query in row t:
+
+    - `key_ranges [T, 2]`: `key_ranges[t, 0] <= j < key_ranges[t, 1]`. A range may be empty, reversed, or reach outside
+      the sequence.
+    - `tree_mask [T, Q]`: the i-th new key, at `j = keys - n + i`, needs `tree_mask[t, i]` if `i < Q`. The context and
+      later new keys are not affected. It cannot go with a window or ALiBi.
+
+    Padding rows of both may hold anything.
 
     Result. `out` is the softmax-weighted mean of the visible values, and `lse` the natural log of the softmax's
     denominator. A sink is one more logit per head, with a value of zero, not scaled, capped or masked; it counts in
@@ -159,7 +167,8 @@ def chunked_prefill(call: AttentionCall) -> None:
     Sums. Many small weights must not drop out of the sum of values: neither by underflow in fp16, nor in a matrix unit
     that truncates each product to the precision of a large total.
 
-    Cache slots and table entries that no query of the sequence sees may hold anything, NaN included.
+    Cache slots and table entries that no query of the sequence sees may hold anything, NaN included. For this, a tree
+    hides no key, and `key_ranges` hide only the keys below the sequence's least start.
 
     Shard. The table and the cache hold only this rank's tokens, the one at position j at `shard.to_local(j)`, and no
     other is visible. Lengths and positions stay global, so a table's capacity of n keys covers `shard.to_global(n)`.

@@ -11,7 +11,7 @@ from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer, Layer
 
 FULL, SLIDING, LINEAR, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
 
-# The values of `layer_types`. An engine runs chunked attention as full attention, with a sequence for each chunk.
+# The values of `layer_types`. Chunked attention is full attention with `key_ranges`.
 _LAYER_TYPES: dict[str, str | None] = {
     **dict.fromkeys((FULL, "attention", "chunked_attention", "hybrid", "indexed_attention"), FULL),
     "deepseek_sparse_attention": FULL,
@@ -160,6 +160,7 @@ def _attention(config: Fields, tp: int, kind: str) -> Attention:
         causal=_is_causal(config),
         value_size=config.size(spelling("v_head_dim"), head_size),
         paged=_is_causal(config),
+        key_ranges=bool(config.get("attention_chunk_size")) or _has_image_spans(config),
     )
 
 
@@ -189,6 +190,10 @@ def _is_causal(config: Fields) -> bool:
     """Return whether text is causal. `use_bidirectional_attention` may also be "vision", for image tokens alone."""
     is_bidirectional = config.get("use_bidirectional_attention") in (True, "all")
     return config.flag(config.spelling("is_causal", "causal"), True) and not is_bidirectional
+
+
+def _has_image_spans(config: Fields) -> bool:
+    return config.get("use_bidirectional_attention") == "vision" or config.flag("is_mm_prefix_lm")
 
 
 def _window(config: Fields) -> int | None:

@@ -52,12 +52,14 @@ def family_of(*configs: Fields) -> str | None:
     return next((name for config in configs for name in _names(config) if name in _DEFAULTS), None)
 
 
-def completed(text: Fields, family: str | None) -> Fields:
+def completed(text: Fields, outer: Fields, family: str | None) -> Fields:
     """Return a language model's config, with what its family implies written out in the shared fields."""
     config, names = text.with_defaults(**_DEFAULTS[family]) if family else text, _names(text)
     is_bert = config.get("type_vocab_size") is not None or any("bert" in name for name in names)
     if is_bert and not config.get("is_decoder") and not any("decoder" in name for name in names):
         config = config.with_defaults(is_causal=False)
+    if family == "gemma3" and outer.get("vision_config") is not None:  # an image's tokens see each other
+        config = config.with_defaults(is_mm_prefix_lm=True)
     return _derived(family, config)
 
 

@@ -26,6 +26,8 @@ class Attention(NamedTuple):
     paged: bool = True  # False if the layer has no cache and attends to the step's own K and V, as an encoder does
     page_size: int | None = None  # by default the model's
     cache_dtype: Dtype | None = None  # by default the model's; "auto" is the activations' dtype
+    key_ranges: bool = False  # whether calls may have this mask
+    tree_mask: bool = False  # or this one
 
 
 class MLA(NamedTuple):
@@ -40,6 +42,7 @@ class MLA(NamedTuple):
     page_size: int | None = None  # by default the model's
     cache_dtype: Dtype | None = None  # by default the model's; "auto" is the activations' dtype
     fp8_format: str | None = None  # one of FP8_FORMATS, or None for both; a `cache_dtype` that names one sets it
+    tree_mask: bool = False  # whether `mla_decode` may have one
 
 
 class Indexer(NamedTuple):

@@ -86,7 +86,7 @@ class ModelSpec:
         text, tp = reader.text_config(outer), integer("tp", tp, 1)
         if (family := implied.family_of(text, outer)) is None:
             reader.refuse_unknown_fields(text)
-        text = implied.completed(text, family)
+        text = implied.completed(text, outer, family)
         spec = cls.from_layers(
             reader.layers(text, tp),
             model_type=text.get("model_type") or outer.get("model_type") or "model",

@@ -78,7 +78,7 @@ def _renumber(numbers: torch.Tensor, is_used: torch.Tensor) -> tuple[torch.Tenso
 
 
 def _compact_table(call: Any) -> tuple[torch.Tensor, dict[str, Any]]:
-    batch, visible = call.batch, {name: getattr(call, name, None) for name in ("window", "positions")}
+    batch, visible = call.batch, {name: getattr(call, name, None) for name in ("window", "positions", "key_ranges")}
     kept, table = _renumber(*sequences.pages_seen(len(call.out), call.cache, batch, **visible))
     rows = None if batch.table_rows is None else torch.arange(len(batch)).to(batch.table_rows)
     return kept, {"batch": parts.replace(batch, page_table=table.to(batch.device), table_rows=rows)}

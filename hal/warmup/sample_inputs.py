@@ -66,18 +66,29 @@ def write_kv(layer: Attention, meta: MetaInputs) -> Arguments:
 def chunked_prefill(layer: Attention, meta: MetaInputs, decode: bool = False) -> Arguments:
     cache, heads = meta.kv_cache(layer), meta.heads(layer.heads)
     batch, tokens = meta.batch(cache.page_size if layer.paged else None, decode=decode)
+    tree = _tree_mask(layer, meta, tokens)
     return {
         "q": meta.tensor("q", tokens, heads, layer.head_size),
         "cache": cache,
         "batch": batch,
         "scale": layer.scale,
         **({} if decode else {"causal": layer.causal or meta.either("causal")}),
-        "window": meta.maybe("window", layer.window),
+        "window": meta.maybe("window", layer.window if tree is None else None),
         "softcap": meta.maybe("softcap", layer.softcap),
-        "alibi_slopes": meta.maybe("alibi_slopes", meta.floats("alibi_slopes", heads) if layer.alibi else None),
+        "alibi_slopes": meta.maybe(
+            "alibi_slopes", meta.floats("alibi_slopes", heads) if layer.alibi and tree is None else None
+        ),
         "sinks": meta.maybe("sinks", meta.floats("sinks", heads) if layer.sinks else None),
+        "key_ranges": meta.maybe("key_ranges", meta.indices("key_ranges", tokens, 2) if layer.key_ranges else None),
+        "tree_mask": tree,
         **meta.attention_outputs(tokens, heads, layer.value_size or layer.head_size),
     }
+
+
+def _tree_mask(layer: Attention | MLA, meta: MetaInputs, tokens: int) -> torch.Tensor | None:
+    if not (layer.tree_mask and meta.either("tree_mask")):
+        return None
+    return meta.tensor("tree_mask", tokens, meta.spec.speculative_tokens + 1, dtype=torch.bool)
 
 
 def decode(layer: Attention, meta: MetaInputs) -> Arguments:
@@ -129,6 +140,11 @@ def mla_prefill(layer: MLA, meta: MetaInputs) -> Arguments:
 
 
 def mla_decode(layer: MLA, meta: MetaInputs) -> Arguments:
+    arguments = _absorbed(layer, meta)
+    return arguments | {"tree_mask": _tree_mask(layer, meta, len(arguments["q_latent"]))}
+
+
+def _absorbed(layer: MLA, meta: MetaInputs) -> Arguments:
     cache, heads = meta.mla_cache(layer), meta.heads(layer.heads)
     batch, tokens = meta.batch(cache.page_size, decode=False, usually_uniform=True)
     return {
@@ -142,7 +158,7 @@ def mla_decode(layer: MLA, meta: MetaInputs) -> Arguments:
 
 
 def sparse_mla(layer: MLA, meta: MetaInputs) -> Arguments:
-    arguments, indexer = mla_decode(layer, meta), meta.choose("indexer", meta.spec.layers_of(Indexer))
+    arguments, indexer = _absorbed(layer, meta), meta.choose("indexer", meta.spec.layers_of(Indexer))
     return arguments | {"positions": meta.indices("positions", len(arguments["q_latent"]), indexer.topk)}
 
 

@@ -49,6 +49,11 @@ CHUNKED_PREFILL = [
     ("window_one_too_short", "window/long-chunk", "out"),
     ("window_one_too_short", "property/bf16", ""),
     ("always_causal", "option/noncausal", "out"),
+    ("includes_a_range_s_end", "ranges/images", "out"),
+    ("truncates_ranges", "ranges/beyond-int32", "out"),
+    ("drops_the_window_beside_ranges", "ranges/window", "out"),
+    ("takes_ranges_to_be_local", "ranges/shard", "out"),
+    ("lets_a_tree_replace_the_causal_mask", "tree/beside-a-prompt", "out"),
     ("biases_by_local_distance", "shard/alibi", "out"),
     ("biases_by_signed_distance", "known/alibi-both-ways", "out"),
     ("cuts_at_max_kv_len", "broken/above-max-kv-len", "out"),
@@ -64,6 +69,7 @@ CHUNKED_PREFILL = [
     ("holds_all_scores", "bounded-memory/long", "bounded memory"),
 ]
 DECODE = [
+    ("hides_keys_past_the_tree", "tree/narrower-than-the-step", "out"),
     ("drafts_see_each_other", "tokens/4", "out"),
     ("loses_a_key_when_it_splits", "split/long-last", "lse"),
     ("truncates_lengths", "broken/beyond-the-table-int64", "broken bounds"),

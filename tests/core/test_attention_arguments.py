@@ -41,6 +41,15 @@ BAD_ATTENTION = {
     "cache as a pair": ({"cache": (1, 2)}, "cache must be a hal.KVCache, got tuple"),
     "cache without pages": ({"cache": cache(16, 2, 8)}, "cache must have 4 axes"),
     "batch elsewhere": ({"batch": hal.Batch.from_lengths(None, [1, 1], device="meta")}, "batch must be on cpu"),
+    "ranges of floats": ({"key_ranges": torch.ones(2, 2)}, "key_ranges must have dtype"),
+    "a range too many": ({"key_ranges": torch.ones(3, 2).int()}, r"key_ranges must have shape \[2, 2\]"),
+    "additive tree": ({"tree_mask": torch.zeros(2, 1)}, "tree_mask must have dtype torch.bool"),
+    "tree per sequence": ({"tree_mask": torch.ones(2, 1, 1).bool()}, r"tree_mask must have shape \[2, Q\]"),
+    "tree and window": ({"tree_mask": torch.ones(2, 1).bool(), "window": 4}, "window cannot go with a tree_mask"),
+    "tree and ALiBi": (
+        {"tree_mask": torch.ones(2, 1).bool(), "alibi_slopes": torch.ones(4)},
+        "alibi_slopes cannot go with a tree_mask",
+    ),
     "window of zero": ({"window": 0}, "window must be at least 1, got 0"),
     "window as a float": ({"window": 2.0}, "window must be an int"),
     "negative cap": ({"softcap": -1.0}, "softcap must be at least 0"),
@@ -150,3 +159,11 @@ def test_a_batch_of_no_sequences(backend):
     with hal.checked():
         out, lse = backend.chunked_prefill(torch.ones(0, 4, 8), cache(), empty, return_lse=True)
     assert (out.shape, lse.shape) == ((0, 4, 8), (0, 4))
+
+
+def test_checked_accepts_freed_pages_below_the_least_start_only(backend):
+    arguments = attention() | {"batch": batch(table=((-1, 1), (2, 3)))}
+    with hal.checked(compare=True):
+        assert backend.decode(**arguments, key_ranges=ints((4, 5), (0, 3))).eq(1).all()
+        with pytest.raises(hal.InvalidInput, match="page_table of sequence 0"):
+            backend.decode(**arguments, key_ranges=ints((3, 5), (0, 3)))

@@ -149,6 +149,7 @@ def test_a_nested_gemma_3_omits_the_defaults_of_its_class():
     text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
     spec = read({"model_type": "gemma3", "text_config": text})
     assert (spec.layers_of(Attention), spec.max_context) == ([Attention(8, 4, 256, 0.0625, 1024)], 131072)
+    assert read({"model_type": "gemma3", "text_config": text, "vision_config": {}}).attention.key_ranges
 
 
 def test_gated_delta_net_and_its_convolution():

@@ -35,6 +35,8 @@ def built_by_transformers(config):
                 sinks=getattr(module, "sinks", None) is not None,
                 causal=module.is_causal,
                 value_size=getattr(module, "v_head_dim", None),
+                key_ranges=bool(getattr(module.config, "attention_chunk_size", None))
+                or getattr(module.config, "use_bidirectional_attention", None) == "vision",
             )
             found.add(layer)
         elif hasattr(module, "num_v_heads"):

@@ -67,6 +67,7 @@ class Step:
 
     def chunked_prefill(self):
         options = {"window": 20, "softcap": 30.0, "sinks": self.random(HEADS), "return_lse": True}
+        options["key_ranges"] = self.ints([[2 + row % 3, 50] for row in range(self.tokens)])
         return {
             "q": self.random(self.tokens, HEADS, HEAD_SIZE),
             "cache": self.kv_cache(),
@@ -96,7 +97,8 @@ class Step:
         return {"q_latent": q_latent, "q_rope": q_rope, "cache": self.mla_cache(), "scale": 0.1}
 
     def mla_decode(self):
-        return self._absorbed(self.count) | {"batch": self.decodes, "return_lse": True}
+        tree_mask = self.random(self.count, 3) > 0
+        return self._absorbed(self.count) | {"batch": self.decodes, "tree_mask": tree_mask, "return_lse": True}
 
     def sparse_mla(self):
         positions = self.ints([[4, -1, 0, 2, 18, 36, 1, 3]] * self.tokens)

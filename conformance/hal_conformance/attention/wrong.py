@@ -74,6 +74,38 @@ def drafts_see_each_other(call: AttentionCall) -> None:
     _right(call, causal=False)
 
 
+@_prefill
+def includes_a_range_s_end(call: AttentionCall) -> None:
+    _right(call, key_ranges=None if call.key_ranges is None else call.key_ranges + torch.tensor([0, 1]))
+
+
+@_prefill
+def truncates_ranges(call: AttentionCall) -> None:
+    _right(call, key_ranges=None if call.key_ranges is None else call.key_ranges.int())
+
+
+@_prefill
+def drops_the_window_beside_ranges(call: AttentionCall) -> None:
+    _right(call, window=call.window if call.key_ranges is None else None)
+
+
+@_prefill
+def takes_ranges_to_be_local(call: AttentionCall) -> None:
+    ranges, shard = call.key_ranges, call.batch.shard or UNSHARDED
+    _right(call, key_ranges=ranges if ranges is None else shard.to_global(ranges.clamp(min=0)))
+
+
+@_decode
+def hides_keys_past_the_tree(call: AttentionCall) -> None:
+    mask = call.tree_mask
+    _right(call, tree_mask=mask if mask is None else torch.nn.functional.pad(mask, (0, len(mask))))
+
+
+@_prefill
+def lets_a_tree_replace_the_causal_mask(call: AttentionCall) -> None:
+    _right(call, causal=call.causal and call.tree_mask is None)
+
+
 @_decode
 def loses_a_key_when_it_splits(call: AttentionCall) -> None:
     _with_batch(call, kv_lens=call.batch.kv_lens - (call.batch.kv_lens > 16 * SPLIT).int())

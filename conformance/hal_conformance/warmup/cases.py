@@ -31,19 +31,24 @@ SERVED: dict[str, dict[str, Any]] = {
     "kimi-k3": {"tp": 8, "speculative_tokens": 3},
     "kimi-linear-48b-a3b": {"tp": 2, "state_dtype": "bf16"},
     "llama-3.1-8b": {"tp": 16, "dcp": 2, "speculative_tokens": 4, "cache_dtype": "fp8"},
+    "masks": {"speculative_tokens": 6},
     "qwen3-32b": {"tp": 4, "page_size": 1, "dtype": "fp16"},
 }
 SMALL = {"tp": 16, "max_batch": 3, "max_tokens": 8, "max_context": 64, "cache_dtype": None, "indexer_dtype": "bf16"}
 
 
 # Models with the options that the presets lack.
-MIXED, HYBRID = "mixed-layers", "gated-delta-net"
+MIXED, MASKED, HYBRID = "mixed-layers", "masks", "gated-delta-net"
 LAYERS: dict[str, list[Layer]] = {
     MIXED: [
         hal.Attention(8, 2, 128, 0.1, alibi=True),
         hal.Attention(4, 1, 192, 0.1, window=100, sinks=True, value_size=128, page_size=64, cache_dtype="fp8"),
         hal.Attention(4, 2, 128, 0.1, cache_dtype="int8"),
         hal.Attention(3, 3, 64, 0.1, window=65, causal=False, paged=False),
+    ],
+    MASKED: [
+        hal.Attention(4, 2, 128, 0.1, window=100, key_ranges=True, tree_mask=True),
+        hal.MLA(16, 128, 64, 128, 128, 0.1, tree_mask=True),
     ],
     HYBRID: [hal.Attention(2, 1, 256, 0.0625), hal.KDA(4, 128, key_heads=2, head_gate=True), hal.Conv(1024, 4)],
 }

@@ -169,6 +169,10 @@ class _Step:
         dtype = self.rng.choice([self.spec.dtype, FP32])
         return self.arena.view(dtype, heads) if wanted and not self._chance() else None
 
+    def _tree_mask(self, wanted: bool) -> torch.Tensor | None:
+        shape = self.tokens, self.spec.speculative_tokens + 1
+        return torch.ones(shape, dtype=torch.bool, device=self.arena.device) if wanted and self._chance(0.5) else None
+
     def _attention(self) -> Iterator[Call]:
         if not isinstance(layer := self.layer, hal.Attention):
             return
@@ -178,6 +182,7 @@ class _Step:
             yield _call("write_kv", cache, *(self._rows(layer.kv_heads, size) for size in sizes), self._slots())
         decodes = self.decodes and layer.causal and layer.paged
         for window in dict.fromkeys([None, layer.window]):
+            ranges = self.arena.indices(torch.tensor([[0, self.context]] * self.tokens))
             yield _call(
                 "decode" if decodes else "chunked_prefill",
                 self._rows(heads, layer.head_size),
@@ -189,6 +194,8 @@ class _Step:
                 softcap=None if self._chance() else layer.softcap,
                 alibi_slopes=self._per_head(heads, layer.alibi),
                 sinks=self._per_head(heads, layer.sinks),
+                key_ranges=ranges if layer.key_ranges and self._chance(0.5) else None,
+                tree_mask=self._tree_mask(layer.tree_mask and not (window or layer.alibi)),
                 **self._results(heads, sizes[1]),
             )
         yield from self._merge(heads, sizes[1])
@@ -226,7 +233,8 @@ class _Step:
             positions = self.arena.indices(torch.arange(self.spec.indexer.topk).expand(self.tokens, -1))
             yield _call("sparse_mla", *absorbed, cache, positions, self.batch, **options)
         elif is_absorbed:
-            yield _call("mla_decode", *absorbed, cache, self.batch, **options)
+            tree_mask = self._tree_mask(layer.tree_mask and self.decodes)
+            yield _call("mla_decode", *absorbed, cache, self.batch, tree_mask=tree_mask, **options)
         else:
             weight = self.arena.view(self.spec.dtype, heads * (layer.nope_size + layer.value_size), latent)
             kv_b_proj = _Linear(weight) if self._chance() and not options["batch_invariant"] else weight

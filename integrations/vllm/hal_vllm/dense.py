@@ -87,6 +87,7 @@ class DenseImpl(base.Impl, AttentionImpl):
         self.is_encoder = attn_type in ENCODERS
         config = get_current_vllm_config()
         self.is_causal = not (self.is_encoder or config.attention_config.use_non_causal)
+        self.has_spans = config.model_config is not None and config.model_config.is_mm_prefix_lm
         self.dcp_comm_backend = config.parallel_config.dcp_comm_backend
         self.gathered_slopes = None
         if self.alibi_slopes is not None and self.dcp_world_size > 1:
@@ -109,6 +110,7 @@ class DenseImpl(base.Impl, AttentionImpl):
             value_size=layer.head_size_v,
             paged=not self.is_encoder,
             cache_dtype=None if self.is_encoder else self.kv_cache_dtype,
+            key_ranges=self.has_spans,
         )
 
     def _wrap_cache(self, tensor: torch.Tensor, layer: Any) -> hal.KVCache:
