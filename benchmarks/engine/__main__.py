@@ -29,7 +29,8 @@ def tables(model: Model, cache: str, with_triton: bool, about: dict[str, str]) -
         theirs, _ = default.run(describe), ours.run(describe)  # nothing is timed until both are up
         about.update(device=theirs["device"], vllm=theirs["vllm"])
         wanted, got = default.run(workloads.logprobs), ours.run(workloads.logprobs)
-        rows = [compare(workload, default, ours) for workload in (*workloads.PROMPTS, *workloads.DECODES)]
+        rows = [compare(prompt, default, ours) for prompt in workloads.PROMPTS]
+        rows += [compare(decode, default, ours) for decode in workloads.DECODES]
     yield Table(f"{title}: {model.backend} against {theirs['backend']}", rows)
 
     title += f": distance from {theirs['backend']}'s log-probabilities, in 0.001 nats"

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from hal.kernels.declarations import ask
 from hal.text import plain
 
 FORMAT_VERSION = 1
+OPS_WIDTH = 48  # of the table's first column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +83,7 @@ def _kernel(kernel: hal.Kernel, devices: Sequence[str]) -> dict[str, Any]:
 
 
 def show(report: dict[str, Any]) -> None:
-    """Print a line for each backend, a row for each operation, and each reason against a kernel once."""
+    """Print a line for each backend, the operations' kernels, and each reason against a kernel once."""
     console = output.console()
     available = [backend for backend in report["backends"] if backend["available"]]
     console.print(plain(", ".join(f"{name} {version}" for name, version in report["versions"].items())), soft_wrap=True)
@@ -115,15 +117,18 @@ def _device_ranges(names: Mapping[str, str]) -> Iterator[str]:
 
 
 def _kernel_table(backends: Sequence[dict[str, Any]]) -> Table:
-    """Return the kernels that can run, with a row for each operation and a column for each backend."""
+    """Return the kernels that can run, with a column for each backend. Operations with the same ones share a row."""
     backends = sorted(backends, key=lambda backend: backend["name"] != "reference")  # its column is the narrowest
     kernels = [kernel for backend in backends for kernel in backend["kernels"]]
     has_marks = any(kernel["runs_on"] and not kernel["automatic"] for kernel in kernels)
     table = Table(box=None, pad_edge=False)
     for header in ("op (* only by name)" if has_marks else "op", *(backend["name"] for backend in backends)):
         table.add_column(plain(header), overflow="fold")
+    ops_by_row = collections.defaultdict(list)
     for op in sorted({kernel["op"] for kernel in kernels}):
-        table.add_row(plain(op), *(plain(_usable_kernels(backend, op) or "-") for backend in backends))
+        ops_by_row[tuple(_usable_kernels(backend, op) or "-" for backend in backends)].append(op)
+    for row, ops in ops_by_row.items():
+        table.add_row(plain(textwrap.fill(" ".join(ops), OPS_WIDTH)), *map(plain, row))
     return table
 
 

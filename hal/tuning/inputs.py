@@ -95,6 +95,8 @@ class Inputs(MetaInputs):
                 return torch.randint(max(shard.local_lengths(self.context()), 1), shape, generator=self._generator)
             case "positions":
                 return self._positions(*shape)
+            case "key_ranges":
+                return torch.cat([self._ends() // 3, self._ends()], 1)
         raise NotImplementedError(f"there are no sample values for {name}")
 
     def batch(self, page_size: int | None, *, decode: bool, usually_uniform: bool = False) -> tuple[Batch, int]:
@@ -153,11 +155,15 @@ class Inputs(MetaInputs):
             pages = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
             return torch.zeros_like(is_used, dtype=torch.int32).masked_scatter_(is_used, pages.int())
 
-    def _positions(self, tokens: int, count: int) -> torch.Tensor:
-        """Return for each query up to `count` of its earlier positions, evenly spread from a random start."""
+    def _ends(self) -> torch.Tensor:
+        """Return `[T, 1]`: how many keys each query sees under a causal mask."""
         lengths = zip(self._step.q_lens, self._step.kv_lens, strict=True)
         seen = itertools.chain(*(range(keys - queries + 1, keys + 1) for queries, keys in lengths))
-        ends = torch.tensor([*seen, *[0] * self._step.padding])[:, None]
+        return torch.tensor([*seen, *[0] * self._step.padding])[:, None]
+
+    def _positions(self, tokens: int, count: int) -> torch.Tensor:
+        """Return for each query up to `count` of its earlier positions, evenly spread from a random start."""
+        ends = self._ends()
         strides = (ends // count).clamp(min=1)
         firsts = torch.randint(PERIOD, (tokens, 1), generator=self._generator) % strides
         positions = firsts + torch.arange(count) * strides

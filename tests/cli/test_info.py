@@ -33,7 +33,8 @@ def test_the_report_says_what_runs_and_why_the_rest_does_not(hal_command, acme, 
     lines = [" ".join(line.split()) for line in shown.splitlines()]
     assert status == 0
     assert "acme: simulated on cpu (Acme 9000)" in lines
-    assert {"topk torch ready slow*", "decode torch -"} <= set(lines)
+    assert "topk torch ready slow*" in lines
+    assert any(line.startswith("attn_res ") and line.endswith(" torch -") for line in lines)
     assert "acme unfit: unavailable: needs firmware 2, got 1" in lines
     assert "acme slow: compiles for an hour" in lines
     assert "plugin bad did not load: OSError: libbad.so is missing" in lines
@@ -88,7 +89,7 @@ def test_the_built_in_backends_fit_one_screen(with_gpu, monkeypatch, capsys):
     info.show(report)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) <= 24
-    assert {kernel.op for kernel in hal.get_backend("reference").kernels} <= {line.split()[0] for line in lines}
+    assert {kernel.op for kernel in hal.get_backend("reference").kernels} <= set(" ".join(lines).split())
     assert not with_gpu or "cuda: available on cuda:0 to cuda:7 (NVIDIA H100)" in lines
 
 

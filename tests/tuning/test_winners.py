@@ -208,7 +208,7 @@ def test_the_reference_passes_every_sample_of_every_operation(planted):
     vars(planted.plugin).update(hal_reference.borrow(backend="reference", name="twin", preference=0))
     layers = [
         planted.layer._replace(window=8, sinks=True, cache_dtype="int8"),
-        planted.layer._replace(paged=False),
+        planted.layer._replace(paged=False, key_ranges=True, tree_mask=True),
         hal.MLA(
             heads=1, latent_size=128, rope_size=16, nope_size=16, value_size=16, scale=0.1, cache_dtype="fp8_ds_mla"
         ),

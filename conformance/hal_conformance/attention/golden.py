@@ -12,6 +12,7 @@ from hal_conformance.harness import clauses
 from hal_conformance.harness.caches import FP8
 from hal_conformance.harness.case import Case
 from hal_conformance.harness.golden import load_golden
+from hal_conformance.harness.problem import Tensors
 
 FEATURES = ("plain", "window", "softcap", "alibi", "sinks", "window_sinks", "window_softcap_alibi", "noncausal")
 
@@ -78,7 +79,7 @@ def tree(variant: str, _: np.random.Generator) -> AttentionProblem:
     return _masked(golden, parts, golden[f"out_{variant}"])
 
 
-def _masked(golden: dict[str, torch.Tensor], masks: dict[str, Any], out: torch.Tensor) -> AttentionProblem:
+def _masked(golden: Tensors, masks: dict[str, Any], out: torch.Tensor) -> AttentionProblem:
     parts = {"q": golden["q"], "cache.k": golden["k_cache"], "cache.v": golden["v_cache"]}
     more = {"batch.page_table": golden["block_table"], "scale": golden["scale"].item()}
     return _problem(parts | more | masks, golden["seq_lens"], out)

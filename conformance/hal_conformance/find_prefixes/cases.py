@@ -31,7 +31,7 @@ TABLE = {
     "size/no-sequences": BASE.but(count=0),
     "size/wide": BASE.but(width=3000, page_size=1),
     "size/1100-sequences": BASE.but(count=1100, knows_page_size=False),
-    "layout/table-rows": BASE.but(table_rows=True),
+    "layout/table-rows": BASE.but(count=30, table_rows=True),
     "layout/int64": BASE.but(table_rows=True, indices=torch.int64, page_step=2**32),
     "layout/strided": BASE.but(table_rows=True, views=dict.fromkeys(VECTORS, STRIDED)),
     "layout/transposed-table": BASE.but(views={"batch.page_table": swapped(0, 1)}),

@@ -1,6 +1,7 @@
 """The launches of a work queue: one kernel builds it, an attention kernel runs it, and a third combines split tiles."""
 
 import abc
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -66,10 +67,12 @@ class QueueSchedule(abc.ABC):
 
         layout, splits = self._layout, TileSplits(PARTIALS, RECORDS, int32("slots"))
         attend, tile_n = self._bind_attention()
-        constants = {"M": self.tile_m, "TRAITS": self._traits, "OVERLAP": layout.gpu.overlaps_launches}
-        arguments = layout.params, (RULE, self._selection), QUEUE, int32("queue_size"), splits, self._span
+        # The other two kernels compute no scores, so calls with and without a bias share them.
+        params, traits = layout.params._replace(bias=()), dataclasses.replace(self._traits, biased=False)
+        constants = {"M": self.tile_m, "TRAITS": traits, "OVERLAP": layout.gpu.overlaps_launches}
+        arguments = params, (RULE, self._selection), QUEUE, int32("queue_size"), splits, self._span
         build = launch.bind(layout.binder, build_work_queue, arguments, {"N": tile_n, **constants})
-        return build, attend, launch.bind(layout.binder, combine_tiles, (layout.params, splits), constants)
+        return build, attend, launch.bind(layout.binder, combine_tiles, (params, splits), constants)
 
     def plan(self, sizes: BatchSizes, max_short: int, longest: int, spare_bytes: int, min_keys: int = 0) -> Stage:
         """Plan for the sequences with more than `max_short` queries, or fewer than `min_keys` keys.

@@ -25,7 +25,7 @@ _keys_per_accumulator = triton.constexpr_function(keys_per_accumulator)
 
 
 @triton.jit
-def _keys(p: tl.tuple, sequence: tl.tuple, max_short: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _keys(p: tl.tuple, sequence: tl.tuple, max_short: tl.tensor) -> tl.tuple:
     """Return the range of keys that a sequence's queries see. It is given as `(q_start, q_len, kv_len)`."""
     q_start, q_len, kv_len = sequence
     keys = visible(p, kv_len - q_len, kv_len - 1, kv_len)
