@@ -6,7 +6,7 @@ from hal import transformers as transformers  # not in `__all__`, where it would
 from hal.backend import Backend
 from hal.batch import Batch
 from hal.caches import Cache, IndexerCache, KVCache, MLACache
-from hal.caches.mla import FP8_TILE
+from hal.caches.mla import EXPONENT_TILE, FP8_TILE
 from hal.checking import checked
 from hal.errors import BackendUnavailable, CompileAfterWarmup, Error, InvalidInput, Mismatch, Unsupported
 from hal.kernels.choice import Explanation
@@ -18,6 +18,8 @@ from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import EXACT_POSITIONS, MergeTopkCall, PackTopkCall
 from hal.ops.chunked_kda import ChunkedKDACall
+from hal.ops.compress_kv import CompressKVCall
+from hal.ops.compressed_attention import CompressedAttentionCall
 from hal.ops.conv import ChunkedConvCall, RecurrentConvCall
 from hal.ops.find_prefixes import FindPrefixesCall
 from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CONTRACT_VERSION",
     "EXACT_POSITIONS",
+    "EXPONENT_TILE",
     "FP8_TILE",
     "KDA",
     "MLA",
@@ -60,6 +63,8 @@ __all__ = [
     "ChunkedConvCall",
     "ChunkedKDACall",
     "CompileAfterWarmup",
+    "CompressKVCall",
+    "CompressedAttentionCall",
     "Conv",
     "Error",
     "Explanation",

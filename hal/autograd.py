@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.graph import get_gradient_edge
 
+from hal.caches import Cache
 from hal.errors import Unsupported
 from hal.host_lengths import count_writes
 from hal.ops import Operation
@@ -59,6 +60,7 @@ class GradientGuard:
             tensors = named_tensors(first._asdict())
             self._get = getter([name for name, tensor in tensors.items() if tensor.is_floating_point()])
             self._has_cache = hasattr(first, "cache")
+            self._other_caches = [cache for cache, _ in getattr(first, "other_caches", ())]
             self._has_layer = isinstance(getattr(first, "kv_b_proj", None), Layer)
 
     def around(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -66,6 +68,7 @@ class GradientGuard:
         if not self._is_needed:
             return function
         get, has_cache, has_layer = self._get, self._has_cache, self._has_layer
+        others = self._other_caches
 
         def guarded(call: Any) -> None:
             if is_grad_enabled() and (
@@ -73,6 +76,7 @@ class GradientGuard:
                 or _histories
                 or has_layer
                 or (has_cache and HOLDS_GRAD in call.cache.__dict__)
+                or (others and any(HOLDS_GRAD in getattr(call, name).__dict__ for name in others))
             ):
                 with torch.no_grad():
                     function(call)
@@ -87,10 +91,11 @@ class GradientGuard:
 def record(op: str, inputs: Mapping[str, Any], result: Any, updates: Collection[str] = ()) -> None:
     """Put a finished call into the autograd graph, if an input requires grad. `updates` names those that it changed."""
     tensors, cache = named_tensors(inputs), inputs.get("cache")
-    stores = {f"cache.{name}": part for name, part in cache.stored().items()} if cache is not None else {}
+    caches = {field: value for field, value in inputs.items() if isinstance(value, Cache)}
+    stores = {f"{field}.{name}": part for field, own in caches.items() for name, part in own.stored().items()}
     stores |= {name: tensor for name, tensor in tensors.items() if name == "state"}
     updated = [t for name, t in tensors.items() if name in updates or (name in stores and field_of(name) in updates)]
-    read = [*tensors.values(), *[UNKNOWN] * hasattr(cache, HOLDS_GRAD)]
+    read = [*tensors.values(), *[UNKNOWN for own in caches.values() if hasattr(own, HOLDS_GRAD)]]
     if isinstance(layer := inputs.get("kv_b_proj"), Layer):
         read += weights_of(layer.function, inputs["q"], layer.shape[1])
     writes_stores = any(field_of(name) in updates for name in stores)

@@ -27,6 +27,8 @@ from hal.ops import (
     attn_res,
     candidates,
     chunked_kda,
+    compress_kv,
+    compressed_attention,
     conv,
     find_prefixes,
     indexer,
@@ -63,6 +65,8 @@ class Backend:
     mla_prefill = mla_prefill.mla_prefill
     mla_decode = mla.mla_decode
     sparse_mla = mla.sparse_mla
+    compressed_attention = compressed_attention.compressed_attention
+    compress_kv = compress_kv.compress_kv
     indexer_scores = indexer.indexer_scores
     indexer_topk = indexer.indexer_topk
     write_kv = write_kv.write_kv
@@ -137,7 +141,7 @@ class Backend:
     ) -> MLACache:
         """Allocate a zeroed MLA cache. FP8 uses vLLM's 656-byte rows, or one per-tensor `scale` if that is given.
 
-        int8 uses Ascend's 656-byte rows.
+        With a latent of 448 channels FP8 uses DeepSeek-V4's 584-byte rows. int8 uses Ascend's 656-byte rows.
         """
         page_size = self.platform.mla_page_size if page_size is None else page_size
         packed = self.platform.packs_mla_cache

@@ -45,6 +45,8 @@ class Batch:
         prefix_lens: `[B]`, a hint that lets a kernel read a shared prefix once. Sequences with the same first page and
             a positive value have the same value, and the same pages for that many tokens. See `find_prefixes`.
         shard: The table and the cache hold this rank's tokens only. Lengths and positions stay global.
+        ratio: The table and the cache hold one entry per `ratio` tokens, entry e where position e would lie. Lengths
+            and maxima still count tokens. Only the indexer and `compressed_batch` take a ratio above 1.
         max_q_len, max_kv_len: Upper bounds. Once captured in a graph, they bind every replay.
         host_kv_lens, host_q_lens: The same lengths on the host, for kernels that need them there. `update_` changes
             both. After any other write to its tensor, a list reads as None.
@@ -54,6 +56,7 @@ class Batch:
     # The limits of the graphs that have captured this batch. A set goes away with the `Recording` that holds it.
     _graph_limits: tuple[Callable[[], set[Limits] | None], ...] = ()
     prefix_lens: torch.Tensor | None = None
+    ratio: int = 1
     _snapshot: "_Snapshot | None" = None
     _unpaged: UnpagedKeys | None = None
     _original: "Batch | None" = None  # in a compiled function's operator: the batch that the function was given
@@ -68,6 +71,7 @@ class Batch:
         kv_starts: torch.Tensor | None = None,
         prefix_lens: torch.Tensor | None = None,
         shard: Shard | None = None,
+        ratio: int = 1,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
         host_kv_lens: Sequence[int] | None = None,
@@ -76,6 +80,7 @@ class Batch:
     ) -> None:
         self.page_table, self.kv_lens, self.q_starts = page_table, kv_lens, q_starts
         self.table_rows, self.kv_starts, self.prefix_lens, self.shard = table_rows, kv_starts, prefix_lens, shard
+        self.ratio = integer("ratio", ratio, 1)
         self.check_tensors()
         self.max_q_len = None if max_q_len is None else integer("max_q_len", max_q_len, 0)
         self.max_kv_len = None if max_kv_len is None else integer("max_kv_len", max_kv_len, 0)
@@ -100,6 +105,7 @@ class Batch:
         table_rows: torch.Tensor | Sequence[int] | None = None,
         prefix_lens: torch.Tensor | Sequence[int] | None = None,
         shard: Shard | None = None,
+        ratio: int = 1,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
         device: torch.device | str | None = None,
@@ -117,7 +123,10 @@ class Batch:
             prefix_lens = _upload(read_list("prefix_lens", prefix_lens, len(keys)) or (), device)
         if shard is not None:
             check_instance("shard", shard, Shard)
-        starts = _totals("kv_lens", map((shard or UNSHARDED).local_lengths, keys)) if page_table is None else None
+        starts = None
+        if page_table is None:
+            ratio = integer("ratio", ratio, 1)
+            starts = _totals("kv_lens", [(shard or UNSHARDED).local_lengths(length) // ratio for length in keys])
         return cls(
             page_table,
             _upload(keys, device),
@@ -126,6 +135,7 @@ class Batch:
             kv_starts=None if starts is None else _upload(starts, device),
             prefix_lens=prefix_lens,
             shard=shard,
+            ratio=ratio,
             max_q_len=max_q_len,
             max_kv_len=max_kv_len,
             host_kv_lens=keys,
@@ -243,7 +253,10 @@ class Batch:
         return self.shard is not None and self.shard.world_size > 1
 
     def reach(self, cache: Cache) -> int:
-        """How many of a sequence's keys the table, or a cache that is not paged, has room for."""
+        """How many of a sequence's keys the table, or a cache that is not paged, has room for.
+
+        With a ratio, the keys are the entries, here and in the methods below.
+        """
         shape = cache.shape  # pages by page size, or tokens
         return shape[0] if self.page_table is None or not shape[0] else self.page_table.shape[1] * shape[1]
 
@@ -251,7 +264,13 @@ class Batch:
         """A bound on a sequence's keys in this cache, which holds for every replay of a graph."""
         if self.max_kv_len is None:
             return self.reach(cache)
-        return min(self.reach(cache), self.shard.local_lengths(self.max_kv_len) if self.shard else self.max_kv_len)
+        most = self.shard.local_lengths(self.max_kv_len) if self.shard else self.max_kv_len // self.ratio
+        return min(self.reach(cache), most)
+
+    def keys_held(self, lengths: torch.Tensor) -> torch.Tensor:
+        """How many keys the cache holds of sequences with those lengths: this rank's tokens, or the whole entries."""
+        held = (self.shard or UNSHARDED).local_lengths(lengths)
+        return held if self.ratio == 1 else held // self.ratio
 
     def longest(self) -> int | None:
         """For kernels: the longest length in the list on the host, as of the call's start, if there is a list."""
@@ -278,7 +297,7 @@ class Batch:
 
     def limits(self, tokens: int, cache: Cache, is_decode: bool) -> Limits:
         """Return what a call with that many queries on that cache has room for."""
-        return Limits(tokens, is_decode, self.reach(cache))
+        return Limits(tokens, is_decode, self.reach(cache), self.ratio)
 
     def check_fits(self, tokens: int, cache: Cache, is_decode: bool) -> None:
         """Raise `InvalidInput` if the lengths on the host do not fit a call with that many queries on that cache."""
@@ -293,6 +312,13 @@ class Batch:
         if self._copies and limits not in (fitting := (self._snapshot or self._current()).fitting):
             limits.check(self._copy("host_kv_lens"), self._copy("host_q_lens"), self._unpaged_keys(), self.shard)
             fitting.add(limits)
+
+    def check_same_lengths(self, other: "Batch", name: str) -> None:
+        """Raise `InvalidInput` if the host's lists give `other` different lengths. Call `check_unchanged` first."""
+        own, others = (self._snapshot or self._current()).lengths, (other._snapshot or other._current()).lengths
+        for field, ours, theirs in zip(("kv_lens", "q_lens"), own, others, strict=True):
+            if ours is not None and theirs is not None and ours.values != theirs.values:
+                raise InvalidInput(f"{name} must have the {field} of batch, {ours.values}, got {theirs.values}")
 
     def hold_to(self, limits: set[Limits]) -> None:
         """Make `update_` check a graph's `limits`, for as long as the caller keeps that set."""
@@ -317,7 +343,7 @@ class Batch:
         It does not look at the page numbers, nor at the order of `q_starts`.
         """
         lengths = self.kv_lens.long()
-        held, reach = (self.shard or UNSHARDED).local_lengths(lengths), self.reach(cache)
+        held, reach = self.keys_held(lengths), self.reach(cache)
         broken = held > reach
         if self.kv_starts is not None:
             starts = self.kv_starts[: len(self)].long()
@@ -358,7 +384,7 @@ class Batch:
             self._check_table(self.page_table, lengths, pages, page_size)
         elif self.kv_starts is not None:
             first = self.kv_starts[: len(self)].long()
-            ends = first + (self.shard or UNSHARDED).local_lengths(lengths)
+            ends = first + self.keys_held(lengths)
             _check_lengths("kv_starts", first, None, self._given("host_kv_starts"))
             reject("kv_lens", lengths, ends > pages, f"within the cache's {pages} tokens", "sequence")
 
@@ -373,7 +399,7 @@ class Batch:
             or last.table_rows is not self.table_rows
             or last.kv_starts is not self.kv_starts
             or last.prefix_lens is not self.prefix_lens
-            or last.scalars != (self.shard, self.max_q_len, self.max_kv_len)
+            or last.scalars != (self.shard, self.max_q_len, self.max_kv_len, self.ratio)
             or last.states != states_of(last.tensors)
             or last.versions != [tensor._version for tensor in last.listed]
         ):
@@ -426,7 +452,7 @@ class Batch:
     def _unpaged_keys(self) -> UnpagedKeys | None:
         if (starts := self._copy("host_kv_starts")) is None or (lengths := self._copy("host_kv_lens")) is None:
             return None
-        if (keys := UnpagedKeys(starts, lengths, self.shard)) != self._unpaged:
+        if (keys := UnpagedKeys(starts, lengths, self.shard, self.ratio)) != self._unpaged:
             self._unpaged = keys  # which caches what it computes, for the other layers
         return self._unpaged
 
@@ -435,7 +461,7 @@ class Batch:
             return
         copies = kept | {name: HostCopy(values, None) for name, values in changes.items()}
         kv_lens, q_lens, starts = map(copies.get, HOST_LISTS)
-        unpaged = UnpagedKeys(starts, kv_lens, self.shard) if starts and kv_lens else None
+        unpaged = UnpagedKeys(starts, kv_lens, self.shard, self.ratio) if starts and kv_lens else None
         try:
             for limits in all_limits:
                 limits.check(kv_lens, q_lens, unpaged, self.shard)
@@ -443,10 +469,10 @@ class Batch:
             raise InvalidInput(f"a graph that captured this batch has no room for these lengths: {error}") from None
 
     def _check_table(self, table: torch.Tensor, lengths: torch.Tensor, pages: int, page_size: int) -> None:
-        reach = (self.shard or UNSHARDED).to_global(table.shape[1] * page_size)
+        reach = host_lengths.longest_within(table.shape[1] * page_size, self.shard, self.ratio)
         reject("kv_lens", lengths, lengths > reach, f"at most {reach}, as far as page_table reaches", "sequence")
         if (rows := self.table_rows) is not None:
-            wrong = ((rows < 0) | (rows >= len(table))) & (lengths > 0)
+            wrong = ((rows < 0) | (rows >= len(table))) & (lengths >= self.ratio)
             reject("table_rows", rows, wrong, f"one of page_table's {len(table)} rows", "sequence")
 
     def check_tensors(self) -> None:
@@ -456,6 +482,8 @@ class Batch:
         count, device = self.kv_lens.shape[0], self.kv_lens.device  # `len` would fix a size that export keeps symbolic
         if self.shard is not None:
             check_instance("shard", self.shard, Shard)
+            if self.ratio != 1:
+                raise InvalidInput(f"ratio must be 1 in a batch with a shard, got {self.ratio}")
         if self.q_starts is not None:
             check_tensor("q_starts", self.q_starts, INDICES, device)
             check_shape("q_starts", self.q_starts, count + 1)
@@ -489,17 +517,18 @@ class _Snapshot:
     def __init__(self, batch: Batch) -> None:
         fields = batch.page_table, batch.kv_lens, batch.q_starts, batch.table_rows, batch.kv_starts, batch.prefix_lens
         self.page_table, self.kv_lens, self.q_starts, self.table_rows, self.kv_starts, self.prefix_lens = fields
-        self.scalars = batch.shard, batch.max_q_len, batch.max_kv_len
+        self.scalars = batch.shard, batch.max_q_len, batch.max_kv_len, batch.ratio
         self.fitting: set[Limits] = set()  # those that the lengths on the host have been checked against
         self.listed: list[torch.Tensor] = []  # the tensors that have a list on the host, and count their writes
         self.versions: list[int] = []
         self.longest: int | None = None
+        self.lengths: tuple[HostCopy | None, HostCopy | None] = None, None  # of the keys, and of the queries
         self.most_queries, on_host, queries = batch.max_q_len, None, None
         if batch._copies:
             listed = [getattr(batch, HOST_LISTS[name]) for name in batch._copies]
             self.listed = [tensor for tensor in listed if tensor is not None and not tensor.is_inference()]
             self.versions = [tensor._version for tensor in self.listed]
-            kv_lens, q_lens = batch._copy("host_kv_lens"), batch._copy("host_q_lens")
+            kv_lens, q_lens = self.lengths = batch._copy("host_kv_lens"), batch._copy("host_q_lens")
             on_host = kv_lens is None, q_lens is None, batch.keys_overlap
             self.longest = None if kv_lens is None else kv_lens.largest
             if q_lens is not None:
@@ -508,7 +537,7 @@ class _Snapshot:
         self.tensors = [tensor for tensor in fields if tensor is not None]
         self.states = states_of(self.tensors)
         absent = batch.page_table is None, batch.q_starts is None, batch.table_rows is None, batch.prefix_lens is None
-        layout: list[Hashable] = [Batch, batch.kv_lens.device, batch.shard, on_host, absent]
+        layout: list[Hashable] = [Batch, batch.kv_lens.device, batch.shard, batch.ratio, on_host, absent]
         sizes: list[Hashable] = [self.scalars, queries]
         for shape, strides, dtype, address in self.states:
             layout += dtype, strides[-1]

@@ -189,6 +189,8 @@ class Dispatcher:
         launch = bound.gradients.around(launch)
         if hasattr(call, "batch") and hasattr(call, "cache"):
             launch = self._within_limits(call, launch)
+            for cache, batch in getattr(call, "other_caches", ()):
+                launch = self._within_other_limits(call, cache, batch, launch)
         return bound.overlap.around(call, launch) if bound.overlap else launch
 
     def _launch_unless_capturing(self, launch: Launch, name: str | None, call: Call) -> None:
@@ -205,6 +207,21 @@ class Dispatcher:
         def checked(call: Any) -> None:
             call.batch.check_limits(limits)
             graphs.note_limits(call.batch, limits, is_capturing)
+            launch(call)
+
+        return checked
+
+    def _within_other_limits(self, first: Any, cache: str, name: str, launch: Launch) -> Launch:
+        """Do the same for a further cache and its batch. That has the lengths of `call.batch`, so both must fit."""
+        limits = getattr(first, name).limits(first.out.shape[0], getattr(first, cache), False)
+        is_capturing = self._platform.is_capturing
+
+        def checked(call: Any) -> None:
+            call.batch.check_same_lengths(other := getattr(call, name), name)
+            for batch in (other, call.batch):
+                batch.check_limits(limits)
+                graphs.note_limits(batch, limits, is_capturing)
+            graphs.note_same_lengths(call.batch, other, name)
             launch(call)
 
         return checked

@@ -17,7 +17,8 @@ is set if that argument is given: `stable` if it is true, `order` if it is "inde
 - `unpaged`: the cache has no pages. `table_rows`, `shard`: the batch has those.
 - `ragged`: the sequences of an `mla_decode` may differ in their numbers of queries.
 - `fp8`: the cache is FP8. `fp8_tiles`: each of its tokens has its own scales. `fp8_q`: the queries are FP8.
-- `int8`: the cache is int8.
+- `fp8_exponents`: an FP8 cache's scales are exponent bytes, as in the 584-byte row. It sets neither of the two above.
+- `int8`: the cache is int8. `ratio`: the indexer's batch has a ratio above 1.
 - `fp32_scales`: scales are written, and not rounded to powers of two.
 - `tensor_scale`: `scale` is a tensor. `layer`: `kv_b_proj` is a layer to call.
 - `noncausal`, `lse`, `candidates`: `causal=False`, `return_lse=True`, `return_candidates=True`.
@@ -37,6 +38,8 @@ from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall
 from hal.ops.candidates import MergeTopkCall, PackTopkCall
 from hal.ops.chunked_kda import ChunkedKDACall
+from hal.ops.compress_kv import CompressKVCall
+from hal.ops.compressed_attention import CompressedAttentionCall
 from hal.ops.conv import ChunkedConvCall, RecurrentConvCall
 from hal.ops.find_prefixes import FindPrefixesCall
 from hal.ops.indexer import IndexerScoresCall, IndexerTopkCall
@@ -241,6 +244,46 @@ def sparse_mla(call: MLACall) -> None:
 
 
 @hookspec
+def compressed_attention(call: CompressedAttentionCall) -> None:
+    """Attend in one softmax to a window of tokens and to compressed entries: `q [T, H, D]` to `out [T, H, D]`.
+
+    A row of either cache is its latent and then its rope part, D = Dc + Dr in all. The whole row is both key and value:
+    `s = scale * q . row`. Quantized parts are read as in `mla_decode`. The query at position p sees
+
+    - the rows of `cache` at the positions `(p - window, p]`;
+    - the entries of `compressed` below `(p + 1) // compressed_batch.ratio`, which may be none. With `positions`, it
+      sees only those of them that its row lists. Any other value is skipped, and a repeated one counts twice.
+
+    A token may count both in the window and in an entry. Sequences, sinks, results, padding, broken bounds and
+    `batch_invariant` are as in `chunked_prefill`. Cache slots and table entries that no query sees may hold anything.
+
+    The lengths and queries are those of `batch`. A sequence also breaks a bound if its `kv_lens // ratio` entries break
+    one of `compressed_batch`, or if it has another length or other queries there. All do if its `q_starts` descend.
+    `call.broken_rows()` finds these rows. The options `unpaged` and `table_rows` are set if either batch has them.
+    """
+
+
+@hookspec
+def compress_kv(call: CompressKVCall) -> None:
+    """Pool each group of `ratio` tokens into an entry: `kv` and `gates [T, E]` to `out [T, D]`.
+
+    Sequences are as in `chunked_prefill`. The token at position p >= 0 completes an entry if `(p + 1) % ratio == 0`.
+    Its row is then, per channel and in fp32, the sum of `softmax(gates_j + bias[j % ratio]) * kv_j` over the positions
+    j in `(p - ratio, p]`. All other rows are 0, and so is the padding. A gate of -inf has a weight of 0, unless all
+    gates of that softmax are -inf.
+
+    With `overlap`, those tokens give their last D channels. The same softmax also covers the `ratio` tokens before
+    them, which give their first D channels. Entry 0 has no such tokens.
+
+    The new tokens come from `kv` and `gates`, and earlier ones from the keys and values of `history`. With f a
+    sequence's first new position, only `[(f // ratio - overlap) * ratio, f)` is read there. Other slots and table
+    entries may hold anything, so a table may name the pages of a ring again and again.
+
+    Broken bounds are as in `chunked_prefill`. So the table must reach the new tokens too, though they are not read.
+    """
+
+
+@hookspec
 def indexer_scores(call: IndexerScoresCall) -> None:
     """Score each key for each query: `out[t, j] = scale_j * sum_h weights[t, h] * max(0, q[t, h] . key_j)`.
 
@@ -250,6 +293,9 @@ def indexer_scores(call: IndexerScoresCall) -> None:
     Sequences are as in `chunked_prefill`. Query i of n scores the positions below `keys - n + i + 1`. With a shard it
     scores those that lie here, and position j is column `shard.to_local(j)`. The rest of its row, and all of a padding
     row, may be left as it is or filled with anything.
+
+    With a `ratio`, the keys and the columns are entries, and the query at position p scores those below
+    `(p + 1) // ratio`. A sequence has `kv_lens // ratio` keys, and `max_kv_len` still bounds its tokens.
 
     In a sequence that breaks a bound, each score is right or NaN, and that of a key which is not there is NaN. A row
     whose keys go past the last column is NaN throughout.
@@ -286,6 +332,9 @@ def write_mla(call: WriteMLACall) -> None:
     If each token has its own scales, they are written too. For each 128 channels, with `a` their largest magnitude, the
     scale is `max(a / 448, 1e-4)` in fp32, and with "ue8m0" the least power of two that is not below that. int8 has
     127 in place of 448. Channels that share a scale with a value that is not finite read back as anything.
+
+    With `fp8_exponents`, each 64 channels have the byte `127 + ceil(log2(max(a, 1e-4) / 448))`, with the quotient in
+    fp32. The bytes that pad a token's exponents are written as 0.
     """
 
 

@@ -88,11 +88,14 @@ class UnpagedKeys:
     starts: HostCopy
     lengths: HostCopy
     shard: Shard | None
+    ratio: int
 
     @functools.cached_property
     def ends(self) -> list[int]:
         """Each sequence's end in the cache, or 0 if it has no keys there."""
         held = map(self.shard.local_lengths, self.lengths.values) if self.shard else self.lengths.values
+        if self.ratio > 1:
+            held = [length // self.ratio for length in held]
         return [keys and start + keys for start, keys in zip(self.starts.values, held, strict=True)]
 
     @functools.cached_property
@@ -111,6 +114,7 @@ class Limits(NamedTuple):
     tokens: int  # T, the rows of the queries
     is_decode: bool  # a sequence has at most T // B queries
     reach: int  # the keys that a row of the table can name, or the tokens of a cache that is not paged
+    ratio: int = 1  # the tokens that one of those keys stands for
 
     def check(
         self, kv_lens: HostCopy | None, q_lens: HostCopy | None, unpaged: UnpagedKeys | None, shard: Shard | None
@@ -124,17 +128,22 @@ class Limits(NamedTuple):
                     f"batch must have T // B = {each} queries per sequence in a decode, got {q_lens.largest}; "
                     "use chunked_prefill, or capture mla_decode with a ragged batch"
                 )
-        if unpaged is not None and unpaged.end > self.reach:
+        if unpaged is not None and unpaged.ratio == self.ratio and unpaged.end > self.reach:
             sequence = unpaged.ends.index(unpaged.end)
             raise InvalidInput(
                 f"kv_lens of sequence {sequence} must be within the cache's {self.reach} tokens, "
                 f"got {unpaged.lengths.values[sequence]} from token {unpaged.starts.values[sequence]}"
             )
-        if kv_lens is not None and kv_lens.largest > (most := shard.to_global(self.reach) if shard else self.reach):
+        if kv_lens is not None and kv_lens.largest > (most := longest_within(self.reach, shard, self.ratio)):
             raise InvalidInput(
                 f"kv_lens of sequence {kv_lens.values.index(kv_lens.largest)} must be at most {most}, "
                 f"as far as page_table or an unpaged cache reaches, got {kv_lens.largest}"
             )
+
+
+def longest_within(reach: int, shard: Shard | None, ratio: int) -> int:
+    """Return the length of the longest sequence that needs no more than `reach` keys of the cache."""
+    return shard.to_global(reach) if shard else (reach + 1) * ratio - 1
 
 
 def read_list(

@@ -37,6 +37,7 @@ class Recording:
     def __init__(self) -> None:
         self._updates: list[Callable[[Batch], None]] = []
         self._limits: dict[Batch, set[Limits]] = {}
+        self._same_lengths: set[tuple[Batch, Batch, str]] = set()  # the arguments of `Batch.check_same_lengths`
 
     @staticmethod
     def current() -> "Recording | None":
@@ -65,6 +66,10 @@ class Recording:
         batch.check_unchanged()
         for limits in self._limits_on(batch):
             batch.check_limits(limits)
+        for first, second, name in self._same_lengths:
+            first.check_unchanged()
+            second.check_unchanged()
+            first.check_same_lengths(second, name)
         for update in self._updates:
             update(batch)
 
@@ -87,6 +92,12 @@ def note_limits(batch: Batch, limits: Limits, is_capturing: Callable[[], bool]) 
         recorded._rely_on(batch.original, {limits})
     elif is_capturing():
         batch.original.lasting_limits.add(limits)
+
+
+def note_same_lengths(batch: Batch, other: Batch, name: str) -> None:
+    """If a recording has a call with two batches, have each replay check that both got the new lengths."""
+    if (recorded := _current.get()) is not None:
+        recorded._same_lengths.add((batch.original, other.original, name))
 
 
 @contextlib.contextmanager

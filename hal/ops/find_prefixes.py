@@ -6,6 +6,7 @@ import torch
 
 from hal.batch import Batch
 from hal.ops.declare import Context, operation, options_of
+from hal.ops.sequences import check_no_ratio
 from hal.validation import check_instance, check_outputs, integer
 
 
@@ -60,6 +61,7 @@ def find_prefixes(
     if ctx.validate:
         check_instance("batch", batch, Batch)
         batch.check_unchanged()
+        check_no_ratio(batch)
         page_size = None if page_size is None else integer("page_size", page_size, 1)
         if out is not None:
             check_outputs(out, [(tuple(batch.kv_lens.shape), torch.int32)], batch.device)

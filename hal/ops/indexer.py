@@ -95,6 +95,7 @@ OPTIONS: Options = {
     **sequences.OPTIONS,
     "fp8": lambda call: call.cache.is_fp8 and "an FP8 cache",
     "fp8_q": lambda call: call.q.dtype == FP8 and "FP8 queries",
+    "ratio": lambda call: call.batch.ratio > 1 and f"a batch with ratio={call.batch.ratio}",
 }
 CANDIDATES: Options = {"candidates": lambda call: call.return_candidates and "return_candidates=True"}
 
@@ -113,7 +114,7 @@ def indexer_scores(
     """Compute `sum(weights * relu(q . key))` over the heads: `[T, Hi, D]` and `[T, Hi]` to fp32 `[T, keys]`.
 
     The result is `max_kv_len` wide, or else as wide as the page table's capacity. A row ends with its query's own key,
-    and may hold anything after that.
+    and may hold anything after that. If the batch has a ratio, the columns are entries, `max_kv_len // ratio` of them.
     """
     if ctx.validate:
         _check_inputs(q, weights, cache, batch)
@@ -169,11 +170,11 @@ def _check_inputs(q: torch.Tensor, weights: torch.Tensor, cache: IndexerCache, b
     integer("the number of heads in q", q.shape[1], 1)
     check_tensor("weights", weights, (torch.float32,), q.device)
     check_shape("weights", weights, *q.shape[:2])
-    sequences.check_batch(q, cache, batch)
+    sequences.check_batch(q, cache, batch, any_ratio=True)
 
 
 def _width(cache: IndexerCache, batch: Batch) -> int:
-    return batch.reach(cache) if batch.max_kv_len is None else batch.max_kv_len
+    return batch.reach(cache) if batch.max_kv_len is None else batch.max_kv_len // batch.ratio
 
 
 def _selection(tokens: int, k: int, return_candidates: bool) -> tuple[tuple[int, ...], torch.dtype]:

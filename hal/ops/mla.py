@@ -71,8 +71,12 @@ class MLACall(NamedTuple):
 CACHE_OPTIONS: Options = {
     "fp8": lambda call: call.cache.is_fp8 and call.cache.tile_scales is None and "an FP8 cache with one scale",
     "fp8_tiles": lambda call: (
-        call.cache.is_fp8 and call.cache.tile_scales is not None and "an FP8 cache with scales for each token"
+        call.cache.is_fp8
+        and call.cache.tile_scales is not None
+        and not call.cache.has_exponents
+        and "an FP8 cache with scales for each token"
     ),
+    "fp8_exponents": lambda call: call.cache.has_exponents and "an FP8 cache whose scales are exponent bytes",
     "int8": lambda call: call.cache.is_int8 and "an int8 cache",
 }
 RAGGED: Options = {"ragged": lambda call: call.ragged and "more than T // B queries in a sequence"}

@@ -37,22 +37,54 @@ NONCAUSAL: Options = {"noncausal": lambda call: not call.causal and "causal=Fals
 SINKS: Options = {"sinks": lambda call: call.sinks is not None and "sinks"}
 
 
-def check_batch(q: torch.Tensor, cache: Cache, batch: Batch, *, decode: bool = False) -> None:
-    """Check that the batch fits the queries and the cache."""
-    check_instance("batch", batch, Batch)
+def check_batch(
+    q: torch.Tensor,
+    cache: Cache,
+    batch: Batch,
+    *,
+    decode: bool = False,
+    any_ratio: bool = False,
+    names: tuple[str, str, str] = ("q", "cache", "batch"),
+) -> None:
+    """Check that the batch fits the queries and the cache. `names` are those of the three arguments."""
+    q_name, cache_name, batch_name = names
+    check_instance(batch_name, batch, Batch)
     batch.check_unchanged()
+    if not any_ratio:
+        check_no_ratio(batch)
     if not (q.device == cache.device == batch.kv_lens.device):
-        name, device = ("batch", batch.device) if cache.device == q.device else ("cache", cache.device)
+        name, device = (batch_name, batch.device) if cache.device == q.device else (cache_name, cache.device)
         raise InvalidInput(f"{name} must be on {q.device} like the other tensors, got {device}")
     if cache.is_paged != (batch.page_table is not None):
         axes = len(cache.shape) + (-1 if cache.is_paged else 1)
         wanted = f"{axes} axes for a batch {'without' if cache.is_paged else 'with'} a page_table"
-        raise InvalidInput(f"cache must have {wanted}, got shape {list(cache.shape)}")
+        raise InvalidInput(f"{cache_name} must have {wanted}, got shape {list(cache.shape)}")
     tokens, count = q.shape[0], batch.kv_lens.shape[0]  # `len` would fix a size that torch.export keeps symbolic
     if batch.q_starts is None and (tokens % count if count != 0 else tokens) != 0:
-        raise InvalidInput(f"q must have as many tokens for each of {count} sequences, got {tokens}; pass q_starts")
+        raise InvalidInput(
+            f"{q_name} must have as many tokens for each of {count} sequences, got {tokens}; pass q_starts"
+        )
     if not is_tracing():  # a compiled graph must serve all lengths, and its operator checks them
         batch.check_fits(tokens, cache, decode)
+
+
+def check_no_ratio(batch: Batch) -> None:
+    if batch.ratio != 1:
+        raise InvalidInput(
+            f"batch must have a ratio of 1, got {batch.ratio}: only the indexer and compressed_batch take another"
+        )
+
+
+def check_unsharded(name: str, batch: Batch) -> None:
+    if batch.is_sharded:
+        raise InvalidInput(f"{name} must not be sharded in this operation, got {batch.shard}")
+
+
+def visible_keys(call: Any, cache: str) -> dict[str, Any]:
+    """Return the arguments of `pages_seen` that say which keys a call reads from its field `cache`."""
+    if hasattr(call, "visible_keys"):
+        return dict(call.visible_keys(cache))
+    return {name: getattr(call, name, None) for name in ("window", "positions", "key_ranges")}
 
 
 def check_values(
@@ -61,11 +93,12 @@ def check_values(
     batch: Batch,
     *,
     decode: bool = False,
-    window: int | None = None,
-    positions: torch.Tensor | None = None,
-    key_ranges: torch.Tensor | None = None,
+    **visible: Any,
 ) -> None:
-    """Validate the lengths, and the pages that some query sees: an engine may have freed the others. This syncs."""
+    """Validate the lengths, and the pages that some query sees: an engine may have freed the others. This syncs.
+
+    `visible` is passed to `pages_seen`.
+    """
     cache.check_values()
     batch.check_values(tokens, cache.pages, cache.page_size)
     q_lens = batch.query_starts(tokens).diff()
@@ -74,14 +107,14 @@ def check_values(
         reject("q_lens", q_lens, q_lens > each, f"at most T // B = {each} in a decode", "sequence")
     if batch.page_table is None or not batch.page_table.numel():
         return
-    table, seen = pages_seen(tokens, cache, batch, window=window, positions=positions, key_ranges=key_ranges)
+    table, seen = pages_seen(tokens, cache, batch, **visible)
     if (wrong := seen & ((table < 0) | (table >= cache.pages))).any():
         sequence, column = wrong.nonzero()[0].tolist()
         raise InvalidInput(
             f"page_table of sequence {sequence} must name one of the cache's {cache.pages} pages, "
             f"got {int(table[sequence, column])} in column {column}"
         )
-    sees_all_keys = window is None and positions is None and key_ranges is None
+    sees_all_keys = batch.ratio == 1 and all(value is None for value in visible.values())
     if batch.prefix_lens is not None and not batch.is_sharded and sees_all_keys:
         _check_prefixes(
             batch.prefix_lens.cpu().long(), batch.kv_lens.cpu(), table.cpu(), q_lens.cpu() > 0, cache.page_size
@@ -105,11 +138,15 @@ def pages_seen(
     cache: Cache,
     batch: Batch,
     *,
-    window: int | None,
-    positions: torch.Tensor | None,
+    window: int | None = None,
+    positions: torch.Tensor | None = None,
     key_ranges: torch.Tensor | None = None,
+    spans: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each sequence's table row, and whether a kernel may read each page in it. The lengths must be valid."""
+    """Return each sequence's table row, and whether a kernel may read each page in it. The lengths must be valid.
+
+    `spans` gives each sequence's first position and the one after its last, in place of the other masks.
+    """
     assert batch.page_table is not None
     q_lens = batch.query_starts(tokens).diff()
     table = batch.page_table[: len(batch)]
@@ -122,7 +159,9 @@ def pages_seen(
         starts = ends - q_lens[:, None] - (window or INT32_MAX) + 1
         if key_ranges is not None:
             starts = starts.maximum(_least_starts(key_ranges, q_lens)[:, None])
-        starts, ends = map(shard.local_lengths, (starts, ends))
+        if spans is not None:
+            starts, ends = spans[0][:, None], ends.minimum(spans[1][:, None])
+        starts, ends = map(batch.keys_held, (starts, ends))
         first = torch.arange(table.shape[1], device=batch.device) * cache.page_size
         seen |= (first < ends) & (first + cache.page_size > starts) & (starts < ends)
     else:

@@ -134,4 +134,6 @@ def _check_scales(scales: torch.Tensor | None, scale_format: ScaleFormat) -> Non
     if not isinstance(scale_format, str) or scale_format not in ("ue8m0", "fp32"):
         raise InvalidInput(f"scale_format must be 'ue8m0' or 'fp32', got {scale_format!r}")
     if scales is not None:
+        if scales.dtype == torch.uint8 and scale_format == "fp32":
+            raise InvalidInput("scale_format must be 'ue8m0' for a cache whose scales are exponent bytes, got 'fp32'")
         check_writable("cache.scales", scales)

@@ -22,7 +22,7 @@ from hal.replay import compact, layouts
 from hal.validation import FLOATS, FP8, INDICES, INT8, check_shape, check_tensor, integer
 
 FORMAT, FORMAT_VERSION, INDEX = "hal call", 1, "call.json"
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8, INT8, *INDICES, torch.bool)}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8, INT8, torch.uint8, *INDICES, torch.bool)}
 TEXTS = ("op", "backend", "kernel", "device", "finding")
 MERGED = ("outs", "lses")  # the keys of the index's "in_place", in the order of the outputs that they may alias
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, AttributeError, TypeError, ValueError, RuntimeError)

@@ -9,7 +9,6 @@ from hal import parts
 from hal.batch import Batch
 from hal.caches import Cache
 from hal.ops import sequences
-from hal.shard import UNSHARDED
 
 SLOT_TABLES = ("state_indices", "checkpoint_indices", "initial_indices")  # in the order of `slots_used`
 
@@ -18,7 +17,7 @@ class Compacted(NamedTuple):
     arguments: dict[str, Any]
     """The arguments, with `out=None`, and with copies of whatever the original call is about to overwrite."""
     kept: torch.Tensor | None
-    """The original numbers of the cache pages or state slots that were kept."""
+    """The original numbers of the cache pages or state slots that were kept, if the call writes to them."""
 
 
 def compact(call: Any, arguments: Mapping[str, Any], updated: Collection[str]) -> Compacted:
@@ -31,11 +30,16 @@ def compact(call: Any, arguments: Mapping[str, Any], updated: Collection[str]) -
         kept, changes = _compact_state(call, arguments)
     elif "slots" in arguments:
         kept, changes = _compact_slots(call.cache, call.slots)
-    elif "batch" in arguments and "cache" in arguments:
-        kept, changes = _compact_unpaged(call.batch) if call.batch.page_table is None else _compact_table(call)
-    if kept is not None and "cache" in arguments:
-        stored = {name: take(part, kept) for name, part in call.cache.stored().items()}
-        changes["cache"] = parts.replace(call.cache, **stored)
+        changes["cache"] = _pages_of(call.cache, kept)
+    else:  # each cache is read through the batch that follows it in the signature
+        caches = [name for name, value in arguments.items() if isinstance(value, Cache)]
+        batches = [name for name, value in arguments.items() if isinstance(value, Batch)]
+        for cache, name in zip(caches, batches, strict=False):
+            batch = arguments[name]
+            pages, changes[name] = (
+                _compact_unpaged(batch) if batch.page_table is None else _compact_table(call, cache, batch)
+            )
+            changes[cache] = _pages_of(arguments[cache], pages) if arguments[cache].pages else arguments[cache]
     overwritten = [*updated, *_aliasing_outputs(call, arguments)]
     copies = {name: copy(value) for name, value in arguments.items() if name in overwritten and name not in changes}
     return Compacted({**arguments, **copies, **changes} | ({"out": None} if "out" in arguments else {}), kept)
@@ -58,6 +62,10 @@ def take(pool: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
     return (pool.view(torch.uint8) if pool.itemsize == 1 else pool)[kept.to(pool.device)].view(pool.dtype)
 
 
+def _pages_of(cache: Cache, kept: torch.Tensor) -> Any:
+    return parts.replace(cache, **{name: take(part, kept) for name, part in cache.stored().items()})
+
+
 def _aliasing_outputs(call: Any, arguments: Mapping[str, Any]) -> list[str]:
     """Return the names of the inputs that share a storage with the call's result, as in an in-place merge."""
 
@@ -77,21 +85,21 @@ def _renumber(numbers: torch.Tensor, is_used: torch.Tensor) -> tuple[torch.Tenso
     return kept.long(), places.where(is_used, numbers.clamp(max=0))
 
 
-def _compact_table(call: Any) -> tuple[torch.Tensor, dict[str, Any]]:
-    batch, visible = call.batch, {name: getattr(call, name, None) for name in ("window", "positions", "key_ranges")}
-    kept, table = _renumber(*sequences.pages_seen(len(call.out), call.cache, batch, **visible))
+def _compact_table(call: Any, cache: str, batch: Batch) -> tuple[torch.Tensor, Batch]:
+    visible = sequences.visible_keys(call, cache)
+    kept, table = _renumber(*sequences.pages_seen(len(call.out), getattr(call, cache), batch, **visible))
     rows = None if batch.table_rows is None else torch.arange(len(batch)).to(batch.table_rows)
-    return kept, {"batch": parts.replace(batch, page_table=table.to(batch.device), table_rows=rows)}
+    return kept, parts.replace(batch, page_table=table.to(batch.device), table_rows=rows)
 
 
-def _compact_unpaged(batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
+def _compact_unpaged(batch: Batch) -> tuple[torch.Tensor, Batch]:
     assert batch.kv_starts is not None
-    starts, lengths = batch.kv_starts.cpu().long(), (batch.shard or UNSHARDED).local_lengths(batch.kv_lens.cpu().long())
+    starts, lengths = batch.kv_starts.cpu().long(), batch.keys_held(batch.kv_lens.cpu().long())
     spans = [torch.arange(start, start + n) for start, n in zip(starts.tolist(), lengths.tolist(), strict=False)]
     kept = torch.cat(spans).unique() if lengths.any() else starts.new_zeros(1)
     starts = torch.searchsorted(kept, starts.contiguous())
     on_host = None if batch.host_kv_starts is None else starts.tolist()
-    return kept, {"batch": parts.replace(batch, kv_starts=starts.to(batch.kv_starts), host_kv_starts=on_host)}
+    return kept, parts.replace(batch, kv_starts=starts.to(batch.kv_starts), host_kv_starts=on_host)
 
 
 def _compact_slots(cache: Cache, slots: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:

@@ -17,6 +17,8 @@ from hal_reference.attention import chunked_prefill, decode
 from hal_reference.attn_res import attn_res
 from hal_reference.candidates import merge_topk, pack_topk
 from hal_reference.chunked_kda import chunked_kda
+from hal_reference.compress_kv import compress_kv
+from hal_reference.compressed_attention import compressed_attention
 from hal_reference.conv import chunked_conv, recurrent_conv
 from hal_reference.indexer import indexer_scores, indexer_topk
 from hal_reference.kda_tokens import kda_log_decay, kda_select_heads
@@ -38,6 +40,8 @@ __all__ = [
     "chunked_conv",
     "chunked_kda",
     "chunked_prefill",
+    "compress_kv",
+    "compressed_attention",
     "decode",
     "expand_latents",
     "find_prefixes",

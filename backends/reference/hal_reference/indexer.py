@@ -21,7 +21,7 @@ from hal_reference.topk import topk
 
 Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
 
-OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_q"]
+OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_q", "ratio"]
 CPU_STEP, DEVICE_STEP = Step(8, 1, 256), Step(32, 1, 1024)
 KEY_BLOCK = 256  # a step on Ascend has a multiple of this many keys, so that no column is in a vector loop's remainder
 
@@ -114,7 +114,7 @@ def _queries(call: Call) -> Iterator[Queries]:
     rows = (token + within).clamp(0, tokens - 1)
     kv_bases, lengths = (part[sequence] for part in kv_bases_and_lengths(batch, tokens, call.cache))
     has_no_keys = (remaining <= 0) | batch.broken_rows(tokens, call.cache).int()[rows].bool()
-    ends = (batch.shard or UNSHARDED).local_lengths((lengths - remaining + within + 1).masked_fill(has_no_keys, 0))
+    ends = batch.keys_held((lengths - remaining + within + 1).masked_fill(has_no_keys, 0))
     for own, bases, own_ends in zip(*(part.split(step.tiles) for part in (rows, kv_bases, ends)), strict=True):
         longest = int(own_ends.max()) if call.device.type == "cpu" else batch.most_keys(call.cache)
         q = call.q.view(torch.uint8)[own].view(call.q.dtype) if call.q.itemsize == 1 else call.q[own]

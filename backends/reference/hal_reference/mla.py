@@ -7,7 +7,7 @@ from hal_reference.declaring import kernel
 from hal_reference.softmax import attend
 from hal_reference.tiles import Attention, CacheSlots
 
-OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "int8", "tensor_scale", "lse"]
+OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "fp8_exponents", "int8", "tensor_scale", "lse"]
 
 
 @kernel("mla_decode", options=[*OPTIONS, "noncausal", "ragged", "tree_mask"])
@@ -44,7 +44,10 @@ def read_mla_rows(cache: hal.MLACache, slots: CacheSlots) -> torch.Tensor:
             continue
         part.copy_(slots.gather(source))
         if source.itemsize == 1 and tile_scales is not None:
-            part.unflatten(-1, (tile_scales.shape[-1], -1)).mul_(slots.gather(tile_scales)[..., None])
+            scales = slots.gather(tile_scales)
+            if cache.has_exponents:  # a byte is the exponent field of an fp32
+                scales = (scales[..., : cache.latent_size // hal.EXPONENT_TILE].int() * (1 << 23)).view(torch.float32)
+            part.unflatten(-1, (scales.shape[-1], -1)).mul_(scales[..., None])
         elif source.itemsize == 1:
             part.mul_(cache.scales)
     return rows.masked_fill_(slots.hidden[..., None], 0)

@@ -26,24 +26,31 @@ LOWEST = torch.finfo(torch.float32).min  # a maximum of -inf would give exp(-inf
 
 
 @torch.inference_mode()
-def attend(call: Attention) -> None:
+def attend(call: Attention, broken_rows: torch.Tensor | None = None) -> None:
+    """Write `call.out` and `call.lse`. `broken_rows` replaces those of the call's batch."""
+    out, lse = attend_unmarked(call, call.out.dtype)
+    broken = (call.batch.broken_rows(len(out), call.cache) if broken_rows is None else broken_rows)[:, None]
+    call.out.copy_(out.masked_fill_(broken[:, :, None], math.nan))
+    if call.lse is not None:
+        call.lse.copy_(lse.masked_fill_(broken, math.nan))
+
+
+@torch.inference_mode()
+def attend_unmarked(call: Attention, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a new output of that dtype and an LSE, in which the rows of `Batch.broken_rows` may hold anything."""
     tokens, heads, size = call.out.shape
     step = plan(call)
     all_tiles = make_tiles(call, step)
     # An extra row takes the results of the tiles' padding queries.
-    out = call.out.new_zeros(tokens + 1, heads, size)
+    out = call.out.new_zeros(tokens + 1, heads, size, dtype=dtype)
     lse = call.out.new_full((tokens + 1, heads), -math.inf, dtype=torch.float32)
     within = torch.arange(step.queries, device=call.device)
     for fields in zip(*(field.split(step.tiles) for field in all_tiles), strict=True):
         tiles = Tiles(*fields)
         rows = (tiles.token + within).masked_fill(within >= tiles.queries, tokens)
-        q = call.q[rows.clamp(max=tokens - 1)]
-        for whole, part in zip((out, lse), _attend(call, step, tiles, q), strict=True):
+        for whole, part in zip((out, lse), _attend(call, step, tiles, rows.clamp(max=tokens - 1)), strict=True):
             whole[rows] = part.to(whole.dtype).movedim(3, 1).flatten(2, 3)
-    broken = call.batch.broken_rows(tokens, call.cache)[:, None]
-    call.out.copy_(out[:tokens].masked_fill_(broken[:, :, None], math.nan))
-    if call.lse is not None:
-        call.lse.copy_(lse[:tokens].masked_fill_(broken, math.nan))
+    return out[:tokens], lse[:tokens]
 
 
 def by_head(rows: torch.Tensor) -> torch.Tensor:
@@ -52,9 +59,9 @@ def by_head(rows: torch.Tensor) -> torch.Tensor:
     return swapped.new_empty(swapped.shape, dtype=torch.float32).copy_(swapped)
 
 
-def _attend(call: Attention, step: Step, tiles: Tiles, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attend with `q [tiles, queries, H, Dk]`. The output and LSE start with `[tiles, kv_heads, group, queries]`."""
-    q = by_head(q).unflatten(1, (call.kv_heads, -1)) * _per_head(call.scale)
+def _attend(call: Attention, step: Step, tiles: Tiles, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attend with q's `rows [tiles, queries]`. The output and LSE start with `[tiles, kv_heads, group, queries]`."""
+    q = by_head(call.q[rows]).unflatten(1, (call.kv_heads, -1)) * _per_head(call.scale)
     row_max = q.new_full((*q.shape[:-1], 1), LOWEST)
     row_sum = torch.zeros_like(row_max)
     acc_o = q.new_zeros(*q.shape[:-1], call.out.shape[-1])
@@ -63,6 +70,14 @@ def _attend(call: Attention, step: Step, tiles: Tiles, q: torch.Tensor) -> tuple
         sinks = call.sinks.float().reshape(call.kv_heads, -1, 1, 1)
         row_max = row_max.maximum(sinks)
         row_sum = (sinks - row_max).exp()
+    if call.earlier is not None:
+        out, lse = (
+            by_head(part).unflatten(1, (call.kv_heads, -1))
+            for part in (call.earlier[0][rows], call.earlier[1][rows][..., None])
+        )
+        old_max, row_max = row_max, row_max.maximum(lse)
+        weight = (lse - row_max).exp()
+        row_sum, acc_o = row_sum * (old_max - row_max).exp() + weight, out.mul_(weight)
 
     can_read_lengths = call.device.type == "cpu" and call.positions is None
     length = int(tiles.keys.max()) if can_read_lengths else most_keys(call, step.queries)
@@ -116,12 +131,14 @@ def _bias_and_mask_(
     keys = tiles.first_key + offsets
     if call.batch.is_sharded:
         keys = call.shard.to_global(keys)
+    if call.batch.ratio > 1:  # an entry stands at the position of its last token
+        keys = (keys + 1) * call.batch.ratio - 1
     within = torch.arange(scores.shape[3], device=call.device)[:, None]
     distance = (keys - tiles.position)[:, None, None, None] - within
     if call.alibi_slopes is not None:
         scores.addcmul_(call.alibi_slopes.float().reshape(call.kv_heads, -1, 1, 1), distance.abs().float(), value=-1)
     hidden = hidden[:, None, None, None]
-    if call.causal:
+    if call.causal and call.positions is None:  # `_locate` hides the sparse positions past a tile's one query
         hidden = hidden | (distance > 0)
     if call.window is not None:
         hidden = hidden | (distance.abs() >= call.window)

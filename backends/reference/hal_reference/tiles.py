@@ -52,6 +52,9 @@ class Attention(NamedTuple):
     positions: torch.Tensor | None = None  # for sparse attention, where a tile has one query
     key_ranges: torch.Tensor | None = None
     tree_mask: torch.Tensor | None = None
+    earlier: tuple[torch.Tensor, torch.Tensor] | None = (
+        None  # the fp32 output and LSE of other keys in the same softmax
+    )
 
     @property
     def device(self) -> torch.device:
@@ -116,8 +119,8 @@ def make_tiles(call: Attention, step: Step) -> Tiles:
     if call.key_ranges is not None:
         starts, ends = key_ranges_of(call.key_ranges, query_rows(token, queries, step.queries, len(call.q)))
         first, end = first.maximum(starts.amin(1, keepdim=True)), end.minimum(ends.amax(1, keepdim=True))
-    if call.batch.is_sharded:
-        first, end = map(call.shard.local_lengths, (first, end))
+    if call.batch.is_sharded or call.batch.ratio > 1:
+        first, end = map(call.batch.keys_held, (first, end))
     keys = (end - first).clamp(min=0).masked_fill(queries == 0, 0)
     return Tiles(kv_base, token, queries, position, sequence, first, keys)
 

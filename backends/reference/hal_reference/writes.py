@@ -27,13 +27,19 @@ def write_kv(call: hal.WriteKVCall) -> None:
                 scatter.store(stored, block, scale)
 
 
-@kernel("write_mla", options=["unpaged", "fp8", "fp8_tiles", "int8", "fp32_scales"])
+@kernel("write_mla", options=["unpaged", "fp8", "fp8_tiles", "fp8_exponents", "int8", "fp32_scales"])
 def write_mla(call: hal.WriteMLACall) -> None:
     with torch.inference_mode():
         latent, rope, scales = call.cache.paged()
         for block, scatter in _blocks(call, call.latent):
             if scales is None:
                 scatter.store(latent, block, call.cache.scales)
+            elif call.cache.has_exponents:
+                tiles = block.unflatten(1, (-1, hal.EXPONENT_TILE))
+                scale = _in_format(_divide(_amax(tiles).clamp_(min=FLOOR), FP8_MAX), "ue8m0")
+                scatter.store(latent.unflatten(2, tiles.shape[1:]), tiles, scale)
+                exponents = scale.view(torch.int32) // (1 << 23)
+                scatter.store(scales, torch.nn.functional.pad(exponents, (0, scales.shape[2] - tiles.shape[1])))
             else:
                 tiles = block.unflatten(1, (scales.shape[2], -1))
                 largest = 127 if call.cache.is_int8 else FP8_MAX
