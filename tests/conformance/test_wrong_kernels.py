@@ -11,6 +11,7 @@ from hal_conformance.outcome import Status
 
 PACKAGES = ["topk", "attention", "write_kv", "merge_attention", "find_prefixes", "mla"]
 PACKAGES += ["candidates", "write_latent", "indexer", "attn_res", "recurrent_kda", "chunked_kda", "conv"]
+PACKAGES += ["compressed_attention", "compress_kv"]
 KERNELS = {f"wrong_{name}": importlib.import_module(f"hal_conformance.{name}.wrong") for name in PACKAGES}
 REGISTRY = hal.Registry(extra={"wrong": wrong, **KERNELS})
 
@@ -173,6 +174,8 @@ MERGE_TOPK = [
     ("rounds_positions_by_adding_a_half", "position/just-under-2^24-any", "range"),
 ]
 WRITE_MLA = [
+    ("floors_the_exponent_last", "exponents/floor", "stored"),
+    ("leaves_the_eighth_byte", "exponents/packed", "stored"),
     ("rounds_up_by_a_logarithm", "scale/powers-of-two-fp32", "stored"),
     ("always_rounds_the_scale", "cache/packed-fp32-scales", "stored"),
     ("writes_scales_to_a_copy", "cache/packed", "stored"),
@@ -193,6 +196,7 @@ INDEXER_SCORES = [
     ("sums_otherwise_in_a_decode", "same-scores/short", "same scores"),
 ]
 INDEXER_TOPK = [
+    ("counts_back_from_the_last_entry", "ratio/drafts-across-a-group", "count"),
     ("cuts_at_the_table_s_end", "broken/beyond-the-table-one-query", "broken bounds"),
     ("returns_local_positions", "known/drafts-on-rank-1", "range"),
     ("drafts_see_each_other", "shard/interleave-3", ""),
@@ -273,6 +277,26 @@ FIND_PREFIXES = [
 ]
 
 # For each operation, its faults and a case that is too plain to show them.
+COMPRESSED_ATTENTION = [
+    ("window_one_too_short", "window/64", "out"),
+    ("drafts_see_each_other", "known/drafts-across-a-group", "out"),
+    ("ignores_the_list", "option/listed-entries", "out"),
+    ("counts_a_repeated_entry_once", "positions/repeats", "out"),
+    ("counts_the_sink_per_split", "option/all-entries", "out"),
+    ("leaves_rope_out_of_the_value", "dtype/584", "out"),
+    ("one_exponent_for_128_channels", "dtype/584", "out"),
+    ("takes_the_window_s_table_rows", "cache/table-rows-of-the-entries", "out"),
+    ("clamps_pages", "broken/entry-pages", "broken bounds"),
+]
+COMPRESS_KV = [
+    ("pools_zeros_before_entry_0", "known/prompts-around-a-group", "out"),
+    ("swaps_the_halves", "option/no-bias", "out"),
+    ("takes_the_bias_by_row", "option/no-overlap", "out"),
+    ("stores_before_it_reads", "known/chunk-longer-than-the-ring", "out"),
+    ("completes_only_at_a_step_s_end", "known/drafts-across-a-group", "out"),
+    ("leaves_padding_unwritten", "length/padding", "output written"),
+    ("clamps_pages", "broken/pages", "broken bounds"),
+]
 FAULTS = {
     "topk": (TOPK, "value/negative-fp32-unstable"),
     "chunked_prefill": (CHUNKED_PREFILL, "option/none"),
@@ -283,6 +307,8 @@ FAULTS = {
     "mla_prefill": (MLA_PREFILL, "option/none"),
     "mla_decode": (MLA_DECODE, "option/none"),
     "sparse_mla": (SPARSE_MLA, "positions/k-1"),
+    "compressed_attention": (COMPRESSED_ATTENTION, "option/none"),
+    "compress_kv": (COMPRESS_KV, "option/none"),
     "pack_topk": (PACK_TOPK, "shard/whole"),
     "merge_topk": (MERGE_TOPK, "size/one-candidate"),
     "write_mla": (WRITE_MLA, "slots/first-and-last"),

@@ -57,6 +57,11 @@ def main_cases(base: Sequences, prefix: str, decode: bool = False) -> Iterator[C
         yield Case(f"{prefix}{name}", [table[name]], clauses.values)
 
 
+def unsharded_cases(base: Sequences) -> Iterator[Case]:
+    """Yield the cases of `cases` for an operation that takes no shard."""
+    return (case for case in cases(base, False, {}) if not case.name.endswith("-shard"))
+
+
 def fused_cases(base: Sequences, decode: bool) -> Iterator[Case]:
     """Yield the cases that reach a kernel that reads its lengths on the host, and a few that reach only others."""
     yield from main_cases(base, "fused/broken-", decode)

@@ -113,12 +113,14 @@ def attend(
             queries, at = exact(q[block]), [places[row] for row in block]
             for number, head in enumerate(read(cells_of(cache, batch, span, torch.searchsorted(held, keys)))):
                 mine = slice(number * group, (number + 1) * group)
-                answer = _attend(queries[:, mine], head, distances[:, None], masked[:, None], options, mine, q.dtype)
+                answer = attend_head(
+                    queries[:, mine], head, distances[:, None], masked[:, None], options, mine, q.dtype
+                )
                 (out[at, mine], out_error[at, mine]), (lse[at, mine], lse_error[at, mine]) = answer
     return Answer(Bounded(out, out_error), Bounded(lse, lse_error))
 
 
-def _attend(
+def attend_head(
     q: torch.Tensor,
     head: Head,
     distances: torch.Tensor,

@@ -50,6 +50,7 @@ class Sequences(BaseRecipe, abc.ABC):
     dtype: torch.dtype = torch.bfloat16
     paging: Paged | Unpaged = PAGES_OF_16
     shard: hal.Shard | None = None
+    ratio: int = 1  # the batch's. The keys in the cache are then entries
     unused: float = math.nan  # the value in cache cells that no query sees
     indices: torch.dtype = torch.int32
     # what the batch also gets: lengths on the host, maxima or nothing
@@ -72,9 +73,9 @@ class Sequences(BaseRecipe, abc.ABC):
 
     def _lay_out(self, rng: np.random.Generator) -> Layout:
         q_lens, kv_lens = self._lengths(rng)
-        lengths = [self._clamp(length) for length in kv_lens]
+        lengths = [self._clamp(length // self.ratio) for length in kv_lens]
         seen = [self._seen(queries, length) for queries, length in zip(q_lens, lengths, strict=True)]
-        room = [len(sharding.held(self.shard, self._clamp(length))) for length in self.kv_lens]
+        room = [len(sharding.held(self.shard, self._clamp(length // self.ratio))) for length in self.kv_lens]
         shape, slots, indices = self.paging.place(rng, seen, room)
         starts = [0, *itertools.accumulate(q_lens)]
         sequences = [
@@ -85,7 +86,7 @@ class Sequences(BaseRecipe, abc.ABC):
         indices["q_starts"] = None if isinstance(self.q_lens, int) else torch.tensor(starts)
         batch = {name: index if index is None else index.to(self.indices) for name, index in indices.items()}
         maxima = {"max_q_len": self.max_q_len, "max_kv_len": self.max_kv_len}
-        fields = {**batch, "shard": self.shard, **maxima, **self._hints(q_lens, kv_lens)}
+        fields = {**batch, "shard": self.shard, "ratio": self.ratio, **maxima, **self._hints(q_lens, kv_lens)}
         if self.hints == "host" and (kv_starts := indices.get("kv_starts")) is not None:
             fields["host_kv_starts"] = kv_starts.tolist()
         return Layout(starts[-1] + self.padding, shape, sequences, {f"batch.{n}": part for n, part in fields.items()})

@@ -17,19 +17,23 @@ class Span(NamedTuple):
     """One sequence of a batch."""
 
     queries: range  # its rows of q, which may run past the end of q
-    length: int  # the number of its keys, on all ranks together
+    length: int  # the number of its keys, on all ranks together. With a ratio, the keys are entries
     location: int  # its row of the table, or its first token in a cache that is not paged
     clamped_length: (
         int  # `length`, or the position of this rank's first key beyond the capacity of the table or the cache
     )
     broken: bool  # whether it breaks a bound. Bad pages are checked separately, by `is_stored`
+    ratio: int = 1
+    unpooled: int = 0  # the tokens after its last entry
 
     def among(self, rows: Container[int], tokens: int) -> list[int]:
         """Return its queries that are among `rows`, in a call with that many tokens."""
         return [row for row in range(self.queries.start, min(self.queries.stop, tokens)) if row in rows]
 
     def position(self, row: int) -> int:
-        return self.length - self.queries.stop + row
+        """Return the position of the query in that row, or with a ratio that of the last entry that it sees."""
+        tokens = self.length * self.ratio + self.unpooled - self.queries.stop + row + 1
+        return tokens // self.ratio - 1
 
 
 def is_ordered(batch: hal.Batch) -> bool:
@@ -52,7 +56,7 @@ def spans(tokens: int, cache: Cache, batch: hal.Batch, decode: bool = False) -> 
         decode = False  # the batch has told `mla_decode` that it is ragged
     stale = _stale(batch, lengths, starts, locations)
     for b, location in enumerate(locations):
-        queries, length = range(starts[b], starts[b + 1]), max(lengths[b], 0)
+        queries, (length, unpooled) = range(starts[b], starts[b + 1]), divmod(max(lengths[b], 0), batch.ratio)
         room = cache.shape[0] - location if table is None else table.shape[1] * cache.shape[1]
         clamped_length = sharding.clamped(batch.shard, length, max(room, 0))
         has_location = location >= 0 and (table is None or location < len(table))
@@ -61,11 +65,11 @@ def spans(tokens: int, cache: Cache, batch: hal.Batch, decode: bool = False) -> 
             or clamped_length < length
             or (not has_location and sharding.count(batch.shard, length) > 0)
             or queries.stop > tokens
-            or (batch.max_kv_len is not None and length > batch.max_kv_len)
+            or (batch.max_kv_len is not None and lengths[b] > batch.max_kv_len)
             or (batch.max_q_len is not None and len(queries) > batch.max_q_len)
             or (decode and len(queries) > tokens // count)
         )
-        yield Span(queries, length, location, clamped_length, broken)
+        yield Span(queries, length, location, clamped_length, broken, batch.ratio, unpooled)
 
 
 def is_stored(cache: Cache, batch: hal.Batch, span: Span, keys: torch.Tensor) -> torch.Tensor:

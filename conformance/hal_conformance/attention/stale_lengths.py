@@ -59,7 +59,7 @@ def refuses_long_sequences(ctx: RunContext, problems: Sequence[Problem]) -> None
     call = ctx.guarded_call(problems[0])
     call.run()
     batch = call.arguments["batch"]
-    too_long = [*batch.host_kv_lens[:-1], batch.reach(call.arguments["cache"]) + 1]
+    too_long = [*batch.host_kv_lens[:-1], _reach(call) + 1]
     with _refused("a length from from_lengths that the cache has no room for"):
         made = hal.Batch.from_lengths(batch.page_table, too_long, batch.host_q_lens, device=batch.device)
         call.operation(**call.arguments | {"batch": made})
@@ -78,7 +78,7 @@ def refuses_updates_beyond_a_graph(ctx: RunContext, problems: Sequence[Problem],
     call.collect()
     first, second, *others = batch.host_q_lens
     with _refused("more keys than a graph's table reaches"):
-        batch.update_(kv_lens=[batch.reach(call.arguments["cache"]) + 1] * len(batch))
+        batch.update_(kv_lens=[_reach(call) + 1] * len(batch))
     with _refused("more queries than a graph has rows"):
         batch.update_(q_lens=[first + 1, second, *others])
     if decode:
@@ -94,6 +94,12 @@ def result_of_a_capture(ctx: RunContext, problems: Sequence[Problem]) -> None:
     call.arguments["out"] = None
     result = _capture(ctx, call).result
     call.problem.check({"out.0": result[0], "out.1": result[1]} if isinstance(result, tuple) else {"out": result})
+
+
+def _reach(call: GuardedCall) -> int:
+    """Return how many keys the call's first cache has room for in one sequence."""
+    reach: int = call.arguments["batch"].reach(next(a for a in call.arguments.values() if isinstance(a, hal.Cache)))
+    return reach
 
 
 def _capture(ctx: RunContext, call: GuardedCall) -> hal.Graph:

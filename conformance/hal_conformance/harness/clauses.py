@@ -201,8 +201,9 @@ def capture(ctx: RunContext, problems: Sequence[Problem], exact: bool = True) ->
 
     def replay(call: GuardedCall, first: Tensors) -> None:
         captured.load(call)
-        if (new := call.arguments.get("batch")) is not None:
-            batch.update_(kv_lens=new.host_kv_lens, q_lens=new.host_q_lens, kv_starts=new.host_kv_starts)
+        for name, new in call.arguments.items():
+            if isinstance(new, hal.Batch):
+                arguments[name].update_(kv_lens=new.host_kv_lens, q_lens=new.host_q_lens, kv_starts=new.host_kv_starts)
         graph.replay()
         results = captured.collect()
         captured.expect_again(results, first) if exact else captured.problem.check(results)

@@ -26,6 +26,16 @@ def padded(before: int, after: int, step: int = 1, axis: int = -1) -> View:
 STRIDED = padded(1, 0, step=3)  # neither aligned nor contiguous
 
 
+def padded_pages(after: int) -> View:
+    """Keep each page contiguous, and put that many elements after it."""
+
+    def view(tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.shape[1:].numel()
+        return poison(tensor.new_empty(len(tensor), size + after))[:, :size].view(tensor.shape).copy_(tensor)
+
+    return view
+
+
 def swapped(first: int, second: int) -> View:
     """Swap the order of two axes in memory."""
     return lambda tensor: tensor.transpose(first, second).contiguous().transpose(first, second)

@@ -3,6 +3,7 @@
 - `known/`: draft tokens on a sharded cache.
 - `dtype/`, `shape/` (scores): each pair of query and key dtypes; 1 to 130 heads of 16 to 256 channels.
 - `cache/`, `shard/`, `length/`: page sizes and unpaged keys; one rank's keys; tile edges, padding and empty sequences.
+- `ratio/`: keys that are entries, each for several tokens.
 - `value/` (scores): products of one sign, scores of zero and below, large products, every FP8 number.
 - `layout/`, `offset/`: misaligned, strided and broadcast tensors; offsets past 2^31.
 - `broken/`, `stale/`: pages, lengths and query starts out of bounds; host lengths that differ from the device's.
@@ -22,7 +23,7 @@ import torch
 
 import hal
 from hal_conformance.attention import broken_bounds
-from hal_conformance.attention.paging import Paged, Unpaged
+from hal_conformance.attention.paging import BadPage, Paged, Unpaged
 from hal_conformance.harness import clauses
 from hal_conformance.harness.caches import FP8
 from hal_conformance.harness.case import Case
@@ -164,6 +165,22 @@ MANY_KEYS = Recipe([36_000], 1, dtypes=(BF16, BF16))
 MANY_ROWS = Recipe([700], [64], size=16, k=16, paging=Paged(64, width=512))
 LONG_ROW = MANY_ROWS.but(q_lens=1, paging=Paged(64, width=2**15))
 
+# A query's entries must be counted from its own position: 14 and 15 tokens have 3 entries, and 16 have 4.
+POOLED = BASE.but(ratio=4)
+RATIOS = {
+    "drafts-across-a-group": POOLED.but(kv_lens=[17, 259, 4], q_lens=4, pattern=rising),
+    "prompts": POOLED.but(kv_lens=[3, 4, 21], q_lens=[3, 4, 21], padding=2),
+    "128": POOLED.but(kv_lens=[127, 128, 9000], q_lens=[1, 2, 3], ratio=128, paging=Paged(2, garbage=True)),
+    "3-with-maxima": POOLED.but(kv_lens=[200, 2, 100], ratio=3, hints="maxima"),
+    "unpaged": POOLED.but(paging=Unpaged(gaps=True)),
+    "no-entries": POOLED.but(kv_lens=[3, 2, 2], q_lens=1, hints="maxima"),
+    "model": MODEL.but(kv_lens=[3000, 700], q_lens=[9, 1], ratio=4),
+    "full-table": POOLED.but(kv_lens=[259, 256, 9], paging=Paged(64, width=1)),
+    "beyond-the-table": POOLED.but(kv_lens=[262, 259, 2**31 - 1], paging=Paged(64, width=1), hints="none"),
+    "above-max-kv-len": POOLED.but(kv_lens=[91, 90, 300], max_kv_len=90, hints="none"),
+    "bad-page": POOLED.but(paging=Paged(8, bad=[BadPage(0, -1, -1)]), unused=0.5),
+}
+
 # Sample calls for the clauses that every operation shares.
 SAMPLE = BASE.but(kv_lens=[700, 260, 500], q_lens=[9, 1, 5], varied=True)
 LARGER = Recipe([3000, 900], [50, 1], whole)
@@ -204,6 +221,8 @@ def _broken(base: Recipe, variants: Mapping[str, Mapping[str, object]]) -> Itera
 def _scores() -> Iterator[Case]:
     yield from _tables({"known": KNOWN, "dtype": DTYPES, "shape": SHAPES, "cache": CACHES, "shard": SHARDS})
     yield from _tables({"length": LENGTHS, "value": VALUES, "layout": LAYOUTS, "offset": OFFSETS})
+    yield from _tables({"ratio": RATIOS})
+    yield Case("ratio/capture", [SAMPLE.but(ratio=4)] * 3, clauses.capture)
     yield from golden.cases(k=None)
     yield from _broken(BASE, {})
     for name, problems in {
@@ -225,6 +244,10 @@ def _topk() -> Iterator[Case]:
     caches = {name: CACHES[name] for name in ("token-table", "garbage-entries", "wide-table", "unpaged")}
     yield from _tables({"cache": caches, "shard": SHARDS, "length": LENGTHS}, k=20)
     yield from _tables({"offset": {"out": OFFSETS["out"]}}, k=20)
+    yield from _tables({"ratio": RATIOS}, k=5)
+    yield Case(
+        "ratio/pieces", [PIECES.but(kv_lens=[1322], q_lens=3, ratio=4, paging=Paged(64))], within(PIECES_WORKSPACE)
+    )
     yield from golden.cases(k=8)
     for case in _broken(BASE.but(k=20), {"candidates": {"candidates": True}, "k-300": {"k": 300, "order": "index"}}):
         yield case

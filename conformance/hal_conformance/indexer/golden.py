@@ -1,4 +1,4 @@
-"""Cases whose expected scores come from vLLM's code instead of the oracle."""
+"""Cases whose expected scores come from other projects' code instead of the oracle."""
 
 import functools
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ def cases(k: int | None) -> Iterator[Case]:
     for build in (ragged, paged):
         for name, dtype in {"fp8": FP8, "bf16": torch.bfloat16}.items():
             yield Case(f"golden/{build.__name__}-{name}", [functools.partial(build, dtype, k)], clauses.values)
+    yield Case("golden/pooled-bf16", [functools.partial(pooled, torch.bfloat16, k)], clauses.values)
 
 
 def ragged(dtype: torch.dtype, k: int | None, _: np.random.Generator) -> IndexerProblem:
@@ -55,6 +56,22 @@ def paged(dtype: torch.dtype, k: int | None, _: np.random.Generator) -> IndexerP
         "batch.kv_lens": golden["seq_lens"],
     }
     return _problem(parts, k, golden["logits"])
+
+
+def pooled(dtype: torch.dtype, k: int | None, _: np.random.Generator) -> IndexerProblem:
+    """Build DeepSeek-V4's call, whose keys are entries."""
+    golden = load_golden("next/v4_attention.npz")
+    parts = {
+        "q": golden["index_q"].to(dtype),
+        "weights": golden["index_weights"],
+        "cache.keys": golden["index_cache"].to(dtype),
+        "batch.page_table": golden["compressed_table"],
+        "batch.kv_lens": golden["seq_lens"],
+        "batch.q_starts": golden["cu_seqlens_q"],
+        "batch.ratio": int(golden["ratio"]),
+        "batch.max_kv_len": int(golden["seq_lens"].max()),
+    }
+    return _problem(parts, k, golden["scores"])
 
 
 def _problem(parts: dict[str, Any], k: int | None, logits: torch.Tensor) -> IndexerProblem:

@@ -52,7 +52,7 @@ class Recipe(Sequences):
             **batch,
         }
         reach = shape[0] if (table := parts["batch.page_table"]) is None else table.shape[1] * shape[1]
-        return self.make_problem(parts, reach if parts["batch.max_kv_len"] is None else parts["batch.max_kv_len"])
+        return self.make_problem(parts, reach if (most := parts["batch.max_kv_len"]) is None else most // self.ratio)
 
     def make_problem(self, parts: Mapping[str, Any], width: int) -> IndexerProblem:
         """Return the problem for those inputs, whose scores have `width` columns."""

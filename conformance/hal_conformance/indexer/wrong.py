@@ -33,6 +33,12 @@ def counts_back_from_the_local_length(call: IndexerScoresCall) -> None:
     _scores(call, batch=_localized(call.batch))
 
 
+@_wrong_topk
+def counts_back_from_the_last_entry(call: IndexerTopkCall) -> None:
+    """Divides the length by the ratio before it finds each query's position."""
+    _topk(call, batch=changed_batch(call.batch, ratio=1, kv_lens=call.batch.kv_lens // call.batch.ratio))
+
+
 @_wrong_scores
 def serves_64_heads(call: IndexerScoresCall) -> None:
     _scores(call, q=call.q[:, :64], weights=call.weights[:, :64])

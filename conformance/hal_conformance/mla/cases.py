@@ -77,6 +77,7 @@ CACHES = {
     "unpaged-gaps": SEPARATE.but(paging=Unpaged(gaps=True), indices=torch.int64),
 }
 FP8 = {
+    "exponents": TILES.but(fp8="exponents", packed=False, sizes=(128, 32)),
     "656-bytes": TILES,
     "656-bytes-full-range": TILES.but(gain=128, heads=16, paging=Paged(1, table_rows=True)),
     "656-bytes-any-scale": TILES.but(fp8="fp32", gain=128, paging=Paged(3)),

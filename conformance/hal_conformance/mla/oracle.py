@@ -23,7 +23,7 @@ def absorbed(
     size = q_latent.shape[2]
 
     def read(cells: Cells) -> Iterator[Head]:
-        k, error = bounds.dequantized(torch.cat(_parts(cache, cells), 1), q_latent.dtype)
+        k, error = bounds.dequantized(torch.cat(parts_of(cache, cells), 1), q_latent.dtype)
         yield Head(k, k[:, :size], error, error[:, :size]) if cache.is_quantized else Head(k, k[:, :size])
 
     options = Options(**{"causal": "positions" not in named, **named})
@@ -42,7 +42,7 @@ def expanded(
     heads, nope = q.shape[1], q.shape[2] - cache.rope.shape[-1]
 
     def read(cells: Cells) -> Iterator[Head]:
-        latents, rope = _parts(cache, cells)
+        latents, rope = parts_of(cache, cells)
         rope_error = bounds.dequantized(rope, q.dtype).error
         for of_head in weight.chunk(heads):
             both, error = bounds.expanded(latents, exact(of_head), q.dtype, cache.is_quantized)
@@ -52,11 +52,13 @@ def expanded(
     return attend(q, cache, batch, rows, Options(**named), read, heads, len(weight) // heads - nope)
 
 
-def _parts(cache: hal.MLACache, cells: Cells) -> tuple[torch.Tensor, torch.Tensor]:
+def parts_of(cache: hal.MLACache, cells: Cells) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the dequantized latents and rope parts in those cells."""
     latent, rope, scales = stored(cache.latent, cells), stored(cache.rope, cells), cache.scales
     if scales is None:
         return latent, rope
+    if isinstance(scales, torch.Tensor) and scales.dtype == torch.uint8:
+        return latent * (2 ** (stored(scales, cells) - 127)).repeat_interleave(64, 1)[:, : latent.shape[1]], rope
     if isinstance(scales, torch.Tensor) and scales.ndim:
         return latent * stored(scales, cells).repeat_interleave(128, 1), rope
     scale = float(torch.as_tensor(scales, dtype=torch.float32).detach())

@@ -27,8 +27,8 @@ class Recipe(Sequences):
     heads: int = 4
     sizes: tuple[int, int] = (128, 32)  # Dc and Dr
     packed: bool = True  # whether the cache is one tensor
-    # one scale for the cache, as a float or a tensor, or per-tile scales in ue8m0 or fp32
-    fp8: Literal["float", "tensor", "ue8m0", "fp32"] | None = None
+    # one scale for the cache, as a float or a tensor, or per-tile scales in ue8m0, in fp32 or as exponent bytes
+    fp8: Literal["float", "tensor", "ue8m0", "fp32", "exponents"] | None = None
     fp8_rope: bool = False
     int8: bool = False  # with per-tile scales: whether the latent is int8 in place of FP8
     scales_last: bool = False  # in a packed row with scales. Rows of int8 always have them last
@@ -47,7 +47,7 @@ class Recipe(Sequences):
         nope_size, value_size = self.head_sizes if prefill else (latent_size, latent_size)
         q = torch.full((layout.tokens, self.heads, rope_size + nope_size), math.nan)
         rows = torch.full((*layout.shape, rope_size + latent_size), self.unused)
-        scales = torch.full((*layout.shape, latent_size // 128), self.unused)
+        scales = torch.full((*layout.shape, self._tiles), self.unused)
         positions = torch.zeros(layout.tokens, self.k, dtype=torch.int64)  # padding rows select a real key
         used = torch.zeros(layout.shape, dtype=torch.bool)
         for sequence in (sequence for sequence in layout.sequences if sequence.rows):
@@ -76,6 +76,10 @@ class Recipe(Sequences):
         return MLAProblem(viewed(parts, self.views), self.layer or Linear)
 
     @property
+    def _tiles(self) -> int:
+        return self.sizes[0] // (64 if self.fp8 == "exponents" else 128)
+
+    @property
     def _is_coarse(self) -> bool:
         return self.coarse and self.op == "mla_prefill" and self.dtype != torch.float32
 
@@ -90,14 +94,17 @@ class Recipe(Sequences):
         return q, rows[:, 0]
 
     def _tile_scales(self, rng: np.random.Generator, length: int) -> torch.Tensor:
-        shape = length, self.sizes[0] // 128
+        shape = length, self._tiles
         exponents = rng.uniform(-1, 0.5, shape) if self.fp8 == "fp32" else rng.integers(-1, 1, shape)
         return torch.from_numpy(2.0**exponents / self.gain).float()
 
     def _cache(self, rows: torch.Tensor, tile_scales: torch.Tensor) -> dict[str, Any]:
         latent_size, rope_size = self.sizes
         rope, latent = rows.split([rope_size, latent_size], -1)
-        tiled = self.fp8 in ("ue8m0", "fp32")
+        tiled = self.fp8 in ("ue8m0", "fp32", "exponents")
+        if self.fp8 == "exponents":
+            exponents = (127 + tile_scales.log2()).nan_to_num(255).round().to(torch.uint8)
+            tile_scales = torch.nn.functional.pad(exponents, (0, -self._tiles % 8))
         if self.int8:
             latent, tile_scales = in_int8_steps(latent), tile_scales * INT8_STEP
         else:
@@ -111,6 +118,9 @@ class Recipe(Sequences):
                 "rope": rope.contiguous(),
                 "scales": tile_scales if tiled else scale,
             }
+        elif self.fp8 == "exponents":  # a page holds all its tokens' values, and then their exponents
+            values = torch.cat([latent.view(torch.uint8), rope.view(torch.uint8)], -1)
+            fields = {"packed": torch.cat([values.flatten(1), tile_scales.flatten(1)], 1).unflatten(1, (-1, 584))}
         else:
             order = (latent, rope, tile_scales) if self.scales_last or self.int8 else (latent, tile_scales, rope)
             pieces = (

@@ -5,6 +5,7 @@
 - `scale/`: both scale formats, at powers of two, around their lower limits, and for huge values.
 - `one-scale/` (MLA): one scale for the whole cache, with an FP8 or a float rope part.
 - `int8/` (MLA): latents of int8.
+- `exponents/` (MLA): scales that are exponent bytes, as in DeepSeek-V4's 584-byte row.
 - `value/`: fp16 inputs, ties between FP8 numbers, and tiles that are not finite.
 - `layout/`, `offset/`: misaligned, strided and broadcast tensors; offsets past 2^31.
 - `golden/`, `property/`: the cache bytes that other projects write; small calls drawn by Hypothesis.
@@ -21,14 +22,15 @@ from hal_conformance.harness import clauses
 from hal_conformance.harness.caches import FP8
 from hal_conformance.harness.case import Builder, Case
 from hal_conformance.harness.properties import property_case
-from hal_conformance.harness.views import STRIDED, broadcast, padded, sparse_rows, spread, swapped
-from hal_conformance.write_latent.problem import PACKED, golden_indexer, golden_mla
+from hal_conformance.harness.views import STRIDED, broadcast, padded, padded_pages, sparse_rows, spread, swapped
+from hal_conformance.write_latent.problem import PACKED, golden_indexer, golden_mla, golden_v4
 from hal_conformance.write_latent.recipe import Recipe, around_the_floors, at_powers_of_two, huge, not_finite, ties
 
 FP32, FP16 = torch.float32, torch.float16
 
 MLA = Recipe({"latent": 256, "rope": 64})
 DEEPSEEK = Recipe({"latent": 512, "rope": 64})
+V4 = Recipe({"latent": 448, "rope": 64}, "packed", exponents=True)
 INDEXER = Recipe({"keys": 128})
 
 ONLY_MLA = {
@@ -42,6 +44,15 @@ ONLY_MLA = {
     "int8/packed": DEEPSEEK.but(fp8="packed", int8=True),
     "int8/fp32-scales": MLA.but(fp8="own", int8=True, scale_format="fp32"),
     "int8/around-the-floor": MLA.but(fp8="own", int8=True, scale_format="fp32", pattern=around_the_floors),
+    "exponents/packed": V4.but(slots=[79, -1, 0, 15, 16, 80, 33, 34, 2]),
+    "exponents/padded-pages": V4.but(pages=(9, 2), views={PACKED: padded_pages(560)}),
+    "exponents/misaligned-pages": V4.but(pages=(9, 3), dtype=FP16),
+    "exponents/powers-of-two": V4.but(pattern=at_powers_of_two, dtype=FP32),
+    "exponents/floor": V4.but(pattern=around_the_floors),
+    "exponents/huge": V4.but(pattern=huge),
+    "exponents/not-finite": V4.but(pattern=not_finite),
+    "exponents/one-tile": V4.but(sizes={"latent": 64, "rope": 0}, fp8="own", pages=(77,)),
+    "exponents/nine-tiles": V4.but(sizes={"latent": 576, "rope": 64}, fp8="own"),
     "layout/576-wide": DEEPSEEK.but(views={"cache.latent": padded(0, 64), "cache.rope": padded(512, 0)}),
     "layout/fused-rows": DEEPSEEK.but(fp8="packed", views={"latent": padded(0, 64), "rope": padded(512, 0)}),
 }
@@ -109,5 +120,9 @@ def _cases(plain: Recipe, packed: Recipe, more: Mapping[str, Recipe], golden: Bu
     yield property_case("property/bf16", recipes)
 
 
-WRITE_MLA = tuple(_cases(MLA, DEEPSEEK.but(fp8="packed"), ONLY_MLA, golden_mla))
+WRITE_MLA = (
+    *_cases(MLA, DEEPSEEK.but(fp8="packed"), ONLY_MLA, golden_mla),
+    Case("golden/584-bytes", [golden_v4], clauses.values),
+    Case("graph-replay/exponents", [V4] * 2, clauses.graph_replay),
+)
 WRITE_INDEXER = tuple(_cases(INDEXER, INDEXER.but(fp8="packed"), ONLY_INDEXER, golden_indexer))

@@ -27,6 +27,8 @@ def _compare(
         slots = call.slots.cpu().long()
         not_finite = torch.zeros(scales.shape, dtype=torch.bool)
         by_slot = not_finite.view(call.cache.pages * call.cache.page_size, -1)
+        if scales.dtype == torch.uint8:  # some of its bytes are padding
+            by_slot = by_slot[:, : rows.shape[1] // hal.EXPONENT_TILE]
         tiles = rows[: len(slots)].cpu().unflatten(1, (by_slot.shape[1], -1))
         by_slot[slots[slots >= 0]] = ~tiles[slots >= 0].isfinite().all(2)
         channels = by_slot.repeat_interleave(tiles.shape[2], 1).view(got[quantized].shape)

@@ -31,6 +31,8 @@ def oracle(cache: Mapping[str, Any], new: Mapping[str, torch.Tensor], scale_form
             stored[name] = Stored(rows.to(cache[name].dtype), nowhere)
         elif torch.as_tensor(scales).ndim == 0:
             stored[name] = Stored(quantize(rows, cache["scales"]), nowhere)
+        elif cache["scales"].dtype == torch.uint8:
+            stored[name], stored["scales"] = _with_exponents(rows)
         else:
             stored[name], stored["scales"] = _with_own_scales(rows, name == "keys", cache[name].dtype, scale_format)
     return stored
@@ -54,9 +56,22 @@ def _with_own_scales(
     )
 
 
+def _with_exponents(rows: torch.Tensor) -> tuple[Stored, Stored]:
+    """Each 64 channels are scaled as an indexer's key is."""
+    values, scales = _with_own_scales(rows.reshape(-1, 64), True, FP8, "ue8m0")
+    exponents = (127 + scales.values.double().log2()).round().to(torch.uint8)
+    padding = 0, -(rows.shape[1] // 64) % 8
+    padded = (torch.nn.functional.pad(part.view(len(rows), -1), padding) for part in (exponents, scales.free))
+    return Stored(*(part.reshape(rows.shape) for part in values)), Stored(*padded)
+
+
 def unpack(packed: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Return copies of the tensors in vLLM's packed uint8 `[pages, page_size, 656 or 132]`, or Ascend's int8 rows."""
+    """Return copies of the tensors in vLLM's packed uint8 `[pages, page_size, width]`, or Ascend's int8 rows."""
     pages, page_size, width = packed.shape
+    if width == 584:
+        values, exponents = (part.reshape(pages, page_size, -1) for part in packed.flatten(1).split(576 * page_size, 1))
+        latent, rope = (part.contiguous() for part in values.split(448, 2))
+        return {"latent": latent.view(FP8), "rope": rope.view(torch.bfloat16), "scales": exponents.clone()}
     if packed.dtype == torch.int8:
         spans = {
             "latent": (0, 512, torch.int8),

@@ -84,6 +84,13 @@ def golden_mla(_: np.random.Generator) -> GoldenProblem:
     return GoldenProblem(golden["cache_bytes"], latent=latent, rope=rope, slots=torch.arange(len(latent)))
 
 
+def golden_v4(_: np.random.Generator) -> GoldenProblem:
+    golden = load_golden("next/v4_fp8_cache.npz")
+    answer = golden["cache_bytes"].unflatten(1, (int(golden["page_size"]), 584))
+    latent, rope = golden["kv"].bfloat16().split([448, 64], 1)
+    return GoldenProblem(answer, latent=latent, rope=rope, slots=golden["slot_mapping"])
+
+
 def golden_indexer(_: np.random.Generator) -> GoldenProblem:
     golden = load_golden("indexer_paged.npz")
     answer = golden["cache_bytes"].unflatten(1, (int(golden["page_size"]), 132))

@@ -60,6 +60,7 @@ class Recipe(BaseRecipe):
     sizes: Mapping[str, int]  # of `latent` and `rope`, or of `keys`
     # per-token scales in their own tensor or in vLLM's packed bytes, or one scale as a float or a tensor
     fp8: Literal["own", "packed", "float", "tensor"] | None = None
+    exponents: bool = False  # with per-token scales: whether they are bytes, one for each 64 channels
     int8: bool = False  # with per-token scales: whether the latent is int8 in place of FP8
     slots: Sequence[int] | int = 7
     pages: tuple[int, ...] = (5, 16)  # the number of pages and the page size, or just the tokens of an unpaged cache
@@ -86,14 +87,17 @@ class Recipe(BaseRecipe):
 
         are_keys = "keys" in self.sizes
         if self.fp8 == "packed":
-            packed = torch.from_numpy(rng.integers(0, 256, (*self.pages, 132 if are_keys else 656), np.uint8))
+            width = 132 if are_keys else 584 if self.exponents else 656
+            packed = torch.from_numpy(rng.integers(0, 256, (*self.pages, width), np.uint8))
             return {PACKED: packed.view(torch.int8) if self.int8 else packed}
         cache: dict[str, object] = {}
         for name, size in self.sizes.items():
             cache[f"cache.{name}"] = pool(size).to(
                 (self.rope_dtype if name == "rope" else torch.int8 if self.int8 else FP8) if self.fp8 else self.dtype
             )
-        if self.fp8 == "own":
+        if self.exponents:
+            cache["cache.scales"] = pool(-(-self.sizes["latent"] // 512) * 8).abs().mul(20).add(100).to(torch.uint8)
+        elif self.fp8 == "own":
             cache["cache.scales"] = pool() if are_keys else pool(self.sizes["latent"] // 128)
         elif self.fp8:
             cache["cache.scales"] = 0.7 if self.fp8 == "float" else torch.tensor(0.7)

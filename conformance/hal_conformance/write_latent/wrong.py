@@ -43,6 +43,22 @@ def writes_scales_to_a_copy(call: WriteMLACall) -> None:
     hal_reference.write_mla(call)
 
 
+@_wrong_mla
+def floors_the_exponent_last(call: WriteMLACall) -> None:
+    hal_reference.write_mla(call)
+    if call.cache.has_exponents:
+        _change_scales(call, call.cache.paged()[2], lambda bytes_: bytes_.where(bytes_ == 0, bytes_.clamp(min=114)))
+
+
+@_wrong_mla
+def leaves_the_eighth_byte(call: WriteMLACall) -> None:
+    scales = call.cache.tile_scales if call.cache.has_exponents else None
+    before = None if scales is None else scales[..., -1].clone()
+    hal_reference.write_mla(call)
+    if scales is not None and before is not None:
+        scales[..., -1] = before
+
+
 @_wrong_indexer
 def takes_the_floor_of_a_latent(call: WriteIndexerCall) -> None:
     hal_reference.write_indexer(call)
