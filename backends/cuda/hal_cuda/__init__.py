@@ -17,6 +17,7 @@ from hal_cuda.delta.chunked import chunked_kda
 from hal_cuda.delta.recurrent import recurrent_kda
 from hal_cuda.indexer.scores import indexer_scores
 from hal_cuda.indexer.topk import indexer_topk
+from hal_cuda.pooling.compress_kv import compress_kv
 from hal_cuda.prefixes.find import find_prefixes
 from hal_cuda.residual.attn_res import attn_res
 from hal_cuda.topk.cooperative import cooperative
@@ -46,6 +47,7 @@ __all__ = [
     "chunked_conv",
     "chunked_kda",
     "chunked_prefill",
+    "compress_kv",
     "cooperative",
     "decode",
     "deep_select",

@@ -5,14 +5,21 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 import hal
-from hal_cuda.common.arguments import Field, Int32, divisor, field, int32, int64, pointer_to
+from hal_cuda.common.arguments import Divisor, Field, Int32, divisor, field, int32, int64, pointer_to
 from hal_cuda.common.arrays import Array
-from hal_cuda.common.sequences import Sequences, ShardParams, describe_sequences
+from hal_cuda.common.sequences import Absent, Sequences, ShardParams, describe_sequences
 
 Call: TypeAlias = hal.IndexerScoresCall | hal.IndexerTopkCall
 
 # No loop looks at the shard, so its absence is not worth a compiled variant of its own.
 ONE_RANK = ShardParams(Int32(0), divisor(1), divisor(1))
+
+
+class Entries(NamedTuple):
+    """The keys of a batch with a ratio above 1. `Inputs.batch` then counts tokens, and has no bound on them."""
+
+    ratio: Divisor
+    capacity: Int32  # the entries that a row of the table can name, or those of an unpaged cache
 
 
 class Inputs(NamedTuple):
@@ -21,6 +28,7 @@ class Inputs(NamedTuple):
     keys: Array  # [pages, page_size, D]
     scales: Array  # read only if the keys are FP8
     batch: Sequences
+    entries: Entries | Absent
 
 
 class Window(NamedTuple):
@@ -54,6 +62,7 @@ def describe(call: Call) -> Inputs:
         keys=_array(field(call, "cache.keys"), is_paged),
         scales=weights if call.cache.scales is None else _array(field(call, "cache.scales"), is_paged),
         batch=batch if batch.shard else batch._replace(shard=ONE_RANK),
+        entries=Entries(divisor(call.batch.ratio), int32("entries")) if call.batch.ratio > 1 else (),
     )
 
 

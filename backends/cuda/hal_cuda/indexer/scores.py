@@ -14,7 +14,7 @@ from hal_cuda.compile.binding import Binder, BoundKernel, Launch, Planner, data_
 from hal_cuda.indexer import traits
 from hal_cuda.indexer.params import WINDOW, Call, describe
 
-OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_q")
+OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_q", "ratio")
 MAX_HEAD_SIZE = 256
 
 
@@ -33,7 +33,8 @@ class Scorer:
         if queries not in self._kernels:
             self._kernels[queries] = self._bind(traits.plan(call, self._gpu))
         kernel, programs = self._kernels[queries]
-        return kernel.at((programs, 1, 1), sizes._asdict())
+        for_entries = {"capacity": UNBOUNDED, "entries": sizes.capacity} if call.batch.ratio > 1 else {}
+        return kernel.at((programs, 1, 1), sizes._asdict() | for_entries)
 
     def score(
         self,

@@ -9,7 +9,7 @@ graph suits any later lengths.
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import await_previous_kernel, nan, steps
+from hal_cuda.common.triton_language import await_previous_kernel, divide, nan, steps
 from hal_cuda.common.triton_sequences import inspect, keys_before, query_start, scan_pages, starts_ascend
 from hal_cuda.common.triton_splits import find_split
 from hal_cuda.indexer.triton_tile import score_tile
@@ -21,8 +21,25 @@ TILE_OVERHEAD = tl.constexpr(2)
 
 @triton.jit
 def _local_keys(params: tl.tuple, keys: tl.tensor) -> tl.tensor:
-    """Return how many keys this rank holds of a row that scores `keys` keys over all ranks."""
-    return keys_before(params.batch.shard, tl.maximum(keys, 0))
+    """Return how many keys this rank holds of a row that scores `keys` keys over all ranks.
+
+    With a ratio, `keys` counts tokens, and the result their whole entries.
+    """
+    keys = keys_before(params.batch.shard, tl.maximum(keys, 0))
+    if len(params.entries) > 0:
+        keys = divide(keys, params.entries.ratio)
+    return keys
+
+
+@triton.jit
+def _inspect(params: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Do `inspect`. With a ratio, it is the entries that must fit the table or the cache."""
+    first, count, length, table_row, broken = inspect(params.batch, b)
+    if len(params.entries) > 0:
+        room = params.entries.capacity - tl.where(params.batch.table.address != 0, 0, table_row)
+        broken |= (length > 0) & (divide(length, params.entries.ratio) > room)
+        length = tl.where(broken, 0, length)
+    return first, count, length, table_row, broken
 
 
 @triton.jit
@@ -42,7 +59,7 @@ def _describe_sequences(
     to a row to get the number of keys that it scores over all ranks, the row of the page table (or the first token of
     an unpaged cache), and whether the sequence breaks a bound.
     """
-    first, count, keys, table_row, broken = inspect(params.batch, b)
+    first, count, keys, table_row, broken = _inspect(params, b)
     shift = keys - count - first + 1
     first, stop = tl.maximum(first, window.first_row), tl.minimum(first + count, window.stop_row)
     tiles = tl.cdiv(tl.maximum(stop - first, 0), TRAITS.tile_queries)
@@ -155,7 +172,7 @@ def score_splits(params: tl.tuple, window: tl.tuple, TRAITS: tl.constexpr, OVERL
                 else:
                     score_tile(params, window, table_row, token, count, 0, start, last, TRAITS)
             elif window.ends == 0:
-                is_broken = (low == 0) & inspect(params.batch, b)[4]  # again, as the loop has no register for it
+                is_broken = (low == 0) & _inspect(params, b)[4]  # again, as the loop has no register for it
                 start, last = (
                     tl.where(is_broken, window.first_column, start),
                     tl.where(is_broken, window.stop_column, last),

@@ -5,15 +5,16 @@ from hal_cuda.common.arguments import field
 from hal_cuda.compile.binding import Planner
 from hal_cuda.writes.rows import Writer, kernel, own_scales
 
-FLOOR = 1e-4  # of a latent's scale, and of a key's largest magnitude
+FLOOR = 1e-4  # of a latent's fp32 scale, and of the largest magnitude behind a key's scale or an exponent byte
 
 
-@kernel("write_mla", options=("unpaged", "fp8", "fp8_tiles", "int8", "fp32_scales"))
+@kernel("write_mla", options=("unpaged", "fp8", "fp8_tiles", "fp8_exponents", "int8", "fp32_scales"))
 def write_mla(call: hal.WriteMLACall) -> Planner[hal.WriteMLACall]:
     parts = ["latent", "rope"] if call.cache.rope_size else ["latent"]
     if call.cache.tile_scales is None:
         return Writer(call, dict.fromkeys(parts, field(call, "cache.scales"))).plan
-    return Writer(call, dict.fromkeys(parts), own=own_scales(call, least_value=0.0, least_scale=FLOOR)).plan
+    least_value, least_scale = (FLOOR, 0.0) if call.cache.has_exponents else (0.0, FLOOR)
+    return Writer(call, dict.fromkeys(parts), own=own_scales(call, least_value, least_scale)).plan
 
 
 @kernel("write_indexer", options=("unpaged", "fp8", "fp32_scales"))

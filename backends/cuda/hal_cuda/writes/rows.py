@@ -71,7 +71,7 @@ class OwnScales(NamedTuple):
 
     cache: torch.Tensor
     strides: tuple[int, ...]  # by page, token and scale
-    per_row: int  # one, or one for each tile
+    per_row: int  # one, or one for each tile. Exponent bytes count with their padding
     least_value: float
     least_scale: float
     powers_of_two: Int32

@@ -8,11 +8,12 @@ The tuple arguments are defined in `rows.py`.
 import triton
 import triton.language as tl
 
-from hal import FP8_TILE
+from hal import EXPONENT_TILE, FP8_TILE
 from hal_cuda.common.triton_language import await_previous_kernel, divide, narrow, own_rows, read_float, spread, widen
 
 FP8_MAX = tl.constexpr(448.0)
 WIDTH = tl.constexpr(FP8_TILE)
+HALF = tl.constexpr(EXPONENT_TILE)  # a tile has two exponent bytes
 TO_FP8 = tl.constexpr(
     "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
     "cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
@@ -128,6 +129,29 @@ def _write(part: tl.tuple, rows: tl.tuple, read: tl.tuple, ALIGNED: tl.constexpr
 
 
 @triton.jit
+def _next_power_of_two(scale: tl.tensor) -> tl.tensor:
+    """Round up: any set bit of the mantissa carries into the exponent."""
+    return ((scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _write_with_exponents(
+    part: tl.tuple, scales: tl.tuple, rows: tl.tuple, x: tl.tensor, ALIGNED: tl.constexpr, NATIVE: tl.constexpr
+) -> None:
+    """Quantize each half of a tile with a power of two, and store its exponent. The first tile also pads those."""
+    tile, halves = tl.program_id(1), widen(x).reshape(x.shape[0], 2, HALF)
+    scale = _next_power_of_two(tl.div_rn(tl.maximum(tl.max(tl.abs(halves), 2), scales.least_value), FP8_MAX))
+    _store(part, rows, (halves * tl.div_rn(1.0, scale)[:, :, None]).reshape(x.shape[0], WIDTH), ALIGNED, NATIVE)
+    _, _, pages, page_offsets, _, is_written = rows
+    page_stride, token_stride, stride = scales.strides
+    targets, count = (scales.cache + pages * page_stride + page_offsets * token_stride)[:, None], part.size // HALF
+    own, padding = 2 * tile + tl.arange(0, 2)[None, :], count + tl.arange(0, 8)[None, :]
+    exponents = (scale.to(tl.uint32, bitcast=True) >> 23).to(tl.uint8)
+    tl.store(targets + own * stride, exponents, mask=is_written[:, None] & (own < count))
+    tl.store(targets + padding * stride, 0, mask=is_written[:, None] & (padding < scales.per_row) & (tile == 0))
+
+
+@triton.jit
 def _write_with_own_scales(
     part: tl.tuple, scales: tl.tuple, rows: tl.tuple, x: tl.tensor, ALIGNED: tl.constexpr, NATIVE: tl.constexpr
 ) -> None:
@@ -141,8 +165,8 @@ def _write_with_own_scales(
             other += 1
     LARGEST: tl.constexpr = 127.0 if part.cache.dtype.element_ty == tl.int8 else FP8_MAX
     scale = tl.maximum(tl.div_rn(tl.maximum(amax, scales.least_value), LARGEST), scales.least_scale)
-    if scales.powers_of_two != 0:  # round up: any set bit of the mantissa carries into the exponent
-        scale = ((scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    if scales.powers_of_two != 0:
+        scale = _next_power_of_two(scale)
         scaled = widen(x) * tl.div_rn(1.0, scale)[:, None]  # exact, and much faster than a division
     else:
         scaled = tl.div_rn(widen(x), scale[:, None])
@@ -186,6 +210,9 @@ def write_rows_and_scales(
     await_previous_kernel(OVERLAP)
     rows = _locate(slots, sizes, ROWS)
     read = _read_all(parts, rows, ALIGNED)
-    _write_with_own_scales(parts[0], scales, rows, read[0][0], ALIGNED, NATIVE)
+    if scales.cache.dtype.element_ty == tl.uint8:
+        _write_with_exponents(parts[0], scales, rows, read[0][0], ALIGNED, NATIVE)
+    else:
+        _write_with_own_scales(parts[0], scales, rows, read[0][0], ALIGNED, NATIVE)
     for i in tl.static_range(1, len(parts)):
         _write(parts[i], rows, read[i], ALIGNED, NATIVE)

@@ -1,0 +1,1 @@
+"""`compress_kv`, which pools tokens into compressed entries."""
