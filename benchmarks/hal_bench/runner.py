@@ -6,6 +6,7 @@ import hal
 from hal.errors import summarize
 from hal_bench import Workload, timing
 from hal_bench.attention import ChunkedPrefill, Decode
+from hal_bench.compressed import CompressedAttention, CompressKV
 from hal_bench.hybrid import ChunkedConv, ChunkedKDA, RecurrentConv
 from hal_bench.indexer import IndexerScores, IndexerTopk
 from hal_bench.kimi import AttnRes, RecurrentKDA
@@ -19,6 +20,8 @@ WORKLOADS: dict[str, type[Workload]] = {
     "mla_prefill": MLAPrefill,
     "mla_decode": MLADecode,
     "sparse_mla": SparseMLA,
+    "compressed_attention": CompressedAttention,
+    "compress_kv": CompressKV,
     "indexer_scores": IndexerScores,
     "indexer_topk": IndexerTopk,
     "attn_res": AttnRes,

@@ -42,7 +42,7 @@ class MLACache(Cache):
         tokens = self.latent.shape[:-1]
         if (tile_scales := self.tile_scales) is not None and self.has_exponents:
             check_tensor("scales", tile_scales, (torch.uint8,), self.device)
-            check_shape("scales", tile_scales, *tokens, _exponent_bytes(self.latent_size))
+            check_shape("scales", tile_scales, *tokens, exponent_bytes(self.latent_size))
         elif tile_scales is not None:
             check_tensor("scales", tile_scales, (torch.float32,), self.device)
             check_shape("scales", tile_scales, *tokens, _tiles(self.latent_size))
@@ -196,7 +196,8 @@ def allocate(
     return MLACache(latent, rope, scale)
 
 
-def _exponent_bytes(latent_size: int) -> int:
+def exponent_bytes(latent_size: int) -> int:
+    """Return how many exponent bytes a token has, with their padding."""
     if latent_size % EXPONENT_TILE:
         raise InvalidInput(
             f"a latent with exponent bytes must be a multiple of {EXPONENT_TILE} wide, got {latent_size}"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 SHAPED = ("q", "q_rope", "v", "latent", "keys", "state", "positions")  # fields with one row per token or slot
-SCALARS = ("k", "window")
-OPTIONS = ("noncausal", "shard", "head_gate")  # those that change how much work a call is
+SCALARS = ("k", "window", "ratio")
+OPTIONS = ("noncausal", "shard", "head_gate", "ratio", "compressed")  # those that change how much work a call is
 
 
 def signature(call: Any) -> str:

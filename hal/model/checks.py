@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from hal.caches.mla import FP8_TILE
+from hal.caches.mla import EXPONENT_TILE, FP8_TILE
 from hal.errors import InvalidInput
 from hal.model.fields import dtype_of
-from hal.model.layers import FP8_FORMATS, KDA, MLA, Attention, Dtype, Layer
+from hal.model.layers import FP8_FORMATS, KDA, MLA, Attention, CompressedAttention, Dtype, Layer
 from hal.validation import FP8, INT8, flag, integer, real
 
 _size = functools.partial(integer, least=1)
 _CHECKS: dict[str, Callable[[str, Any], object]] = {  # any other field is a size
     **dict.fromkeys(("scale", "softcap", "lower_bound", "eps"), real),
-    **dict.fromkeys(("sinks", "alibi", "causal", "paged", "key_ranges", "tree_mask", "head_gate"), flag),
+    **dict.fromkeys(("sinks", "alibi", "causal", "paged", "key_ranges", "tree_mask", "head_gate", "overlap"), flag),
     **dict.fromkeys(("cache_dtype", "fp8_format"), lambda name, value: value),
     "rope_size": functools.partial(integer, least=0),
     "width": functools.partial(integer, least=2),
@@ -32,8 +32,8 @@ def cache_dtype_of(
 def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype | None) -> Layer:
     """Return the layer with plain values in its fields. `dtype` and `cache_dtype` are the model's settings."""
     if not isinstance(layer, Layer):
-        kinds = "hal.Attention, MLA, Indexer, KDA, Conv or AttnRes"
-        raise InvalidInput(f"{name} must be a {kinds}, got {type(layer).__name__}")
+        *kinds, last = (kind.__name__ for kind in get_args(Layer))
+        raise InvalidInput(f"{name} must be a hal.{', '.join(kinds)} or {last}, got {type(layer).__name__}")
     values: dict[str, Any] = layer._asdict()
     for field, value in values.items():
         if value is not None or layer._field_defaults.get(field, ...) is not None:
@@ -46,6 +46,8 @@ def checked_layer(name: str, layer: Any, dtype: torch.dtype, cache_dtype: Dtype 
         return _attention(name, Attention(**values))
     if isinstance(layer, MLA):
         return _mla(name, MLA(**values), str(cache_dtype if own is None else own).lower())
+    if isinstance(layer, CompressedAttention):
+        _check_compressed(name, CompressedAttention(**values), cache_dtype if own is None else own, dtype)
     if isinstance(layer, KDA):
         return _kda(name, KDA(**values))
     return type(layer)(**values)
@@ -68,6 +70,15 @@ def _mla(name: str, layer: MLA, cache_name: str) -> MLA:
     if tiled in ("int8", "fp8_ds_mla") and layer.latent_size % FP8_TILE:
         raise InvalidInput(f"{tiled} needs a latent size that is a multiple of {FP8_TILE}, got {layer.latent_size}")
     return layer._replace(fp8_format=fp8_format)
+
+
+def _check_compressed(name: str, layer: CompressedAttention, cache_dtype: Dtype | None, dtype: torch.dtype) -> None:
+    if layer.topk and not layer.ratio:
+        raise InvalidInput(f"{name}.topk must be None in a layer without a ratio, got {layer.topk}")
+    stored = cache_dtype_of("the cache_dtype of compressed attention", cache_dtype, dtype, (FP8,))
+    if stored == FP8 and (str(cache_dtype).lower() == "fp8_per_tensor" or layer.latent_size % EXPONENT_TILE):
+        got = f"{cache_dtype} and a latent size of {layer.latent_size}"
+        raise InvalidInput(f"{name} needs a scale for each {EXPONENT_TILE} channels of an FP8 cache, got {got}")
 
 
 def _kda(name: str, layer: KDA) -> KDA:

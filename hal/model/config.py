@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from hal.errors import InvalidInput
 from hal.model.fields import Fields
-from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer, Layer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, CompressedAttention, Compressor, Conv, Indexer, Layer
 
 FULL, SLIDING, LINEAR, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
+SELECTED, COMPRESSED = "compressed_sparse_attention", "heavily_compressed_attention"
 
 # The values of `layer_types`. Chunked attention is full attention with `key_ranges`.
 _LAYER_TYPES: dict[str, str | None] = {
@@ -18,6 +19,8 @@ _LAYER_TYPES: dict[str, str | None] = {
     **dict.fromkeys((SLIDING, "hybrid_sliding"), SLIDING),
     LINEAR: LINEAR,
     CONV: CONV,
+    SELECTED: SELECTED,
+    COMPRESSED: COMPRESSED,
     **dict.fromkeys(("mamba", "mlp", "moe")),  # these use no operation of ours
 }
 _HEADS = ("num_attention_heads", "n_head", "n_heads")
@@ -72,8 +75,6 @@ def _refusal(config: Fields, field: str, reason: str) -> InvalidInput:
 
 def refuse_unknown_fields(config: Fields) -> None:
     """Refuse a field that seems to change attention in a way that this module does not read."""
-    if config.get("compress_ratios"):
-        raise _refusal(config, "compress_ratios", "but hal has no attention over compressed keys")
     understood = _UNDERSTOOD | _INDEXER_FIELDS if _is_mla(config) else _UNDERSTOOD
     for field in config:
         value = config.get(field)
@@ -98,12 +99,16 @@ def _each_layer(config: Fields, tp: int) -> Iterator[Layer]:
             yield from _with_conv(own, _gated_delta_net(own, tp))
         elif kind == CONV and own.get("conv_L_cache") is not None:
             yield Conv(_heads_per_rank(own, own.spelling(*_HIDDEN_SIZE), tp), own.size("conv_L_cache", least=2))
+        elif kind in (SELECTED, COMPRESSED) or (kind == SLIDING and own.get("compress_rates")):
+            yield from _compressed(own, tp, kind)
         elif kind in (FULL, SLIDING):
             yield _mla(own, tp, kind) if _is_mla(own) else _attention(own, tp, kind)
+    if config.get("compress_rates") and config.get("num_nextn_predict_layers"):  # a draft layer has only a window
+        yield from _compressed(config, tp, SLIDING)
     if config.items("cross_attention_layers"):
         yield _attention(config, tp, FULL)._replace(causal=False)
     if _is_mla(config) and config.get("index_topk") is not None:
-        yield Indexer(config.size("index_n_heads"), config.size("index_head_dim", 128), config.size("index_topk"))
+        yield _indexer(config)
     if size := config.size("attn_res_block_size", 0, least=0):
         yield AttnRes(math.ceil(depth(config) / size), size, config.number("rms_norm_eps") or 1e-5)
 
@@ -223,6 +228,28 @@ def _mla(config: Fields, tp: int, kind: str) -> MLA:
         scale *= (1 + 0.1 * (rope.number("mscale_all_dim") or 0) * math.log(max(1, rope.number("factor") or 1))) ** 2
     heads = _heads_per_rank(config, "num_attention_heads", tp)
     return MLA(heads, config.size("kv_lora_rank"), rope_size, nope_size, config.size("v_head_dim"), scale)
+
+
+def _indexer(config: Fields) -> Indexer:
+    return Indexer(config.size("index_n_heads"), config.size("index_head_dim", 128), config.size("index_topk"))
+
+
+def _compressed(config: Fields, tp: int, kind: str) -> Iterator[Layer]:
+    """Read a layer of DeepSeek-V4. One with an indexer pools with overlap, both its entries and the indexer's keys."""
+    size, rope_size = config.size("head_dim"), config.size("qk_rope_head_dim", least=0)
+    if rope_size >= size:
+        raise InvalidInput(f"{config.name('qk_rope_head_dim')} must be below the head_dim of {size}, got {rope_size}")
+    heads, window = _heads_per_rank(config, "num_attention_heads", tp), config.size("sliding_window")
+    layer = CompressedAttention(heads, size - rope_size, rope_size, size**-0.5, window)
+    if kind == SLIDING:
+        yield layer
+        return
+    ratio = config.section("compress_rates").size(kind)
+    indexer = _indexer(config)._replace(ratio=ratio) if kind == SELECTED else None
+    yield layer._replace(ratio=ratio, topk=indexer.topk if indexer else None)
+    yield Compressor(size, ratio, overlap=indexer is not None)
+    if indexer:
+        yield from (indexer, Compressor(indexer.head_size, ratio, overlap=True))
 
 
 def _has_kda(config: Fields) -> bool:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from hal.errors import InvalidInput
 from hal.model.fields import Fields
 
 _SINKS = {"add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": True}
@@ -10,6 +11,7 @@ _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 _GEMMA_2 = _GEMMA | {"sliding_window": 4096, "query_pre_attn_scalar": 256}
 _GEMMA_4 = _GEMMA | {"sliding_window": 512, "attention_multiplier": 1.0}
 _INDEXER = {"index_topk": 2048}
+_V4_RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 _QWEN = {"use_sliding_window": False, "sliding_window": 4096}
 
 # The families whose code we have read, each with the values of the fields that a config may omit.
@@ -18,6 +20,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "bloom": {"alibi": True},
     "deepseekv3": {},
     "deepseekv32": _INDEXER,
+    "deepseekv4": {"head_dim": 512, "sliding_window": 128, "index_n_heads": 64, "index_topk": 512},
     "falcon": {"multi_query": True},
     "flint": _SINKS,
     "gemma": {"num_key_value_heads": 16, "head_dim": 256},
@@ -72,9 +75,25 @@ def _names(config: Fields) -> list[str]:
     return [name.lower().replace("_", "").removesuffix("text") for name in names]
 
 
+def _with_compression(config: Fields) -> Fields:
+    """Write DeepSeek-V4's layers as transformers does. A checkpoint has each one's ratio in `compress_ratios`."""
+    kinds = {ratio: kind for kind, ratio in _V4_RATIOS.items()}
+    if not config.items("layer_types"):
+        if not (ratios := config.items("compress_ratios")) or any(ratio not in [*kinds] for ratio in ratios):
+            raise InvalidInput(f"{config.name('compress_ratios')} must list 0, 4 or 128 for each layer, got {ratios}")
+        config = config.with_values(layer_types=[kinds[ratio] for ratio in ratios])
+    if config.get("qk_rope_head_dim") is None:
+        share = config.number("partial_rotary_factor") or 1 / 8
+        config = config.with_values(qk_rope_head_dim=int(config.size("head_dim") * share))
+    rates = config.section("compress_rates").with_defaults(**_V4_RATIOS)
+    return config.with_values(compress_rates={kind: rates.get(kind) for kind in rates})
+
+
 def _derived(family: str | None, config: Fields) -> Fields:
     """Add the fields that a family computes from others."""
     match family:
+        case "deepseekv4":
+            return _with_compression(config)
         case "gemma3" if config.get("use_bidirectional_attention") and config.get("sliding_window"):
             return config.with_defaults(local_attention=config.size("sliding_window"))
         case "gemma4" | "gemma4unified" if config.get("per_layer_config") is None:

@@ -45,12 +45,38 @@ class MLA(NamedTuple):
     tree_mask: bool = False  # whether `mla_decode` may have one
 
 
+class CompressedAttention(NamedTuple):
+    """DeepSeek-V4's attention to a window and to compressed entries. Its FP8 caches have exponent bytes for scales."""
+
+    heads: int
+    latent_size: int
+    rope_size: int
+    scale: float
+    window: int
+    ratio: int | None = None  # the tokens of an entry, or None if the layer has only its window
+    topk: int | None = None  # the entries that an `Indexer` selects for a query, or None if it sees them all
+    page_size: int | None = None  # of the window's cache; by default the model's
+    entry_page_size: int | None = None  # the entries in a page; by default the model's page size
+    cache_dtype: Dtype | None = None  # by default the model's; "auto" is the activations' dtype
+
+
+class Compressor(NamedTuple):
+    """The pooling of `ratio` tokens into an entry. A warmup covers it in fp32 and in the activations' dtype."""
+
+    size: int  # of an entry
+    ratio: int
+    overlap: bool = False
+    page_size: int | None = None  # of its history; by default the model's
+
+
 class Indexer(NamedTuple):
     """The indexer of DeepSeek's sparse attention, which selects `topk` keys for each query."""
 
     heads: int  # every rank has all of them
     head_size: int
     topk: int
+    ratio: int = 1  # the tokens that one of its keys stands for
+    page_size: int | None = None  # by default the model's
 
 
 class KDA(NamedTuple):
@@ -79,4 +105,4 @@ class AttnRes(NamedTuple):
     eps: float
 
 
-Layer = Attention | MLA | Indexer | KDA | Conv | AttnRes
+Layer = Attention | MLA | CompressedAttention | Compressor | Indexer | KDA | Conv | AttnRes

@@ -11,7 +11,7 @@ from hal.model import config as reader
 from hal.model import fields, implied, presets
 from hal.model.checks import cache_dtype_of, checked_layer
 from hal.model.fields import Fields, dtype_of
-from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Dtype, Indexer, Layer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, CompressedAttention, Conv, Dtype, Indexer, Layer
 from hal.validation import FLOATS, FP8, integer
 
 Kind = TypeVar("Kind", bound=Layer)
@@ -35,7 +35,7 @@ class ModelSpec:
     kda: KDA | None = None
     conv: Conv | None = None
     attn_res: AttnRes | None = None
-    other_layers: tuple[Layer, ...] = ()  # the layers that differ from the first of their type
+    other_layers: tuple[Layer, ...] = ()  # all further distinct layers, also those of a type without a field above
 
     tp: int
     dcp: int
@@ -127,7 +127,7 @@ class ModelSpec:
         """Describe a model by its layers on one rank. The settings that are not listed here are `from_config`'s.
 
         Args:
-            layers: Any number of `Attention`, `MLA`, `Indexer`, `KDA`, `Conv` and `AttnRes`. Equal ones count once.
+            layers: Any number of layers, such as `Attention`, `MLA` and `Indexer`. Equal ones count once.
             model_type: The model's name in the warmup's report.
             hidden_size: The width of the residual stream. Only `AttnRes` needs it.
             tp: The tensor-parallel size. It does not divide the layers' heads, which are one rank's already.
@@ -139,9 +139,13 @@ class ModelSpec:
         checked = [checked_layer(f"layers[{n}]", layer, dtype, cache_dtype) for n, layer in enumerate(layers)]
         if not checked:
             raise InvalidInput("layers must hold at least one layer, got none")
-        first: dict[str, Any] = {_FIELD_OF[type(layer)]: layer for layer in reversed(checked)}
+        if integer("dcp", dcp, 1) > 1 and any(hasattr(layer, "ratio") and layer.ratio != 1 for layer in checked):
+            raise InvalidInput(f"dcp must be 1 for a model with compressed attention, got {dcp}")
+        first: dict[str, Any] = {_FIELD_OF[type(x)]: x for x in reversed(checked) if type(x) in _FIELD_OF}
         # Tuples of two types can compare equal, so the type is part of the key.
-        others = {(type(layer), layer): layer for layer in checked if layer != first[_FIELD_OF[type(layer)]]}
+        others = {
+            (type(layer), layer): layer for layer in checked if layer != first.get(_FIELD_OF.get(type(layer), ""))
+        }
         drafts, max_batch = integer("speculative_tokens", speculative_tokens, 0), integer("max_batch", max_batch, 1)
         indexer_cache = cache_dtype_of("indexer_dtype", indexer_dtype, dtype, (FP8,))
         return cls(
@@ -165,9 +169,13 @@ class ModelSpec:
 
     def layers_of(self, kind: type[Kind]) -> list[Kind]:
         """Return the model's distinct layers of one type, such as `hal.Attention`."""
-        return [layer for layer in (getattr(self, _FIELD_OF[kind]), *self.other_layers) if isinstance(layer, kind)]
+        return [
+            layer
+            for layer in (getattr(self, _FIELD_OF.get(kind, ""), None), *self.other_layers)
+            if isinstance(layer, kind)
+        ]
 
-    def cache_dtype_of(self, layer: Attention | MLA) -> torch.dtype:
+    def cache_dtype_of(self, layer: Attention | MLA | CompressedAttention) -> torch.dtype:
         """Return the dtype of the keys that a layer attends to."""
         if isinstance(layer.cache_dtype, torch.dtype):
             return layer.cache_dtype

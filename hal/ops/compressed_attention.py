@@ -180,5 +180,6 @@ def _check_entries(q: torch.Tensor, cache: MLACache, batch: Batch, compressed: A
         batch.check_same_lengths(compressed_batch, "compressed_batch")
 
 
-def _format(cache: MLACache) -> dict[str, Any]:
-    return {name: (part.shape[-1], part.dtype) for name, part in cache.stored().items()}
+def _format(cache: MLACache) -> list[Any]:
+    """Return the width and the dtype of each part."""
+    return [value for part in cache.stored().values() for value in (part.shape[-1], part.dtype)]

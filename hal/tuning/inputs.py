@@ -11,7 +11,7 @@ import torch
 from hal.batch import Batch
 from hal.caches import Cache, IndexerCache, KVCache, MLACache, indexer, mla
 from hal.kernels.declarations import Platform
-from hal.model.layers import MLA, Attention, Indexer
+from hal.model.layers import MLA, Attention, CompressedAttention, Indexer
 from hal.model.spec import ModelSpec
 from hal.shard import UNSHARDED
 from hal.validation import INT8
@@ -43,7 +43,7 @@ class Inputs(MetaInputs):
         super().__init__(spec, platform, choices)
         self.choose = functools.partial(_choose, choices)
         self._step, self._device, self._generator = step, device, torch.Generator().manual_seed(0)
-        self._batch: Batch | None = None
+        self._batches: dict[tuple[int | None, int], Batch] = {}  # by page size and ratio
 
     def sequences(self) -> int:
         return len(self._step.q_lens)
@@ -93,31 +93,32 @@ class Inputs(MetaInputs):
                 return (self.context() - torch.arange(count) * 7 % max(self.context() // 2, 1)).clamp(min=0)
             case "indices":
                 return torch.randint(max(shard.local_lengths(self.context()), 1), shape, generator=self._generator)
-            case "positions":
-                return self._positions(*shape)
             case "key_ranges":
                 return torch.cat([self._ends() // 3, self._ends()], 1)
         raise NotImplementedError(f"there are no sample values for {name}")
 
-    def batch(self, page_size: int | None, *, decode: bool, usually_uniform: bool = False) -> tuple[Batch, int]:
+    def batch(
+        self, page_size: int | None, *, decode: bool, usually_uniform: bool = False, ratio: int = 1
+    ) -> tuple[Batch, int]:
         """Calls that rotate over copies of their inputs share one batch, as a model's layers do."""
-        if self._batch is None:
+        if (page_size, ratio) not in self._batches:
             q_lens, kv_lens, padding, _ = self._step
             is_even = (decode or usually_uniform) and len(set(q_lens)) == 1 and not padding
             has_rows = page_size and self.either("has table_rows")
             rows = range(len(q_lens) - 1, -1, -1) if has_rows else None
-            table = self._table(page_size) if page_size else None
-            self._batch = Batch.from_lengths(
+            table = self._table(page_size, ratio) if page_size else None
+            self._batches[page_size, ratio] = Batch.from_lengths(
                 None if table is None else (table.flip(0) if has_rows else table).to(self._device),
                 kv_lens if page_size else q_lens,
                 None if is_even else q_lens,
                 table_rows=rows,
                 shard=self.shard() if page_size else None,
+                ratio=ratio,
                 max_q_len=max(q_lens),
                 max_kv_len=max(kv_lens if page_size else q_lens),
                 device=self._device,
             )
-        return self._batch, self.tokens() + self._step.padding
+        return self._batches[page_size, ratio], self.tokens() + self._step.padding
 
     def kv_cache(self, layer: Attention) -> KVCache:
         like = super().kv_cache(layer)
@@ -134,23 +135,44 @@ class Inputs(MetaInputs):
         sizes = tokens, like.page_size, like.latent_size, like.rope_size
         return self._filled(mla.allocate(*sizes, like.dtype, scale, self._device, self.platform.packs_mla_cache))
 
+    def compressed_cache(self, layer: CompressedAttention, *, entries: bool) -> MLACache:
+        like, ratio = super().compressed_cache(layer, entries=entries), (layer.ratio or 1) if entries else 1
+        pages, size = self._page_count(like.page_size, ratio), like.page_size
+        if like.has_exponents and (like.latent_size, like.rope_size) != (mla.V4_LATENT, mla.V4_ROPE):
+            parts = (part.new_empty(pages, *part.shape[1:], device=self._device) for part in like.stored().values())
+            return self._filled(MLACache(*parts), ratio)
+        sizes = pages * size, size, like.latent_size, like.rope_size
+        return self._filled(mla.allocate(*sizes, like.dtype, None, self._device, self.platform.packs_mla_cache), ratio)
+
     def indexer_cache(self, layer: Indexer) -> IndexerCache:
         like = super().indexer_cache(layer)
-        tokens = self._page_count(like.page_size) * like.page_size
-        return self._filled(indexer.allocate(tokens, like.page_size, like.head_size, like.dtype, self._device))
+        tokens = self._page_count(like.page_size, layer.ratio) * like.page_size
+        cache = indexer.allocate(tokens, like.page_size, like.head_size, like.dtype, self._device)
+        return self._filled(cache, layer.ratio)
 
-    def _held(self) -> list[int]:
+    def positions(self, tokens: int, count: int, ratio: int = 1) -> torch.Tensor:
+        """Return for each query up to `count` of the keys that it may see, evenly spread from a random start."""
+        if self._device.type == "meta":
+            return super().positions(tokens, count)
+        with torch.device("cpu"):
+            ends = self._ends() // ratio
+            strides = (ends // count).clamp(min=1)
+            firsts = torch.randint(PERIOD, (tokens, 1), generator=self._generator) % strides
+            positions = firsts + torch.arange(count) * strides
+            return positions.masked_fill(positions >= ends, -1).int().to(self._device)
+
+    def _held(self, ratio: int) -> list[int]:
         """Return how many keys of each sequence this rank has."""
-        return [(self.shard() or UNSHARDED).local_lengths(length) for length in self._step.kv_lens]
+        return [(self.shard() or UNSHARDED).local_lengths(length) // ratio for length in self._step.kv_lens]
 
-    def _page_count(self, page_size: int) -> int:
+    def _page_count(self, page_size: int, ratio: int = 1) -> int:
         """Page 0 belongs to no sequence. It pads the table."""
-        return 1 + max(sum(-(-keys // page_size) for keys in self._held()), -(-self.tokens() // page_size))
+        return 1 + max(sum(-(-keys // page_size) for keys in self._held(ratio)), -(-self.tokens() // page_size))
 
-    def _table(self, page_size: int) -> torch.Tensor:
+    def _table(self, page_size: int, ratio: int) -> torch.Tensor:
         """Return the page table on the CPU. Its pages are shuffled, the same way each time."""
         with torch.device("cpu"):
-            counts = -(-torch.tensor(self._held()) // page_size)
+            counts = -(-torch.tensor(self._held(ratio)) // page_size)
             is_used = torch.arange(max(int(counts.max()), 1)) < counts[:, None]
             pages = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
             return torch.zeros_like(is_used, dtype=torch.int32).masked_scatter_(is_used, pages.int())
@@ -161,29 +183,23 @@ class Inputs(MetaInputs):
         seen = itertools.chain(*(range(keys - queries + 1, keys + 1) for queries, keys in lengths))
         return torch.tensor([*seen, *[0] * self._step.padding])[:, None]
 
-    def _positions(self, tokens: int, count: int) -> torch.Tensor:
-        """Return for each query up to `count` of its earlier positions, evenly spread from a random start."""
-        ends = self._ends()
-        strides = (ends // count).clamp(min=1)
-        firsts = torch.randint(PERIOD, (tokens, 1), generator=self._generator) % strides
-        positions = firsts + torch.arange(count) * strides
-        return positions.masked_fill(positions >= ends, -1)
-
-    def _filled(self, cache: AnyCache) -> AnyCache:
+    def _filled(self, cache: AnyCache, ratio: int = 1) -> AnyCache:
         if self._device.type == "meta":
             return cache
         for name, part in cache.stored().items():
-            if name == "scales":
+            if part.dtype == torch.uint8:  # exponents, of scales around 1
+                part.copy_(self._fill(torch.empty_like(part, dtype=torch.float32), 0.5).add_(127.5))
+            elif name == "scales":
                 self._fill(part, 0.2).exp_().mul_(INT8_SCALE if cache.is_int8 else 1.0)
             else:
                 self._fill(part, INT8_DEVIATION if part.dtype == INT8 else 1.0)
         if self._step.is_poisoned and cache.is_paged:
-            self._poison(cache)
+            self._poison(cache, ratio)
         return cache
 
-    def _poison(self, cache: Cache) -> None:
-        table, size = self._table(cache.page_size), cache.page_size
-        tails = [(int(table[b, keys // size]), keys % size) for b, keys in enumerate(self._held()) if keys % size]
+    def _poison(self, cache: Cache, ratio: int) -> None:
+        table, size = self._table(cache.page_size, ratio), cache.page_size
+        tails = [(int(table[b, keys // size]), keys % size) for b, keys in enumerate(self._held(ratio)) if keys % size]
         for part, (page, first) in itertools.product(cache.stored().values(), [(0, 0), *tails]):
             if part.is_floating_point():
                 _bits(part)[page, first:] = -1  # NaN in every format

@@ -10,9 +10,9 @@ import torch
 
 from hal.batch import Batch
 from hal.caches import IndexerCache, KVCache, MLACache
-from hal.caches.mla import FP8_TILE
+from hal.caches.mla import FP8_TILE, V4_LATENT, V4_ROPE, V4_ROW_BYTES, exponent_bytes
 from hal.kernels.declarations import Platform
-from hal.model.layers import FP8_FORMATS, MLA, Attention, Indexer
+from hal.model.layers import FP8_FORMATS, MLA, Attention, CompressedAttention, Indexer
 from hal.model.spec import ModelSpec
 from hal.shard import UNSHARDED, Shard
 from hal.validation import FP8, INDICES, INT8, Scale
@@ -100,8 +100,13 @@ class MetaInputs:
             return None
         return self.choose("shard", [Shard(0, ranks), Shard(ranks - 1, ranks, 16), None])
 
-    def batch(self, page_size: int | None, *, decode: bool, usually_uniform: bool = False) -> tuple[Batch, int]:
-        """Return a batch, and its number of queries. Without a page size, the sequences' keys lie end to end."""
+    def batch(
+        self, page_size: int | None, *, decode: bool, usually_uniform: bool = False, ratio: int = 1
+    ) -> tuple[Batch, int]:
+        """Return a batch, and its number of queries. Without a page size, the sequences' keys lie end to end.
+
+        All batches of one call have the same lengths.
+        """
         sequences = self.sequences()
         context, shard = (self.context(), self.shard()) if page_size else (self._unpaged_context(), None)
         if decode:
@@ -117,7 +122,7 @@ class MetaInputs:
         keys: dict[str, Any]
         if page_size:
             widest = self.spec.max_context if self.either("wide table") else context
-            pages = math.ceil(max(1, (shard or UNSHARDED).local_lengths(widest)) / page_size)
+            pages = math.ceil(max(1, (shard or UNSHARDED).local_lengths(widest) // ratio) / page_size)
             table = self.indices("page_table", sequences, pages)
             keys = {"table_rows": self.indices("table_rows", sequences) if self.either("has table_rows") else None}
             # Usually there, as the hint changes a kernel only with several sequences, which is a second choice.
@@ -131,6 +136,7 @@ class MetaInputs:
             self.indices("q_starts", sequences + 1) if has_starts else None,
             **keys,
             shard=shard,
+            ratio=ratio,
             max_q_len=q_lens[0] if self.either("max_q_len") else None,
             max_kv_len=context if self.either("max_kv_len") else None,
             host_kv_lens=(context,) * sequences if on_host else None,
@@ -164,8 +170,30 @@ class MetaInputs:
         rope = self._stored("cache.rope", (*pages, layer.rope_size), torch.bfloat16 if tiled else dtype)
         return MLACache(latent, rope, _meta((*pages, tiles), torch.float32, "aligned") if tiled else scale)
 
+    def compressed_cache(self, layer: CompressedAttention, *, entries: bool) -> MLACache:
+        """Return the cache of the layer's entries, or that of its window."""
+        name, page_size = ("compressed", layer.entry_page_size) if entries else ("cache", layer.page_size)
+        pages, dtype = self._pages(page_size, self.platform.mla_page_size), self.spec.cache_dtype_of(layer)
+        latent_size, rope_size, is_packed = layer.latent_size, layer.rope_size, not self.either("unpacked")
+        if is_packed and dtype != FP8:
+            rows = self._stored(name, (*pages, latent_size + rope_size), dtype)
+            return MLACache.from_packed(rows, latent_size=latent_size, rope_size=rope_size)
+        if is_packed and (latent_size, rope_size) == (V4_LATENT, V4_ROPE):
+            return MLACache.from_packed(_meta((*pages, V4_ROW_BYTES), torch.uint8, "aligned"))
+        latent = self._stored(f"{name}.latent", (*pages, latent_size), dtype)
+        rope = self._stored(f"{name}.rope", (*pages, rope_size), torch.bfloat16 if dtype == FP8 else dtype)
+        exponents = _meta((*pages, exponent_bytes(latent_size)), torch.uint8, "aligned") if dtype == FP8 else None
+        return MLACache(latent, rope, exponents)
+
+    def positions(self, tokens: int, count: int, ratio: int = 1) -> torch.Tensor:
+        """Return the keys that each query selects. With a ratio they are entries."""
+        return self.indices("positions", tokens, count)
+
     def indexer_cache(self, layer: Indexer) -> IndexerCache:
-        pages, dtype = self._pages(None, self.platform.mla_page_size), self.choose("cache", self.spec.indexer_dtypes)
+        pages, dtype = (
+            self._pages(layer.page_size, self.platform.mla_page_size),
+            self.choose("cache", self.spec.indexer_dtypes),
+        )
         if dtype == FP8 and layer.head_size % 4 == 0 and not self.either("unpacked"):
             packed = _meta((*pages, layer.head_size + 4), torch.uint8, "aligned")
             return IndexerCache.from_packed(packed, head_size=layer.head_size)

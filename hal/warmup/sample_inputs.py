@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer
+from hal.caches import KVCache
+from hal.model.layers import KDA, MLA, Attention, AttnRes, CompressedAttention, Compressor, Conv, Indexer
 from hal.model.spec import ModelSpec
 from hal.ops.mla_prefill import Layer
 from hal.shard import UNSHARDED
@@ -44,6 +45,10 @@ def samplers(spec: ModelSpec) -> list[dict[str, Sampler]]:
             merge_attention,
             *([sparse_mla] if spec.indexer else []),
         )
+    for attention in spec.layers_of(CompressedAttention):
+        add(attention, write_mla, compressed_attention)
+    for compressor in spec.layers_of(Compressor):
+        add(compressor, write_kv, compress_kv)
     for indexer in spec.layers_of(Indexer):
         sharded = [pack_topk, merge_topk] if spec.dcp > 1 else []
         # `indexer_topk` comes after its parts, which leaves less to search for.
@@ -57,10 +62,11 @@ def samplers(spec: ModelSpec) -> list[dict[str, Sampler]]:
     return found
 
 
-def write_kv(layer: Attention, meta: MetaInputs) -> Arguments:
-    k = meta.tensor("k", meta.tokens(), layer.kv_heads, layer.head_size)
-    v = meta.tensor("v", meta.tokens(), layer.kv_heads, layer.value_size or layer.head_size)
-    return {"cache": meta.kv_cache(layer), "k": k, "v": v, "slots": meta.indices("slots", meta.tokens())}
+def write_kv(layer: Attention | Compressor, meta: MetaInputs) -> Arguments:
+    cache = meta.kv_cache(layer) if isinstance(layer, Attention) else _history(layer, meta)
+    dtype = None if cache.is_quantized else cache.dtype
+    k, v = (meta.tensor(name, meta.tokens(), *part.shape[-2:], dtype=dtype) for name, part in cache.stored().items())
+    return {"cache": cache, "k": k, "v": v, "slots": meta.indices("slots", meta.tokens())}
 
 
 def chunked_prefill(layer: Attention, meta: MetaInputs, decode: bool = False) -> Arguments:
@@ -114,13 +120,16 @@ def merge_attention(layer: Attention | MLA, meta: MetaInputs) -> Arguments:
     return {"outs": meta.tensor("outs", parts, *rows, size), "lses": stacked_lses, "out": pair}
 
 
-def write_mla(layer: MLA, meta: MetaInputs) -> Arguments:
+def write_mla(layer: MLA | CompressedAttention, meta: MetaInputs) -> Arguments:
+    entries = isinstance(layer, CompressedAttention) and layer.ratio is not None and meta.either("entries")
+    cache = meta.mla_cache(layer) if isinstance(layer, MLA) else meta.compressed_cache(layer, entries=entries)
+    dtype = _pooled_dtype(meta) if entries and cache.is_fp8 else None
     return {
-        "cache": meta.mla_cache(layer),
-        "latent": meta.tensor("latent", meta.tokens(), layer.latent_size),
-        "rope": meta.tensor("rope", meta.tokens(), layer.rope_size),
+        "cache": cache,
+        "latent": meta.tensor("latent", meta.tokens(), layer.latent_size, dtype=dtype),
+        "rope": meta.tensor("rope", meta.tokens(), layer.rope_size, dtype=dtype),
         "slots": meta.indices("slots", meta.tokens()),
-        "scale_format": meta.choose("scale_format", SCALE_FORMATS),
+        "scale_format": "ue8m0" if cache.has_exponents else meta.choose("scale_format", SCALE_FORMATS),
     }
 
 
@@ -159,13 +168,55 @@ def _absorbed(layer: MLA, meta: MetaInputs) -> Arguments:
 
 def sparse_mla(layer: MLA, meta: MetaInputs) -> Arguments:
     arguments, indexer = _absorbed(layer, meta), meta.choose("indexer", meta.spec.layers_of(Indexer))
-    return arguments | {"positions": meta.indices("positions", len(arguments["q_latent"]), indexer.topk)}
+    return arguments | {"positions": meta.positions(len(arguments["q_latent"]), indexer.topk)}
+
+
+def compressed_attention(layer: CompressedAttention, meta: MetaInputs) -> Arguments:
+    cache, size = meta.compressed_cache(layer, entries=False), layer.latent_size + layer.rope_size
+    batch, tokens = meta.batch(cache.page_size, decode=False, usually_uniform=True)
+    arguments = {"q": meta.tensor("q", tokens, layer.heads, size), "cache": cache, "batch": batch}
+    if layer.ratio:
+        compressed = meta.compressed_cache(layer, entries=True)
+        entries, _ = meta.batch(compressed.page_size, decode=False, usually_uniform=True, ratio=layer.ratio)
+        positions = meta.positions(tokens, layer.topk, layer.ratio) if layer.topk else None
+        arguments |= {"compressed": compressed, "compressed_batch": entries, "positions": positions}
+    return arguments | {
+        "scale": layer.scale,
+        "window": layer.window,
+        "sinks": meta.maybe("sinks", meta.floats("sinks", layer.heads)),
+        **meta.attention_outputs(tokens, layer.heads, size),
+    }
+
+
+def compress_kv(layer: Compressor, meta: MetaInputs) -> Arguments:
+    history = _history(layer, meta)
+    (batch, tokens), width = meta.batch(history.page_size, decode=False), history.k.shape[-1]
+    return {
+        **{name: meta.tensor(name, tokens, width, dtype=history.dtype) for name in ("kv", "gates")},
+        "bias": meta.maybe("bias", meta.floats("bias", layer.ratio, width)),
+        "history": history,
+        "batch": batch,
+        "ratio": layer.ratio,
+        "overlap": layer.overlap,
+        "out": meta.out(tokens, layer.size, dtype=history.dtype),
+    }
+
+
+def _pooled_dtype(meta: MetaInputs) -> torch.dtype:
+    return meta.choose("dtype of the pooling", [torch.float32, meta.spec.dtype])
+
+
+def _history(layer: Compressor, meta: MetaInputs) -> KVCache:
+    width = layer.size * (1 + layer.overlap)
+    return meta.kv_cache(Attention(1, 1, width, 1.0, page_size=layer.page_size, cache_dtype=_pooled_dtype(meta)))
 
 
 def write_indexer(layer: Indexer, meta: MetaInputs) -> Arguments:
+    cache = meta.indexer_cache(layer)
+    dtype = _pooled_dtype(meta) if layer.ratio > 1 and cache.is_fp8 else None
     return {
-        "cache": meta.indexer_cache(layer),
-        "keys": meta.tensor("keys", meta.tokens(), layer.head_size),
+        "cache": cache,
+        "keys": meta.tensor("keys", meta.tokens(), layer.head_size, dtype=dtype),
         "slots": meta.indices("slots", meta.tokens()),
         "scale_format": meta.choose("scale_format", SCALE_FORMATS),
     }
@@ -173,7 +224,7 @@ def write_indexer(layer: Indexer, meta: MetaInputs) -> Arguments:
 
 def _indexer_inputs(layer: Indexer, meta: MetaInputs) -> Arguments:
     cache = meta.indexer_cache(layer)
-    batch, tokens = meta.batch(cache.page_size, decode=False)
+    batch, tokens = meta.batch(cache.page_size, decode=False, ratio=layer.ratio)
     q = meta.tensor("q", tokens, layer.heads, layer.head_size, dtype=FP8 if meta.either("FP8 queries") else None)
     weights = meta.tensor("weights", tokens, layer.heads, dtype=torch.float32)
     return {"q": q, "weights": weights, "cache": cache, "batch": batch}
@@ -181,7 +232,8 @@ def _indexer_inputs(layer: Indexer, meta: MetaInputs) -> Arguments:
 
 def indexer_scores(layer: Indexer, meta: MetaInputs) -> Arguments:
     arguments = _indexer_inputs(layer, meta)
-    width = arguments["batch"].max_kv_len or arguments["batch"].reach(arguments["cache"])
+    most = arguments["batch"].max_kv_len
+    width = most // layer.ratio if most else arguments["batch"].reach(arguments["cache"])
     return arguments | {"out": meta.out(len(arguments["q"]), width, dtype=torch.float32)}
 
 

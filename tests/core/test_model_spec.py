@@ -185,7 +185,7 @@ def test_serving_settings():
         (UNKNOWN | {"attention_sinks": 4}, {}, "attention_sinks is 4, and only the model's code .*from_layers"),
         (UNKNOWN | {"is_encoder_decoder": True}, {}, "is_encoder_decoder is True"),
         (UNKNOWN | {"index_topk": 512}, {}, "index_topk is 512"),
-        (UNKNOWN | {"compress_ratios": [0, 4]}, {}, "compress_ratios .* no attention over compressed keys"),
+        (UNKNOWN | {"compress_ratios": [0, 4]}, {}, "compress_ratios .* only the model's code says"),
         (UNKNOWN | {"layer_types": ["dilated"]}, {}, "does not know the layer type 'dilated'"),
         (UNKNOWN | {"layer_types": ["mamba"]}, {}, "must have an attention, MLA or KDA layer"),
         (UNKNOWN | {"is_causal": False, "sliding_window": 8}, {}, "sliding_window is 8, .* one side of the query"),

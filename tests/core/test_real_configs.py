@@ -70,8 +70,12 @@ def test_the_default_config_of_a_model_type(model_type):
 def test_a_published_config(path):
     fields = json.loads(path.read_bytes())
     if "compress_ratios" in fields:
-        with pytest.raises(hal.InvalidInput, match="no attention over compressed keys"):
-            layers_read(path)
+        assert hal.ModelSpec.from_config(path) == hal.ModelSpec.from_config(config_object(**fields))
+        assert [layer.ratio for layer in hal.ModelSpec.from_config(path).layers_of(hal.CompressedAttention)] == [
+            None,
+            4,
+            128,
+        ]
     else:
         config = config_object(**fields)
         assert layers_read(path) == layers_read(config) == built_by_transformers(config)

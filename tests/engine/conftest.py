@@ -104,6 +104,29 @@ class Step:
         positions = self.ints([[4, -1, 0, 2, 18, 36, 1, 3]] * self.tokens)
         return self._absorbed(self.tokens) | {"positions": positions, "batch": self.batch}
 
+    def _v4_cache(self, page_size):
+        packed = torch.zeros(PAGES, page_size, 584, dtype=torch.uint8, device=self.device)
+        cache = self._filled(hal.MLACache.from_packed(packed))
+        cache.scales.add_(125)
+        return cache
+
+    def compressed_attention(self):
+        entries = hal.Batch.from_lengths(self.table.flip(0), self.kv_lens, self.q_lens, ratio=4)
+        return {
+            "q": self.random(self.tokens, HEADS, 512),
+            "cache": self._v4_cache(PAGE_SIZE),
+            "batch": self.batch,
+            "compressed": self._v4_cache(20),
+            "compressed_batch": entries,
+            "positions": self.ints([[4, -1, 0, 2, 8, 13, 1, 3]] * self.tokens),
+        } | {"scale": 0.03, "window": 10, "sinks": self.random(HEADS)}
+
+    def compress_kv(self):
+        kv, gates = self.random(self.tokens, 2 * 48).chunk(2, 1)
+        history = hal.KVCache(*self.random(PAGES, PAGE_SIZE, 1, 2 * 48).chunk(2, -1))
+        options = {"ratio": 2, "overlap": True}
+        return {"kv": kv, "gates": gates, "bias": self.random(2, 48), "history": history, "batch": self.batch} | options
+
     def indexer_scores(self):
         q, weights = self.random(self.tokens, HEADS, 128, dtype=FP8), self.random(self.tokens, HEADS).float()
         return {"q": q, "weights": weights, "cache": self.indexer_cache(), "batch": self.batch}

@@ -25,6 +25,7 @@ CALLS, FEW_CALLS = 2000, 24
 
 # Together these cover every serving setting. Presets that are not listed use the defaults.
 SERVED: dict[str, dict[str, Any]] = {
+    "compressed-attention": {"speculative_tokens": 1},
     "deepseek-v3.1": {"tp": 8, "speculative_tokens": 1, "cache_dtype": "fp8"},
     "gated-delta-net": {"speculative_tokens": 2},
     "glm-5": {"tp": 8, "dcp": 2, "speculative_tokens": 2, "indexer_dtype": "fp8"},
@@ -39,6 +40,8 @@ SMALL = {"tp": 16, "max_batch": 3, "max_tokens": 8, "max_context": 64, "cache_dt
 
 # Models with the options that the presets lack.
 MIXED, MASKED, HYBRID = "mixed-layers", "masks", "gated-delta-net"
+COMPRESSED = "compressed-attention"
+_V4 = hal.CompressedAttention(16, 448, 64, 512**-0.5, 128, cache_dtype="fp8")
 LAYERS: dict[str, list[Layer]] = {
     MIXED: [
         hal.Attention(8, 2, 128, 0.1, alibi=True),
@@ -51,6 +54,14 @@ LAYERS: dict[str, list[Layer]] = {
         hal.MLA(16, 128, 64, 128, 128, 0.1, tree_mask=True),
     ],
     HYBRID: [hal.Attention(2, 1, 256, 0.0625), hal.KDA(4, 128, key_heads=2, head_gate=True), hal.Conv(1024, 4)],
+    COMPRESSED: [
+        _V4._replace(cache_dtype="auto"),
+        _V4._replace(ratio=4, topk=512),
+        _V4._replace(ratio=128, entry_page_size=2),
+        hal.Compressor(512, 4, overlap=True, page_size=4),
+        hal.Compressor(512, 128, page_size=8),
+        hal.Indexer(64, 128, 512, ratio=4),
+    ],
 }
 
 

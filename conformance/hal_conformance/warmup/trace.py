@@ -44,9 +44,13 @@ def _call(op: str, *args: Any, **kwargs: Any) -> Call:
 
 class _Step:
     def __init__(self, spec: hal.ModelSpec, platform: hal.Platform, arena: Arena, rng: random.Random) -> None:
-        self.spec, self.arena, self.rng = spec, arena, rng
-        # Layers may differ in page size, so each step is that of one attention or MLA layer.
-        layers: list[hal.Attention | hal.MLA] = [*spec.layers_of(hal.Attention), *spec.layers_of(hal.MLA)]
+        self.spec, self.platform, self.arena, self.rng = spec, platform, arena, rng
+        # Layers may differ in page size, so each step is that of one attention layer.
+        layers: list[hal.Attention | hal.MLA | hal.CompressedAttention] = [
+            *spec.layers_of(hal.Attention),
+            *spec.layers_of(hal.MLA),
+            *spec.layers_of(hal.CompressedAttention),
+        ]
         self.layer = rng.choice(layers) if layers else None
         usual_size = platform.page_size if isinstance(self.layer, hal.Attention) else platform.mla_page_size
         self.page_size = (self.layer and self.layer.page_size) or spec.page_size or usual_size
@@ -60,9 +64,10 @@ class _Step:
         self.batch = self._batch()
 
     def calls(self) -> Iterator[Call]:
-        if self.layer is not None and getattr(self.layer, "paged", True):
+        if isinstance(self.layer, hal.Attention | hal.MLA) and getattr(self.layer, "paged", True):
             yield _call("find_prefixes", self.batch, self.page_size)
-        for layer in (self._attention, self._mla, self._indexer, self._conv, self._kda, self._attn_res):
+        attention = self._attention, self._mla, self._compressed_attention, self._compressor, self._indexer
+        for layer in (*attention, self._conv, self._kda, self._attn_res):
             yield from layer()
 
     def _size(self, most: int) -> int:
@@ -109,6 +114,15 @@ class _Step:
             host_q_lens=self.q_lens if on_host else None,
         )
 
+    def _with_own_table(self, page_size: int, ratio: int) -> hal.Batch:
+        """Return the step's batch for a cache with another page size or ratio."""
+        if (page_size, ratio) == (self.page_size, 1):
+            return self.batch
+        shape = len(self.q_lens), math.ceil(self._local(self.context) / ratio / page_size)
+        table = self.arena.indices((torch.arange(math.prod(shape)) % self.pages).view(shape))
+        same = "kv_lens", "q_starts", "shard", "max_q_len", "max_kv_len", "host_kv_lens", "host_q_lens"
+        return hal.Batch(table, ratio=ratio, **{name: getattr(self.batch, name) for name in same})
+
     def _local(self, length: int) -> int:
         return max(1, self.shard.local_lengths(length)) if self.shard else length
 
@@ -121,8 +135,8 @@ class _Step:
     def _slots(self) -> torch.Tensor:
         return self.arena.indices(torch.arange(self.tokens) - 1)
 
-    def _paged(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return self.arena.pool(dtype, self.pages, self.page_size, *shape)
+    def _paged(self, dtype: torch.dtype, *shape: int, page_size: int | None = None) -> torch.Tensor:
+        return self.arena.pool(dtype, self.pages, page_size or self.page_size, *shape)
 
     def _scale(self) -> float | torch.Tensor:
         return torch.ones((), device=self.arena.device) if self._chance(0.5) else self.rng.uniform(0.1, 2)
@@ -242,20 +256,63 @@ class _Step:
             yield _call("mla_prefill", q, cache, kv_b_proj, self.batch, **options)
         yield from self._merge(heads, size)
 
+    def _compressed_cache(self, layer: hal.CompressedAttention, page_size: int) -> hal.MLACache:
+        dtype, latent, rope = self.spec.cache_dtype_of(layer), layer.latent_size, layer.rope_size
+        if dtype != FP8:
+            rows = self._paged(dtype, latent + rope, page_size=page_size)
+            return hal.MLACache.from_packed(rows, latent_size=latent, rope_size=rope)
+        if (latent, rope) == (448, 64):  # vLLM pads each page to a multiple of 576 bytes
+            pages = self.arena.plain(torch.uint8, self.pages, math.ceil(page_size * 584 / 576) * 576)
+            return hal.MLACache.from_packed(pages[:, : page_size * 584].unflatten(1, (page_size, 584)))
+        parts = (FP8, latent), (torch.bfloat16, rope), (torch.uint8, math.ceil(latent / 512) * 8)
+        return hal.MLACache(*(self.arena.plain(dtype, self.pages, page_size, size) for dtype, size in parts))
+
+    def _compressed_attention(self) -> Iterator[Call]:
+        if not isinstance(layer := self.layer, hal.CompressedAttention):
+            return
+        sizes, cache = [layer.latent_size, layer.rope_size], self._compressed_cache(layer, self.page_size)
+        yield _call("write_mla", cache, *self._rows(sum(sizes)).split(sizes, -1), self._slots())
+        entries: tuple[Any, ...] = ()
+        if layer.ratio:
+            page_size = layer.entry_page_size or self.spec.page_size or self.platform.mla_page_size
+            compressed = self._compressed_cache(layer, page_size)
+            pooled = self._rows(sum(sizes), dtype=FP32 if cache.is_fp8 and self._chance(0.5) else None)
+            yield _call("write_mla", compressed, *pooled.split(sizes, -1), self._slots())
+            positions = layer.topk and self.arena.indices(torch.arange(layer.topk).expand(self.tokens, -1))
+            entries = compressed, self._with_own_table(page_size, layer.ratio), positions
+        q, results = self._rows(layer.heads, sum(sizes)), self._results(layer.heads, sum(sizes))
+        options = {"scale": layer.scale, "window": layer.window, "sinks": self._per_head(layer.heads, True)}
+        yield _call("compressed_attention", q, cache, self.batch, *entries, **options, **results)
+
+    def _compressor(self) -> Iterator[Call]:
+        if not (layers := self.spec.layers_of(hal.Compressor)):
+            return
+        layer, dtypes = self.rng.choice(layers), [FP32, self.spec.dtype]
+        dtype, width = self.rng.choice(dtypes), layer.size * (1 + layer.overlap)
+        page_size = layer.page_size or self.spec.page_size or self.platform.page_size
+        history = hal.KVCache(*self._paged(dtype, 1, 2 * width, page_size=page_size).chunk(2, -1))
+        kv, gates = self._rows(2 * width, dtype=dtype).chunk(2, -1)
+        bias = None if self._chance() else self.arena.view(self.rng.choice(dtypes), layer.ratio, width)
+        options = {"ratio": layer.ratio, "overlap": layer.overlap, "out": self._out(layer.size, dtype=dtype)}
+        yield _call("compress_kv", kv, gates, bias, history, self._with_own_table(page_size, 1), **options)
+        yield _call("write_kv", history, kv[:, None], gates[:, None], self._slots())
+
     def _indexer(self) -> Iterator[Call]:
         if (layer := self.spec.indexer) is None:
             return
         dtype, size, k, rng = self.rng.choice(self.spec.indexer_dtypes), layer.head_size, layer.topk, self.rng
+        page_size = layer.page_size or self.spec.page_size or self.platform.mla_page_size
         if dtype == FP8 and self._chance(0.75):
-            rows = self.arena.plain(torch.uint8, self.pages, self.page_size, size + 4)
+            rows = self.arena.plain(torch.uint8, self.pages, page_size, size + 4)
             cache = hal.IndexerCache.from_packed(rows, head_size=size)
         else:
-            cache = hal.IndexerCache(self._paged(dtype, size), self._paged(FP32) if dtype == FP8 else None)
+            keys = self._paged(dtype, size, page_size=page_size)
+            cache = hal.IndexerCache(keys, self._paged(FP32, page_size=page_size) if dtype == FP8 else None)
         scale_format = rng.choice(["ue8m0", "fp32"])
         yield _call("write_indexer", cache, self._rows(size), self._slots(), scale_format=scale_format)
 
         q = self._rows(layer.heads, size, dtype=rng.choice([self.spec.dtype, *self.spec.indexer_dtypes]))
-        inputs = q, self._rows(layer.heads, dtype=FP32), cache, self.batch
+        inputs = q, self._rows(layer.heads, dtype=FP32), cache, self._with_own_table(page_size, layer.ratio)
         order = rng.choice(["any", "index"])
         selection = {"stable": not self._chance(), "order": order}
         if self._chance(0.5):
