@@ -94,8 +94,7 @@ class UnpagedKeys:
     def ends(self) -> list[int]:
         """Each sequence's end in the cache, or 0 if it has no keys there."""
         held = map(self.shard.local_lengths, self.lengths.values) if self.shard else self.lengths.values
-        if self.ratio > 1:
-            held = [length // self.ratio for length in held]
+        held = held if self.ratio == 1 else tuple(length // self.ratio for length in held)
         return [keys and start + keys for start, keys in zip(self.starts.values, held, strict=True)]
 
     @functools.cached_property

@@ -139,7 +139,7 @@ class ModelSpec:
         checked = [checked_layer(f"layers[{n}]", layer, dtype, cache_dtype) for n, layer in enumerate(layers)]
         if not checked:
             raise InvalidInput("layers must hold at least one layer, got none")
-        if integer("dcp", dcp, 1) > 1 and any(hasattr(layer, "ratio") and layer.ratio != 1 for layer in checked):
+        if integer("dcp", dcp, 1) > 1 and any(getattr(layer, "ratio", 1) != 1 for layer in checked):
             raise InvalidInput(f"dcp must be 1 for a model with compressed attention, got {dcp}")
         first: dict[str, Any] = {_FIELD_OF[type(x)]: x for x in reversed(checked) if type(x) in _FIELD_OF}
         # Tuples of two types can compare equal, so the type is part of the key.

@@ -33,7 +33,12 @@ def drafts_see_each_other(call: CompressedAttentionCall) -> None:
         return _run(call)
     counts = call.batch.query_starts(len(call.q)).diff()
     owners = torch.repeat_interleave(counts)
-    rows = {"kv_lens": call.batch.kv_lens[owners], "q_starts": None, "table_rows": owners, "_copies": {}}
+    rows: dict[str, Any] = {
+        "kv_lens": call.batch.kv_lens[owners],
+        "q_starts": None,
+        "table_rows": owners,
+        "_copies": {},
+    }
     return _run(
         call, batch=changed_batch(call.batch, **rows), compressed_batch=changed_batch(call.compressed_batch, **rows)
     )
