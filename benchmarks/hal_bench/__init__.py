@@ -4,6 +4,8 @@ To add an operation, subclass `Workload` and list the subclass in `hal_bench.run
 """
 
 import abc
+import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -57,6 +59,32 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def check(self, **options: Any) -> None:
         """Raise a `Violation` of the conformance suite unless the output is the answer to the last of `calls`."""
+
+
+class KeywordWorkload(Workload):
+    """A workload that keeps the keyword arguments of each copy, and one output for all."""
+
+    op: ClassVar[str]
+    grids: ClassVar[Mapping[str, Sequence[Any]]]
+    inputs: list[dict[str, Any]]
+    """The arguments of each copy."""
+    out: torch.Tensor
+
+    def __init__(self, shape: Any, device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    @classmethod
+    def grid(cls, device: torch.device) -> Sequence[Any]:
+        return cls.grids["cpu" if device.type == "cpu" else "accelerator"]
+
+    def explain(self, backend: hal.Backend, **options: Any) -> hal.Explanation:
+        return backend.explain(self.op, **self.inputs[0], out=self.out, **options)
+
+    def calls(self, backend: hal.Backend, **options: Any) -> Sequence[Callable[[], object]]:
+        self.out.fill_(math.nan)
+        self._call = functools.partial(getattr(backend, self.op), out=self.out, **options)
+        return [functools.partial(self._call, **arguments) for arguments in self.inputs]
 
 
 def parse_fields(fields: Mapping[str, str], shape: Any, dtypes: Collection[str]) -> dict[str, Any]:

@@ -3,14 +3,14 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 import hal
 from hal.validation import FP8
-from hal_bench import Workload, timing
+from hal_bench import KeywordWorkload, timing
 from hal_bench.attention import DTYPES, parse_sequences
 
 LATENT, ROPE, WINDOW = 448, 64, 128
@@ -37,29 +37,12 @@ class PoolingShape(NamedTuple):
     dtype: str = "float32"
 
 
-class Compressed(Workload):
+class Compressed(KeywordWorkload):
     """A workload whose sequences have one length. Pages that no query reads are not allocated."""
 
-    op: ClassVar[str]
-    grids: ClassVar[Mapping[str, Sequence[Any]]]
-    out: torch.Tensor
-    inputs: list[dict[str, Any]]
-    """The arguments of each copy."""
-
     def __init__(self, shape: AttentionShape | PoolingShape, device: torch.device) -> None:
-        self.shape, self.device, self.tokens = shape, device, shape.batch * shape.queries
-        self._generator = torch.Generator(device).manual_seed(0)
-
-    @classmethod
-    def grid(cls, device: torch.device) -> Sequence[Any]:
-        return cls.grids["cpu" if device.type == "cpu" else "accelerator"]
-
-    def explain(self, backend: hal.Backend, **options: Any) -> hal.Explanation:
-        return backend.explain(self.op, **self.inputs[0], out=self.out, **options)
-
-    def calls(self, backend: hal.Backend, **options: Any) -> Sequence[Callable[[], object]]:
-        method = functools.partial(getattr(backend, self.op), out=self.out.fill_(math.nan), **options)
-        return [functools.partial(method, **arguments) for arguments in self.inputs]
+        super().__init__(shape, device)
+        self.tokens = shape.batch * shape.queries
 
     def check(self, **options: Any) -> None:
         """Check that the whole output is finite, and compare a few rows with the oracle."""

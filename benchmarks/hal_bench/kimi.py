@@ -3,43 +3,20 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-import hal
 from hal.validation import FLOATS
-from hal_bench import Workload, parse_fields, timing
+from hal_bench import KeywordWorkload, parse_fields, timing
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 EPS, LOWER_BOUND, LEAST_CAPACITY = 1e-5, -5.0, 8
 
 
-class InPlace(Workload):
+class InPlace(KeywordWorkload):
     """A workload whose calls update their inputs. `check` therefore saves the inputs and repeats the last call."""
-
-    op: ClassVar[str]
-    grids: ClassVar[Mapping[str, Sequence[Any]]]
-    inputs: list[dict[str, Any]]
-    """The arguments of each copy."""
-    out: torch.Tensor
-
-    def __init__(self, shape: Any, device: torch.device) -> None:
-        self.shape, self.device = shape, device
-        self._generator = torch.Generator(device).manual_seed(0)
-
-    @classmethod
-    def grid(cls, device: torch.device) -> Sequence[Any]:
-        return cls.grids["cpu" if device.type == "cpu" else "accelerator"]
-
-    def explain(self, backend: hal.Backend, **options: Any) -> hal.Explanation:
-        return backend.explain(self.op, **self.inputs[0], out=self.out, **options)
-
-    def calls(self, backend: hal.Backend, **options: Any) -> Sequence[Callable[[], object]]:
-        self.out.fill_(math.nan)
-        self._call = functools.partial(getattr(backend, self.op), out=self.out, **options)
-        return [functools.partial(self._call, **arguments) for arguments in self.inputs]
 
     def check(self, **options: Any) -> None:
         """Check that the whole output is finite, and compare a slice of the call with the oracle."""
