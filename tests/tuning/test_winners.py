@@ -220,6 +220,14 @@ def test_the_reference_passes_every_sample_of_every_operation(planted):
     ]
     sizes = {"hidden_size": 32, "max_batch": 1, "max_tokens": 2, "max_context": 20}
     planted.tuned(spec=hal.ModelSpec.from_layers(layers, dcp=2, speculative_tokens=1, indexer_dtype="fp8", **sizes))
-    assert {measured.op for measured in planted.report.calls.values()} == set(hal.ops.OPERATIONS)
-    assert {name: measured.failed for name, measured in planted.report.calls.items() if measured.failed} == {}
-    assert all(measured.timings for measured in planted.report.calls.values())
+    calls = dict(planted.report.calls)
+    unsharded = [
+        hal.CompressedAttention(1, 64, 16, 0.1, window=8, ratio=4, topk=3, entry_page_size=2, cache_dtype="fp8"),
+        hal.Compressor(size=8, ratio=4, overlap=True),
+        hal.Indexer(heads=2, head_size=16, topk=3, ratio=4),
+    ]
+    planted.tuned(spec=hal.ModelSpec.from_layers(unsharded, indexer_dtype="fp8", **sizes))
+    calls |= planted.report.calls
+    assert {measured.op for measured in calls.values()} == set(hal.ops.OPERATIONS)
+    assert {name: measured.failed for name, measured in calls.items() if measured.failed} == {}
+    assert all(measured.timings for measured in calls.values())
