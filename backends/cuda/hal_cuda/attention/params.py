@@ -1,6 +1,6 @@
 """An attention call as the kernels see it. Nearly all of it is a run-time value, and so needs no new compilation.
 
-One description serves all five operations. MLA's keys have a rope part that lies apart from the rest.
+One description serves all the attention operations. MLA's keys have a rope part that lies apart from the rest.
 """
 
 import dataclasses
@@ -19,6 +19,9 @@ MIN_KEYS_TO_SPLIT = 1024
 
 BAND = 8
 """The tiles of this many KV heads run side by side, so that their keys stay in L2."""
+
+EXPONENT_TILE = 64
+"""The channels of a listed FP8 key that share an exponent byte."""
 
 FP16_BOOST = 7
 """fp16 weights of the softmax are scaled by 2^7. Without that, those below 2^-25 of the largest would round to 0."""
@@ -134,13 +137,15 @@ class AttentionParams(NamedTuple):
 class Traits:
     """The part of a call that is compiled in, beside its dtypes. Triton code has it as `TRAITS`.
 
-    Keys are "cached" behind a page table, "sparse" at listed positions, or "expanded" into scratch memory.
+    Keys are "cached" behind a page table, "sparse" at selected positions, "listed" by their addresses, or "expanded"
+    into scratch memory.
     """
 
-    keys: Literal["cached", "sparse", "expanded"] = "cached"  # how the keys are found
+    keys: Literal["cached", "sparse", "listed", "expanded"] = "cached"  # how the keys are found
     key_size: int
     rope_size: int = 0
     value_size: int
+    listed_latent: int = 0  # the channels of a listed key that come before its rope part
     aligned: bool
     biased: bool  # there is a `Bias`, or a scale that may not be above 0
     masked: bool = False  # there are `Masks`

@@ -73,31 +73,53 @@ class BatchSizes(NamedTuple):
     most_queries: int
 
 
+def describe_table(call: Any, batch: str = "batch", cache: str = "cache") -> dict[str, Any]:
+    """Return the fields of `Sequences` that say where the keys lie. `batch` and `cache` name fields of the call."""
+    held, table = getattr(call, cache), field(call, f"{batch}.page_table")
+    row_count, table_stride, capacity = _size_names(batch)
+    return {
+        "table_rows": vector_of(field(call, f"{batch}.table_rows" if held.is_paged else f"{batch}.kv_starts")),
+        "row_count": int32(row_count),
+        "table": matrix(table)._replace(row=int64(table_stride)),
+        "wide_table": Int32(held.is_paged and table.value.itemsize == 8),
+        "capacity": int32(capacity),
+        "pages": Int32(min(UNBOUNDED, held.pages)),
+        "page_size": divisor(held.page_size),
+    }
+
+
+def _size_names(batch: str) -> list[str]:
+    return [name if batch == "batch" else f"{batch}.{name}" for name in ("row_count", "table_stride", "capacity")]
+
+
+def _table_sizes(batch: hal.Batch, cache: hal.Cache) -> tuple[int, int, int]:
+    table, capacity = batch.page_table, min(UNBOUNDED, batch.reach(cache))
+    rows, stride = (capacity, 0) if table is None else (table.shape[0], table.stride(0) * table.itemsize)
+    return min(rows, UNBOUNDED), stride, capacity
+
+
+def table_sizes(batch: hal.Batch, cache: hal.Cache, name: str) -> dict[str, int]:
+    """Return the values of the variables in `describe_table`, for the batch in the field `name`."""
+    return dict(zip(_size_names(name), _table_sizes(batch, cache), strict=True))
+
+
 def describe_sequences(call: Any) -> Sequences:
     """Describe the batch of a call, and of all calls with its layout."""
-    batch, cache, table = call.batch, call.cache, field(call, "batch.page_table")
     return Sequences(
         size=int32("sequences"),
         tokens=int32("tokens"),
         q_len=int32("q_len"),
         q_starts=vector_of(field(call, "batch.q_starts")),
         kv_lens=vector_of(field(call, "batch.kv_lens")),
-        table_rows=vector_of(field(call, "batch.table_rows" if cache.is_paged else "batch.kv_starts")),
-        row_count=int32("row_count"),
-        table=matrix(table)._replace(row=int64("table_stride")),
-        wide_table=Int32(cache.is_paged and table.value.itemsize == 8),
-        capacity=int32("capacity"),
-        pages=Int32(min(UNBOUNDED, cache.pages)),
-        page_size=divisor(cache.page_size),
-        shard=shard_params(batch.shard),
+        **describe_table(call),
+        shard=shard_params(call.batch.shard),
         most_keys=int32("most_keys"),
         most_queries=int32("most_queries"),
     )
 
 
 def batch_sizes(call: Any, *, is_decode: bool = False, most_keys: int | None = None) -> BatchSizes:
-    table, tokens, sequences = call.batch.page_table, call.out.shape[0], call.batch.kv_lens.shape[0]
-    q_len, capacity = tokens // sequences, min(UNBOUNDED, call.batch.reach(call.cache))
-    rows, stride = (capacity, 0) if table is None else (table.shape[0], table.stride(0) * table.itemsize)
+    tokens, sequences = call.out.shape[0], call.batch.kv_lens.shape[0]
+    q_len = tokens // sequences
     most_keys, most_queries = UNBOUNDED if most_keys is None else most_keys, max(q_len, 1) if is_decode else UNBOUNDED
-    return BatchSizes(sequences, tokens, q_len, min(rows, UNBOUNDED), stride, capacity, most_keys, most_queries)
+    return BatchSizes(sequences, tokens, q_len, *_table_sizes(call.batch, call.cache), most_keys, most_queries)

@@ -103,6 +103,13 @@ def _descends(b: tl.tensor, q_start: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def room_in(batch: tl.tuple, table_row: tl.tensor) -> tl.tensor:
+    """Return how many keys that row of the table can name, or how many follow that start in an unpaged cache."""
+    room = tl.where(batch.table.address != 0, batch.capacity, batch.capacity - table_row)
+    return tl.where((table_row >= 0) & (table_row < batch.row_count), room, 0)
+
+
+@triton.jit
 def inspect(batch: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return `q_start`, `q_len`, `kv_len` and the table row of the sequences `b`, and whether each breaks a bound.
 
@@ -116,8 +123,7 @@ def inspect(batch: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.ten
     bad_starts = (stop > batch.tokens) | _descends(b, q_start, stop)
     q_start, kv_len = _clamp(q_start, batch.tokens), tl.maximum(kv_len, 0)
     q_len = tl.maximum(_clamp(stop, batch.tokens) - q_start, 0)
-    room = tl.where(batch.table.address != 0, batch.capacity, batch.capacity - table_row)
-    room = tl.where((table_row >= 0) & (table_row < batch.row_count), room, 0)
+    room = room_in(batch, table_row)
     too_many_keys = (keys_before(batch.shard, kv_len) > room) | (kv_len > batch.most_keys)
     broken = real & (too_many_keys | bad_starts | (q_len > batch.most_queries))
     return q_start, q_len, tl.where(real & ~broken, kv_len, 0), table_row, broken

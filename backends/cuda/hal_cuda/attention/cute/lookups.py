@@ -55,7 +55,7 @@ def own_row() -> Int32:
     return GROUP * (lane() >> 2) + 4 * warp_in_warpgroup() + (lane() & 3)
 
 
-def _row_address(batch: Sequences, row: Int32) -> Int64:
+def row_address(batch: Sequences, row: Int32) -> Int64:
     address = batch.table.address + Int64(row) * batch.table.row
     return Int64(uniform(Int32(address >> 32))) << 32 | Int64(Uint32(uniform(Int32(address))))
 
@@ -69,7 +69,7 @@ def open_source(p: AttentionParams, work: WorkTile, work_index: Int32, config: C
     if p.sparse_batch:
         _, _, high, table_row, broken = inspect(batch, sequence_of(batch, work.table_row))
         report_fault(work_index, broken, config)
-        low, positions = Int32(0), (_row_address(p.batch, work.table_row), uniform(minimum(work.kv_len, end)))
+        low, positions = Int32(0), (row_address(p.batch, work.table_row), uniform(minimum(work.kv_len, end)))
     else:
         low, high = visible(p, work.kv_len - work.q_len, work.kv_len - 1, work.kv_len)
         if p.masks:
@@ -79,7 +79,7 @@ def open_source(p: AttentionParams, work: WorkTile, work_index: Int32, config: C
         return Source(Int64(0), Int32(0), table_row, low, uniform(high), *positions)
     is_paged = batch.table.address != 0
     page_size, first_token = where(is_paged, batch.page_size.value, 0), where(is_paged, Int32(0), table_row)
-    table = _row_address(batch, table_row)
+    table = row_address(batch, table_row)
     return Source(table, uniform(page_size), uniform(first_token), low, uniform(high), *positions)
 
 
@@ -100,7 +100,7 @@ def _find(batch: Sequences, source: Source, key: Int32, config: CuteConfig) -> t
 
 def check_page(p: AttentionParams, cursor: Cursor, work_index: Int32, config: CuteConfig) -> Cursor:
     """Wait for a cursor's page. One outside the cache becomes -1, which reads as zeros, and reports a fault."""
-    if config.traits.keys == "expanded":
+    if config.traits.keys in ("expanded", "listed"):  # an earlier kernel has checked
         return cursor
     exists = below(cursor.page, (p.sparse_batch or p.batch).pages) & (cursor.page_upper == 0)
     report_fault(work_index, where(exists, Int32(-1), cursor.offset) >= 0, config)
@@ -115,9 +115,14 @@ def _read_position(p: AttentionParams, source: Source, column: Int32) -> tuple[I
     return load_or(-1, wanted, address)[0], load_or(0, wanted & (p.batch.wide_table != 0), address + 4)[0]
 
 
+def first_index(work: WorkTile, config: CuteConfig) -> Int32:
+    """Return this lane's key in a work tile's first block. If it has none, the index stays negative in all blocks."""
+    return where(own_row() < config.tile_n, work.block_begin * config.tile_n + own_row(), -(2**31))
+
+
 def first_cursor(p: AttentionParams, work: WorkTile, source: Source, config: CuteConfig) -> Cursor:
     """Return the cursor to pass to `look_ahead` for a work tile's first block."""
-    index = where(own_row() < config.tile_n, work.block_begin * config.tile_n + own_row(), -(2**31))
+    index = first_index(work, config)
     return Cursor(Int32(0), Int32(0), Int32(0), index, *_read_position(p, source, index))
 
 

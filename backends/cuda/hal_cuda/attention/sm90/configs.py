@@ -96,7 +96,7 @@ class Sm90Config(CuteConfig):
     @property
     def can_use_tma(self) -> bool:
         """Whether TMA can be used. With one consumer the kernel is memory-bound, and `cp.async` is a little faster."""
-        return self.consumers == 2 and self.traits.keys != "sparse" and not self.traits.fp8
+        return self.consumers == 2 and self.traits.keys in ("cached", "expanded") and not self.traits.fp8
 
     @property
     def key_chunks(self) -> int:

@@ -1,9 +1,10 @@
 """The producer's three copies into shared memory: by TMA, by `cp.async`, and through registers to dequantize FP8."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from cutlass import AddressSpace, Float32, Int32, Int64, cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from hal_cuda.attention.cute import memory
@@ -14,7 +15,7 @@ from hal_cuda.attention.sm90 import pipeline
 from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, Sm90Config, chunks
 from hal_cuda.attention.sm90.mma import SWIZZLE, tile
 from hal_cuda.common.cute_block import lane, thread
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import maximum, where
 from hal_cuda.common.sequences import UNBOUNDED
 
 SCALED_CHUNKS = 2  # chunks of an FP8 latent that have one scale
@@ -104,21 +105,36 @@ def _dequantize(word: Int32, scale: Float32, config: Sm90Config) -> list[Int32]:
     return [pack(values[i] * scale, values[i + 1] * scale, config) for i in (0, 2)]
 
 
-def copy_dequantized(target: Int32, address: Int64, scales: Int64, config: Sm90Config) -> None:
+ReadScales = Callable[[Int64, Boolean], list[Int32]]
+"""From a row's word for its scales, and whether the row is wanted, to the bits of each chunk's fp32 scale."""
+
+
+def load_scales(count: int) -> ReadScales:
+    """Read fp32 scales from their address."""
+
+    def read(address: Int64, wanted: Boolean) -> list[Int32]:
+        scales = [memory.load_or(0, wanted, address + 4 * i)[0] for i in range(count // SCALED_CHUNKS)]
+        return [scales[chunk // SCALED_CHUNKS] for chunk in range(count)]
+
+    return read
+
+
+def decode_exponents(count: int) -> ReadScales:
+    """Make a scale from each byte of a word. That of the byte 0, 2^-127, is subnormal."""
+    return lambda word, _: [maximum((Int32(word >> 8 * chunk) & 0xFF) << 23, 1 << 22) for chunk in range(count)]
+
+
+def copy_dequantized(target: Int32, address: Int64, scales: Int64, read_scales: ReadScales, config: Sm90Config) -> None:
     """Load FP8 rows, scale them and store them, as many groups at a time as the producer has registers for."""
-    target, count = _own_piece(target), config.value_chunks
-    at_once = 2 if config.consumers == 2 else 4
+    target, at_once = _own_piece(target), 2 if config.consumers == 2 else 4
     for first in range(0, config.tile_n // GROUP, at_once):
         fetched = []
         for group in range(first, first + at_once):
             row, row_scales = _from_owner(address, group), _from_owner(scales, group)
             wanted, source = row != 0, row + Int64(8 * (thread() & 7))
-            factors = [memory.load_or(0, wanted, row_scales + 4 * i)[0] for i in range(count // SCALED_CHUNKS)]
-            for chunk in range(count):
+            for chunk, factor in enumerate(read_scales(row_scales, wanted)):
                 words = memory.load_or(0, wanted, source + chunk * CHUNK, 2)
-                fetched.append(
-                    ((chunk * config.tile_n + group * GROUP) * CHUNK_BYTES, words, factors[chunk // SCALED_CHUNKS])
-                )
+                fetched.append(((chunk * config.tile_n + group * GROUP) * CHUNK_BYTES, words, factor))
         for offset, words, factor in fetched:
             scale = factor.bitcast(Float32)
             memory.store(target + offset, [pair for word in words for pair in _dequantize(word, scale, config)])

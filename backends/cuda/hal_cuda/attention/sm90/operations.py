@@ -1,4 +1,4 @@
-"""`hopper`: the five attention operations for sm90, and the calls that they leave to the Triton kernels."""
+"""`hopper`: the attention operations for sm90, and the calls that they leave to the Triton kernels."""
 
 import functools
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ import torch
 
 import hal
 from hal_cuda import platform
-from hal_cuda.attention import mla, paged
+from hal_cuda.attention import compressed, mla, paged
 from hal_cuda.attention.params import Traits, needs_biased
 from hal_cuda.attention.sm90.configs import CHUNK
-from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse
+from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse, schedule_lists
 from hal_cuda.attention.sm90.schedules import Persistent
 from hal_cuda.attention.triton import mla_prefill
 from hal_cuda.compile.binding import Planner
@@ -63,6 +63,15 @@ def _declines_latents(call: hal.MLACall) -> Iterator[str]:
         yield "needs each token's scales side by side"
 
 
+def _declines_compressed(call: hal.CompressedAttentionCall) -> Iterator[str]:
+    yield from compressed.declines(call, multiple=CHUNK)
+    yield from _declines_traits(compressed.traits_of(call), call.q.dtype, call.scale)
+    if call.q.shape[2] < 2 * CHUNK:
+        yield f"needs rows of at least {2 * CHUNK} channels, got {call.q.shape[2]}"
+    if call.cache.rope.dtype != call.q.dtype:
+        yield f"needs a rope part of the queries' dtype, {call.q.dtype}, got {call.cache.rope.dtype}"
+
+
 def _declines_prefill(call: hal.MLAPrefillCall) -> Iterator[str]:
     yield from mla_prefill.declines(call)
     yield from _declines_traits(mla_prefill.traits_of(call), call.q.dtype, call.scale)
@@ -109,3 +118,8 @@ def hopper_sparse_mla(call: hal.MLACall) -> Planner[hal.MLACall]:
 )
 def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Planner[hal.MLAPrefillCall]:
     return mla_prefill.MLAPrefill(call, Persistent).plan
+
+
+@_declare("compressed_attention", options=compressed.OPTIONS, declines=_declines_compressed)
+def hopper_compressed_attention(call: hal.CompressedAttentionCall) -> Planner[hal.CompressedAttentionCall]:
+    return compressed.Compressed(call, schedule_lists).plan

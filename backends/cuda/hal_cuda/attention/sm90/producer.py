@@ -5,13 +5,14 @@ by row with `cp.async`, with zeros for the unwanted keys. So a NaN in an unused 
 kernel serves every page size.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import lookups, memory, work_tiles
+from hal_cuda.attention.cute import listed_rows, lookups, memory, work_tiles
 from hal_cuda.attention.cute.config import GROUP
+from hal_cuda.attention.cute.listed_rows import EXPONENTS, LATENT, ROPE
 from hal_cuda.attention.cute.lookups import Cursor, Source
 from hal_cuda.attention.cute.schedulers import Progress
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
@@ -105,10 +106,31 @@ def _gather(
             )
     if p.tile_scales:
         scales = lookups.key_address(p.tile_scales, work.kv_head, cursor, 4)
-        copies.copy_dequantized(target, lookups.key_address(p.k, work.kv_head, cursor, 1), scales, config)
+        copies.copy_dequantized(
+            target,
+            lookups.key_address(p.k, work.kv_head, cursor, 1),
+            scales,
+            copies.load_scales(config.value_chunks),
+            config,
+        )
     if p.sparse_batch:
         flags = memory.shared(config.memory.flags + 16 * pipeline.stage(pipe, iteration) + 4 * warp_in_warpgroup())
         memory.store(flags, [cute.arch.vote_ballot_sync(cursor.page >= 0)], lane() == 0)
+    pipeline.producer_commit_cp_async(pipe, iteration)
+
+
+def _gather_listed(args: ProducerArgs, cursor: listed_rows.Cursor, iteration: Int32, config: Sm90Config) -> None:
+    """Gather a block of listed keys, and commit it. The rope part goes into the chunks after the latent's."""
+    pipe, latent, policy = config.memory.keys, config.traits.listed_latent, args.load_policy.policy
+    target, rope = pipeline.buffer(pipe, iteration), config.traits.key_size - latent
+    if rope:
+        rope_target = target + chunks(latent) * config.tile_n * CHUNK_BYTES
+        copies.copy_cp_async(rope_target, cursor.word(ROPE), config.tile_n, 2 * rope, policy)
+    if config.traits.fp8:
+        read_scales = copies.decode_exponents(chunks(latent))
+        copies.copy_dequantized(target, cursor.word(LATENT), cursor.word(EXPONENTS), read_scales, config)
+    else:
+        copies.copy_cp_async(target, cursor.word(LATENT), config.tile_n, 2 * latent, policy)
     pipeline.producer_commit_cp_async(pipe, iteration)
 
 
@@ -126,7 +148,7 @@ def _is_in(block: Int32, blocks: tuple[Int32, Int32]) -> Boolean:
 def _load_block(
     args: ProducerArgs,
     work: WorkTile,
-    cursor: Cursor,
+    cursor: Any,
     use_tma: Boolean,
     iteration: Int32,
     is_value: bool,
@@ -134,7 +156,9 @@ def _load_block(
 ) -> None:
     """Acquire the next stage of the K or V pipeline, and load a block into it."""
     pipeline.producer_acquire(_pipeline(is_value, config), iteration)
-    if const_expr(not config.can_use_tma):
+    if const_expr(config.traits.keys == "listed"):
+        _gather_listed(args, cursor, iteration, config)
+    elif const_expr(not config.can_use_tma):
         _gather(args, work, cursor, iteration, is_value, config)
     elif use_tma:
         groups = config.tile_n // GROUP  # the four warps take them in turn
@@ -174,27 +198,42 @@ def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config:
     pipeline.producer_commit_cp_async(pipe, work_index)
 
 
-def _prefetch(p: AttentionParams, work: WorkTile, cursor: Cursor, config: Sm90Config) -> None:
+def _prefetch(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Config) -> None:
     """Prefetch keys with tile scales into L2. They pass through registers, which would wait out the DRAM latency."""
     if p.tile_scales:
         copies.prefetch_row(lookups.key_address(p.k, work.kv_head, cursor, 1), config.traits.key_size)
         copies.prefetch_row(lookups.key_address(p.tile_scales, work.kv_head, cursor, 4), 1)
+    elif config.traits.keys == "listed" and config.traits.fp8:
+        copies.prefetch_row(cursor.word(LATENT), config.traits.listed_latent)
+
+
+def _start_lookups(p: AttentionParams, work: WorkTile, work_index: Int32, config: Sm90Config) -> tuple[Any, Any]:
+    """Return the `Source` and the first `Cursor`, of `lookups` or of `listed_rows`."""
+    if config.traits.keys == "listed":
+        return listed_rows.start(p, work, config)
+    source = lookups.open_source(p, work, work_index, config)
+    return source, lookups.first_cursor(p, work, source, config)
+
+
+def _look_ahead(p: AttentionParams, source: Any, cursor: Any, config: Sm90Config) -> Any:
+    look_ahead = listed_rows.look_ahead if config.traits.keys == "listed" else lookups.look_ahead
+    return look_ahead(p, source, cursor, config)
 
 
 @cute.jit
 def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Config) -> Progress:
     """Load Q, K and V for one segment. V stays one block behind K, which is the order that the consumers need."""
     p, work_index, iteration = args.params, progress.work_tiles, progress.blocks
-    source = lookups.open_source(p, work, work_index, config)
+    source, first = _start_lookups(p, work, work_index, config)
     by_tma = _tma_blocks(args, source, config) if const_expr(config.can_use_tma) else (Int32(0), Int32(0))
-    cursor = lookups.look_ahead(p, source, lookups.first_cursor(p, work, source, config), config)
-    ahead = lookups.look_ahead(p, source, cursor, config)
+    cursor = _look_ahead(p, source, first, config)
+    ahead = _look_ahead(p, source, cursor, config)
     cursor, ahead = lookups.check_page(p, cursor, work_index, config), lookups.check_page(p, ahead, work_index, config)
     _prefetch(p, work, cursor, config)
     _prefetch(p, work, ahead, config)
     previous = cursor
     for block in cutlass.range(work.block_begin, work.block_end, unroll=1):
-        further = lookups.look_ahead(p, source, ahead, config)
+        further = _look_ahead(p, source, ahead, config)
         _load_block(args, work, cursor, _is_in(block, by_tma), iteration, False, config)
         if block == work.block_begin:
             _load_queries(args, work, work_index, config)

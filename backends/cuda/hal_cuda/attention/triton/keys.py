@@ -100,7 +100,7 @@ def _scan_positions(p: tl.tuple, source: tl.tuple) -> tl.tensor:
 @triton.jit
 def find_faults(p: tl.tuple, source: tl.tuple, TRAITS: tl.constexpr) -> tl.tensor:
     """Return flags, of which one is set if the source cannot be read. The main loop may find more such keys."""
-    faults = tl.zeros((1,), tl.int32)  # among expanded keys, `mla_rounds.gather` has made such keys NaN
+    faults = tl.zeros((1,), tl.int32)  # for listed and expanded keys, an earlier kernel has looked
     if TRAITS.keys == "sparse":
         faults += source[5].to(tl.int32)
         if TRAITS.int8 or p.sparse_batch.wide_table != 0:  # int8 has no NaN for `nan_key`
@@ -130,6 +130,11 @@ def look_ahead(
         selected = sparse_keys(p, source, cursor[2] if len(cursor) > 0 else read_positions(p, source, keys))
         pages = pages_of(p.sparse_batch, source[3], selected, selected >= 0)
         result: tl.tuple = pages, selected, read_positions(p, source, keys + N)
+    elif TRAITS.keys == "listed":
+        words = table_row_pointer(p.batch, table_row).to(tl.pointer_type(tl.int64)) + _in_range(source, keys)
+        result = ()
+        for plane in tl.static_range(2 + TRAITS.fp8):
+            result += (tl.load(words + plane * p.batch.capacity.to(tl.int64), mask=low < high, other=0),)
     elif TRAITS.keys == "cached":
         result = (pages_of(p.batch, table_row, _in_range(source, keys), low < high),)
     else:
@@ -236,5 +241,26 @@ def read(
             scales = tl.load(scales, wanted, 0.0)
             chunks += (narrow(_convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
         else:
+            chunks += (_convert(stored[index], dtype, TRAITS),)
+    return chunks
+
+
+@triton.jit
+def read_listed(p: tl.tuple, cursor: tl.tuple, dtype: tl.constexpr, TRAITS: tl.constexpr) -> tl.tuple:
+    """Load a block of listed keys: the chunks of their latents, and then those of their rope parts."""
+    wanted = tl.full(cursor[0].shape, 1, tl.int1)
+    stored = load(cursor[0].to(p.k.pointer.dtype), p.k.channel, wanted, TRAITS.listed_latent, TRAITS, QUERIES=False)
+    chunks: tl.tuple = ()
+    for index in tl.static_range(len(stored)):
+        if TRAITS.fp8:
+            exponents = (cursor[2] >> 8 * (index * TRAITS.block_d // params.EXPONENT_TILE)).to(tl.int32) & 0xFF
+            scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)  # 2^-127 is subnormal
+            chunks += (narrow(_convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
+        else:
+            chunks += (stored[index],)
+    if len(p.k_rope) > 0:
+        ROPE: tl.constexpr = TRAITS.key_size - TRAITS.listed_latent
+        stored = load(cursor[1].to(p.k_rope.pointer.dtype), p.k_rope.channel, wanted, ROPE, TRAITS, QUERIES=False)
+        for index in tl.static_range(len(stored)):
             chunks += (_convert(stored[index], dtype, TRAITS),)
     return chunks

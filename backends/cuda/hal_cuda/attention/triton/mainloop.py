@@ -23,6 +23,7 @@ from hal_cuda.attention.triton.keys import (
     locate_block,
     look_ahead,
     read,
+    read_listed,
     read_positions,
     sparse_keys,
     visible,
@@ -133,9 +134,13 @@ def attend(
     # A sum across warps needs barriers, so with `warps_split_keys` each column keeps its own sum until the end.
     row_sum = tl.where(columns == 0, row_sum[:, None], 0.0) if TRAITS.warps_split_keys else row_sum[:, None]
     for block in steps(low // N, tl.where(high > low, (high - 1) // N + 1, 0)):
-        location, wanted, missing = locate_block(p, source, block, cursor, N, TRAITS)
-        cursor = look_ahead(p, source, block + 1, cursor, N, TRAITS)
-        k = read(p.k, p.tile_scales, kv_head, location, wanted, dtype, TRAITS.key_size, TRAITS, missing, nan_key)
+        if TRAITS.keys == "listed":
+            k = read_listed(p, cursor, dtype, TRAITS)
+            cursor = look_ahead(p, source, block + 1, cursor, N, TRAITS)
+        else:
+            location, wanted, missing = locate_block(p, source, block, cursor, N, TRAITS)
+            cursor = look_ahead(p, source, block + 1, cursor, N, TRAITS)
+            k = read(p.k, p.tile_scales, kv_head, location, wanted, dtype, TRAITS.key_size, TRAITS, missing, nan_key)
         v = read(p.v, (), kv_head, location, wanted, dtype, TRAITS.value_size, TRAITS) if len(p.v) > 0 else k
 
         scores = tl.zeros((positions.shape[0], N), tl.float32)

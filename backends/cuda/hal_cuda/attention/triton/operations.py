@@ -1,4 +1,4 @@
-"""`triton`: the five attention operations for any GPU from sm80 on."""
+"""`triton`: the attention operations for any GPU from sm80 on."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ import torch
 
 import hal
 from hal_cuda import platform
-from hal_cuda.attention import mla, mla_sequences, paged
+from hal_cuda.attention import compressed, mla, mla_sequences, paged
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import keys_per_accumulator
 from hal_cuda.attention.triton import mla_prefill as rounds
@@ -71,6 +71,13 @@ class Absorbed:
         return Plan(self._layout.binder, *first, self._split_kv.plan(sizes, sequences, queries, tiles)).run
 
 
+def _schedule_lists(layout: Layout, batch_invariant: bool) -> compressed.PlanAttention:
+    tiles = tiling.for_latents(layout.traits, layout.dtype, layout.gpu, layout.group)
+    tiles = tiles._replace(promotes="always") if batch_invariant else tiles
+    split_kv = SplitKV(layout, may_split=not batch_invariant)
+    return lambda sizes, spare_bytes: split_kv.plan(sizes, sizes.sequences, 1, tiles, spare_bytes)
+
+
 def _declines_decode(call: hal.MLACall) -> Iterator[str]:
     yield from mla.declines_sizes(call)
     yield from mla.declines_ragged_trees(call)
@@ -112,3 +119,12 @@ def sparse_mla(call: hal.MLACall) -> Planner[hal.MLACall]:
 @_declare("mla_prefill", options=(*MLA_OPTIONS, "layer", "noncausal"), declines=rounds.declines)
 def mla_prefill(call: hal.MLAPrefillCall) -> Planner[hal.MLAPrefillCall]:
     return rounds.MLAPrefill(call, QTiled).plan
+
+
+@_declare(
+    "compressed_attention",
+    options=(*compressed.OPTIONS, "tensor_scale"),
+    declines=functools.partial(compressed.declines, multiple=16),
+)
+def compressed_attention(call: hal.CompressedAttentionCall) -> Planner[hal.CompressedAttentionCall]:
+    return compressed.Compressed(call, _schedule_lists).plan

@@ -109,8 +109,10 @@ class SplitKV:
         self._layout, self._may_split = layout, may_split
         self._kernels: dict[TileConfig, tuple[BoundKernel, BoundKernel, Traits, Traits]] = {}
 
-    def plan(self, sizes: BatchSizes, sequences: int, max_short: int, tiles: TileConfig) -> Stage:
-        """Plan for those of `sequences` that have at most `max_short` queries."""
+    def plan(
+        self, sizes: BatchSizes, sequences: int, max_short: int, tiles: TileConfig, spare_bytes: int | None = None
+    ) -> Stage:
+        """Plan for those of `sequences` with at most `max_short` queries. By default it may use all the workspace."""
         if tiles not in self._kernels:
             self._kernels[tiles] = self._bind(tiles)
         (split, combine, traits, combined), layout = self._kernels[tiles], self._layout
@@ -118,9 +120,8 @@ class SplitKV:
         rows, sms = min(max_short * layout.group, tiles.tile_m), layout.gpu.multiprocessors
         split_bytes = 2 * head_tiles * rows * traits.partial_width * 4  # a partial result for each end of a split
         most = tiles.resident * sms // head_tiles
-        splits = count_splits(
-            min(most, layout.workspace_bytes // (split_bytes + 16)) if self._may_split else most, sequences
-        )
+        spare_bytes = layout.workspace_bytes if spare_bytes is None else spare_bytes
+        splits = count_splits(min(most, spare_bytes // (split_bytes + 16)) if self._may_split else most, sequences)
         if not self._may_split or splits == 1:
             rows = split_bytes = 0
         slots = min(splits, sequences)

@@ -4,12 +4,14 @@ The sizes are the fastest measured on an H100. The other architectures get those
 """
 
 import dataclasses
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from hal_cuda import platform
 from hal_cuda.attention.params import Traits
+from hal_cuda.common.arguments import power_of_two
 
 
 class TileConfig(NamedTuple):
@@ -116,6 +118,9 @@ def for_latents(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int
         tiling = table.sparse._replace(tile_m=16) if rows <= 16 else table.sparse
     else:
         tiling = table.latent_16 if rows <= 16 else table.latent_32
+    if traits.keys == "listed":  # both parts of a row need whole chunks of one size, and other queries read it too
+        rope = power_of_two(traits.key_size - traits.listed_latent or 64, 16)
+        tiling = tiling._replace(block_d=math.gcd(traits.listed_latent, rope, 64), evict_first=False)
     buffers = tiling.stages - (tiling.tile_m < 64)  # as above
     tiling = tiling._replace(warps_split_keys=True, checks_lookups=traits.keys == "sparse" and not traits.int8)
     return _fitted(tiling, traits, dtype, gpu.shared_bytes // tiling.resident, buffers, with_values=False)
