@@ -1,9 +1,12 @@
 """The plugin does nothing until it is chosen, and then refuses what it cannot serve."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import vllm
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.models.config import DeepseekV4ForCausalLMConfig
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -43,7 +46,6 @@ def reasons(name, capability=(9, 0), **layer):
     ("layer", "reason"),
     [
         ({"use_pcp": True}, "PCP"),
-        ({"use_mm_prefix": True}, "multimodal"),
         ({"use_adaptive_verification": True}, "adaptive verification"),
         ({"attn_type": "encoder_decoder"}, "encoder_decoder"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
@@ -55,7 +57,7 @@ def test_all_backends_refuse(name, layer, reason):
     assert reason in " ".join(reasons(name, **layer))
 
 
-@pytest.mark.parametrize("layer", ["has_sliding_window", "has_sink", "use_non_causal"])
+@pytest.mark.parametrize("layer", ["has_sliding_window", "has_sink", "use_non_causal", "use_mm_prefix"])
 def test_only_the_dense_backend_takes(layer):
     assert [name for name in hal_vllm.BACKENDS if not reasons(name, **{layer: True})] == ["HAL"]
 
@@ -97,3 +99,22 @@ def test_a_models_own_mla_layer_is_refused():
 def test_an_engine_stops_with_the_reason(engine):
     with pytest.raises(ValueError, match="MLA not supported"), engine(models.deepseek(), "HAL"):
         pass
+
+
+@pytest.mark.parametrize("architecture", hal_vllm.V4_ARCHITECTURES)
+def test_deepseek_v4_is_refused_and_otherwise_checked_as_before(monkeypatch, architecture):
+    hal_vllm.register()
+    config, checked = VllmConfig(), []
+    monkeypatch.setattr(DeepseekV4ForCausalLMConfig, "verify_and_update_config", checked.append)
+
+    def verify(backend):
+        config.attention_config.backend = backend
+        config.model_config = SimpleNamespace(architecture=architecture, is_hybrid=False, convert_type="none")
+        config.try_verify_and_update_config()
+
+    for name in hal_vllm.BACKENDS:
+        with pytest.raises(ValueError, match=f"{name} does not support DeepSeek-V4"):
+            verify(AttentionBackendEnum[name])
+    verify(None)
+    verify(AttentionBackendEnum.FLASHMLA_SPARSE)
+    assert len(checked) == 2

@@ -6,25 +6,30 @@ hal nor torch, and vLLM imports a backend's module only when it needs that backe
 Each backend has the three classes that vLLM asks for. The *backend* says what is supported. The *builder* runs once per
 step, and describes the step's sequences in a `hal.Batch`. The *impl* belongs to one layer, and calls hal's operations.
 
-    dense.py        HAL: multi-head and grouped-query attention. Read this one first.
-    mla.py          HAL_MLA: DeepSeek's latent attention.
-    sparse.py       HAL_MLA_SPARSE: latent attention to the tokens that an indexer selects.
-    indexer.py      That indexer.
-    kimi.py         Kimi's MLA layer, residuals and KDA. Only this module and indexer.py replace anything inside vLLM.
-    prefixes.py     Finding the prefixes that requests share.
-    sharding.py     Decode context parallelism.
-    base.py         What the backends and builders share.
-    refusals.py     The settings that are refused at start-up, with the reasons.
-    caches.py       vLLM's cache tensors as hal's caches, without a copy.
-    warmup.py       Compiling the kernels at start-up.
-    runtime.py      The `hal.Backend` of this process, and its workspace.
+    dense.py          HAL: multi-head and grouped-query attention. Read this one first.
+    mla.py            HAL_MLA: DeepSeek's latent attention.
+    sparse.py         HAL_MLA_SPARSE: latent attention to the tokens that an indexer selects.
+    indexer.py        That indexer.
+    kimi.py           Kimi's MLA layer and residuals.
+    delta_rule.py     The convolution and the delta rule of a hybrid model's linear layers.
+    linear_layers.py  Which layers those are. Only this module, kimi.py and indexer.py replace anything inside vLLM.
+    prefixes.py       Finding the prefixes that requests share.
+    sharding.py       Decode context parallelism.
+    base.py           What the backends and builders share.
+    refusals.py       The settings that are refused at start-up, with the reasons.
+    caches.py         vLLM's cache tensors as hal's caches, without a copy.
+    warmup.py         Compiling the kernels at start-up.
+    runtime.py        The `hal.Backend` of this process, and its workspace.
 """
+
+from typing import Any
 
 BACKENDS = {
     "HAL": "hal_vllm.dense.DenseBackend",
     "HAL_MLA": "hal_vllm.mla.MLABackend",
     "HAL_MLA_SPARSE": "hal_vllm.sparse.SparseBackend",
 }
+V4_ARCHITECTURES = ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration", "DeepseekV41ForCausalLM")
 
 
 def register() -> None:
@@ -33,11 +38,32 @@ def register() -> None:
 
     if not hasattr(AttentionBackendEnum, "register"):  # an old vLLM takes no new names, but must still start
         return
+    if BACKENDS.keys() <= AttentionBackendEnum.__members__.keys():  # vLLM may load a plugin twice
+        return
     for name, path in BACKENDS.items():
-        if name not in AttentionBackendEnum.__members__:  # vLLM may load a plugin twice
-            register_backend(name, path)
-            # vLLM pickles its config for the processes that it spawns, and they load it before they load plugins.
-            AttentionBackendEnum[name].__reduce_ex__ = lambda protocol, name=name: (_unpickle, (name,))
+        register_backend(name, path)
+        # vLLM pickles its config for the processes that it spawns, and they load it before they load plugins.
+        AttentionBackendEnum[name].__reduce_ex__ = lambda protocol, name=name: (_unpickle, (name,))
+    _refuse_v4()
+
+
+def _refuse_v4() -> None:
+    """Extend vLLM's check of DeepSeek-V4's config. That model never asks the chosen backend, and would ignore ours."""
+    try:
+        from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+    except ImportError:  # another release of vLLM must still start
+        return
+
+    def extended(checks: Any) -> type:
+        def verify_and_update_config(config: Any) -> None:
+            if (name := getattr(config.attention_config.backend, "name", None)) in BACKENDS:
+                raise ValueError(f"{name} does not support DeepSeek-V4, whose layers in vLLM pick their own kernels")
+            checks.verify_and_update_config(config)
+
+        return type(checks.__name__, (checks,), {"verify_and_update_config": staticmethod(verify_and_update_config)})
+
+    for architecture in MODELS_CONFIG_MAP.keys() & V4_ARCHITECTURES:
+        MODELS_CONFIG_MAP[architecture] = extended(MODELS_CONFIG_MAP[architecture])
 
 
 def _unpickle(name: str) -> object:

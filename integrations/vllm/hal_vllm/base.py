@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder, MultipleOf
 
 import hal
-from hal_vllm import prefixes, refusals, sharding, warmup
+from hal_vllm import linear_layers, prefixes, refusals, sharding, warmup
 
 
 class Backend(AttentionBackend):
@@ -66,6 +66,7 @@ class Builder(AttentionMetadataBuilder):
         layers, settings = self.describe_layers()
         ranks = 1 if self.shard is None else self.shard.world_size
         warmup.warm_up(layers, vllm_config, page_size=kv_cache_spec.block_size, dcp=ranks, **settings)
+        linear_layers.warm_up(vllm_config)
         has_window = any(getattr(layer, "window", None) for layer in layers)  # vLLM frees the pages behind one
         reads_all_keys = self.shard is None and not (self.is_sparse or has_window)
         self.prefixes = prefixes.PrefixFinder(vllm_config, kv_cache_spec.block_size, reads_all_keys, device)

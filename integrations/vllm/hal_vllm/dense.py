@@ -15,7 +15,7 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import hal
-from hal_vllm import base, caches, refusals, runtime, sharding, spans
+from hal_vllm import base, caches, linear_layers, refusals, runtime, sharding, spans
 
 ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -85,7 +85,7 @@ class DenseImpl(base.Impl, AttentionImpl):
             self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=self.backend.device)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.is_encoder = attn_type in ENCODERS
-        config = get_current_vllm_config()
+        self.vllm_config = config = get_current_vllm_config()
         self.is_causal = not (self.is_encoder or config.attention_config.use_non_causal)
         self.has_spans = config.model_config is not None and config.model_config.is_mm_prefix_lm
         self.dcp_comm_backend = config.parallel_config.dcp_comm_backend
@@ -95,6 +95,10 @@ class DenseImpl(base.Impl, AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.cache = caches.CacheView(self._wrap_cache)
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """vLLM calls this when all the model's layers exist, and none has run."""
+        linear_layers.take_over(self.vllm_config)
 
     def describe(self, layer: Any) -> hal.Attention:
         return hal.Attention(

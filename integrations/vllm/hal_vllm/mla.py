@@ -217,7 +217,7 @@ class MLAImpl(base.Impl, MLAAttentionImpl):
         self.cache = caches.CacheView(self._wrap_cache)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         sharding.check_merge(kv_lora_rank, self.dcp_world_size)
-        config = get_current_vllm_config()
+        self.vllm_config = config = get_current_vllm_config()
         self.exchanged_bytes = self._exchanged_bytes(config) if self.dcp_world_size > 1 else 0
         if (kimi := _kimi(config)) is not None:
             kimi.take_over()

@@ -3,7 +3,8 @@
 vLLM itself refuses whatever a backend's `supports_*` methods deny. These are the cases that it does not ask about.
 """
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import vllm
@@ -11,8 +12,6 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 VERSIONS = ("0.35", "0.36")
-# Kimi's options that choose KDA's kernels, each with the value for the kernel that hal replaces.
-REPLACED_KDA_KERNELS = {"kda_decode_backend": "triton", "kda_spec_decode_backend": "native"}
 """The releases of vLLM that are tested. Its attention interface changes in most releases."""
 
 
@@ -49,17 +48,14 @@ def is_kimi(config: Any) -> bool:
     return config.model_config is not None and config.model_config.hf_text_config.model_type == "kimi_linear"
 
 
-def kimi_option(config: Any, name: str) -> Any:
-    """Return one of Kimi's options in `--additional-config`."""
+def additional_option(config: Any, name: str) -> Any:
+    """Return an option in `--additional-config`."""
     return config.additional_config.get(name, "auto") if isinstance(config.additional_config, dict) else "auto"
 
 
 def _of_kimi(config: Any) -> Iterator[str]:
-    if (backend := kimi_option(config, "decode_backend")) != "auto":
+    if (backend := additional_option(config, "decode_backend")) != "auto":
         yield f"decode_backend={backend} runs Kimi's decodes without the attention backend"
-    for option, replaced in REPLACED_KDA_KERNELS.items():
-        if kimi_option(config, option) == replaced:
-            yield f"{option}={replaced} names the kernel that hal replaces"
     if config.cache_config.use_replayssm:
         yield "use_replayssm verifies KDA's drafts without a state for each, and hal's kernel stores one for each"
 
@@ -73,6 +69,13 @@ def of_indexer(config: Any) -> Iterator[str]:
         yield f"the indexer's scores are float32, and indexer_logits_dtype is {attention.indexer_logits_dtype}"
     if (topk := config.kernel_config.sparse_indexer_topk_backend) != "auto":
         yield f"hal runs its own top-k, and sparse_indexer_topk_backend is {topk}"
+
+
+def check_parameters(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
+    """Raise unless a function of ours has the parameters of the one that it is to replace in vLLM."""
+    wanted, found = (list(inspect.signature(function).parameters) for function in (ours, theirs))
+    if found != wanted:
+        raise RuntimeError(f"hal expects vLLM's {ours.__name__} to take {wanted}, and found {found}")
 
 
 def refuse_options(backend: str, options: Mapping[str, Any]) -> None:
