@@ -13,7 +13,7 @@ then a factor for each token, and the scan reads q and k where they lie.
 With a gate for each channel, D must be split between the operands, as `exp(G[i] - G[p]) * exp(G[p] - G[j])` for the
 running sum of gates G and some token p. Neither factor can overflow if p lies between j and i. So the triangles are put
 together from blocks that double in size, each with p in its middle. The sums of gates are products too, with a matrix
-of ones, so none is the difference of two larger sums.
+of ones, so none is the difference of two larger sums. For the tensor cores, each gate is split into two fp16 terms.
 """
 
 import triton
@@ -73,6 +73,25 @@ def _precise(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _split(gates: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Return the operands of `_weighted_sums`: the fp32 gates, or for a 16-bit call two terms that keep 22 bits."""
+    terms: tl.tuple = (_precise(gates, dtype),)
+    if dtype != tl.float32:
+        terms += (_precise(gates - terms[0].to(tl.float32), dtype),)
+    return terms
+
+
+@triton.jit
+def _weighted_sums(signs: tl.tensor, gates: tl.tuple) -> tl.tensor:
+    """Return `signs @ gates` in fp32, for gates from `_split` and signs of -1, 0 and 1."""
+    signs = signs.to(gates[0].dtype)
+    sums = dot(signs, gates[0])
+    if len(gates) > 1:
+        sums = dot(signs, gates[1], sums)
+    return sums
+
+
+@triton.jit
 def _column(table: tl.tuple, head: tl.tensor, chunk: tl.tuple) -> tl.tensor:
     """Read one head of a `Matrix` `[T, H]`. A row that holds no token reads row 0."""
     values = Vector(table.start + head.to(tl.int64) * table.strides[1], table.strides[0], table.kind)
@@ -85,17 +104,22 @@ def _inverse_norm(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gates(raw: tl.tensor, is_token: tl.tensor, gate: tl.tuple, head: tl.tensor, channels: tl.tensor) -> tl.tensor:
+def _gates(
+    raw: tl.tensor, is_token: tl.tensor, gate: tl.tuple, head: tl.tensor, channels: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
     bias = read_float(row_of(gate.dt_bias, head), channels, 0.0)
-    gates = log2_decay(widen(raw) + bias, tl.exp(read_float(gate.A_log, head, 0.0)), gate.lower_bound, FAST=True)
+    rate = tl.exp(read_float(gate.A_log, head, 0.0))
+    # The fast logarithm's error is multiplied by the rate and adds up over the tokens, which is too much for fp32.
+    gates = log2_decay(widen(raw) + bias, rate, gate.lower_bound, FAST=dtype != tl.float32)
     return tl.where(is_token, tl.where(gates < LOWEST_GATE, LOWEST_GATE, gates), 0.0)  # `maximum` would drop a NaN
 
 
 @triton.jit
-def _head_gates(gate: tl.tuple, chunk: tl.tuple, head: tl.tensor) -> tl.tensor:
+def _head_gates(gate: tl.tuple, chunk: tl.tuple, head: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     raw_g = gate.raw_g
     pointers = raw_g.start + head.to(tl.int64) * raw_g.strides[1] + chunk.tokens.to(tl.int64) * raw_g.strides[0]
-    return _gates(tl.load(pointers, mask=chunk.is_token, other=0.0), chunk.is_token, gate, head, tl.zeros_like(head))
+    raw = tl.load(pointers, mask=chunk.is_token, other=0.0)
+    return _gates(raw, chunk.is_token, gate, head, tl.zeros_like(head), dtype)
 
 
 @triton.jit
@@ -122,12 +146,12 @@ def _store_rows(buffer: tl.tensor, chunk: tl.tuple, values: tl.tensor) -> None:
 
 
 @triton.jit
-def _sums_from_pivot(gates: tl.tensor, level: tl.tensor) -> tl.tensor:
+def _sums_from_pivot(gates: tl.tuple, level: tl.tensor) -> tl.tensor:
     """Return `G[i] - G[p]`, where p is the last token in the first half of i's block of `2^level`."""
-    rows, columns = tl.arange(0, gates.shape[0])[:, None], tl.arange(0, gates.shape[0])[None, :]
+    rows, columns = tl.arange(0, gates[0].shape[0])[:, None], tl.arange(0, gates[0].shape[0])[None, :]
     pivots = (rows >> level << level) + (((1 << level) - 1) >> 1)
     signs = tl.where(columns <= rows, 1.0, 0.0) - tl.where(columns <= pivots, 1.0, 0.0)
-    return dot(signs.to(gates.dtype), gates)
+    return _weighted_sums(signs, gates)
 
 
 @triton.jit
@@ -156,15 +180,15 @@ def _store_decay(scratch: tl.tuple, chunk: tl.tuple, gates: tl.tensor, dtype: tl
 
 @triton.jit
 def _with_channel_gates(
-    scratch: tl.tuple, chunk: tl.tuple, q: tl.tensor, k: tl.tensor, scales: tl.tuple, gates: tl.tensor, level: tl.tensor
+    scratch: tl.tuple, chunk: tl.tuple, q: tl.tensor, k: tl.tensor, scales: tl.tuple, gates: tl.tuple, level: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store the decayed q and k. Return the two triangles' products of the raw q and k."""
     q_scale, k_scale = scales
     rows, columns = tl.arange(0, k.shape[0])[:, None], tl.arange(0, k.shape[0])[None, :]
-    from_start = tl.exp2(dot(tl.where(columns <= rows, 1.0, 0.0).to(gates.dtype), gates))
+    from_start = tl.exp2(_weighted_sums(tl.where(columns <= rows, 1.0, 0.0), gates))
     _store_rows(scratch.decayed_k, chunk, _times(k, from_start * k_scale[:, None]))
     _store_rows(scratch.decayed_q, chunk, _times(q, from_start * q_scale[:, None]))
-    to_end = tl.exp2(dot(tl.where(columns > rows, 1.0, 0.0).to(gates.dtype), gates))
+    to_end = tl.exp2(_weighted_sums(tl.where(columns > rows, 1.0, 0.0), gates))
     _store_rows(scratch.last_k, chunk, _times(k, to_end * k_scale[:, None]))
 
     # Each product is right in one set of blocks. The later ones replace the rest, which may have overflowed.
@@ -221,20 +245,21 @@ def kda_prepare(
         chunk = chunk_at(slots, sequence, place, start, segment, CHUNK)
         if not FACTORS:  # before q and k are loaded, which would not fit the registers beside the gates in fp32
             if HEAD_GATE:
-                gates = tl.broadcast_to(_head_gates(gate, chunk, head)[:, None], (CHUNK, WIDTH))
+                gates = tl.broadcast_to(_head_gates(gate, chunk, head, dtype)[:, None], (CHUNK, WIDTH))
             else:
                 raw = load_tile(gate.raw_g, chunk, head, 0, size, WIDTH, DENSE)
                 channels = tl.minimum(tl.arange(0, WIDTH), size - 1)[None, :]
-                gates = _gates(raw, chunk.is_token[:, None], gate, head, channels)
-            level, gates = _store_decay(scratch, chunk, gates, dtype), _precise(gates, dtype)
+                gates = _gates(raw, chunk.is_token[:, None], gate, head, channels, dtype)
+            level, terms = _store_decay(scratch, chunk, gates, dtype), _split(gates, dtype)
         q = load_tile(inputs.q, chunk, head // sizes.group, 0, size, WIDTH, DENSE)
         k = load_tile(inputs.k, chunk, head // sizes.group, 0, size, WIDTH, DENSE)
         beta = tl.where(chunk.is_token, sigmoid(_column(gate.raw_beta, head, chunk)), 0.0)
         q_scale, k_scale = _inverse_norm(q) * sizes.scale, _inverse_norm(k)
         if FACTORS:
-            overlaps, scores = _with_head_gate(scratch, chunk, q, k, (q_scale, k_scale), _head_gates(gate, chunk, head))
+            gates = _head_gates(gate, chunk, head, dtype)
+            overlaps, scores = _with_head_gate(scratch, chunk, q, k, (q_scale, k_scale), gates)
         else:
-            overlaps, scores = _with_channel_gates(scratch, chunk, q, k, (q_scale, k_scale), gates, level)
+            overlaps, scores = _with_channel_gates(scratch, chunk, q, k, (q_scale, k_scale), terms, level)
         scores = tl.where(columns <= rows, scores * q_scale[:, None] * k_scale[None, :], 0.0)
         _store_rows(scratch.scores, chunk, narrow(scores, dtype))
         lower = tl.where(columns < rows, overlaps * (beta * k_scale)[:, None] * k_scale[None, :], 0.0)
