@@ -89,11 +89,31 @@ _V32 = _DEEPSEEK | {
     "topk_method": "noaux_tc",
     "num_nextn_predict_layers": 0,
 }
+_QWEN = _COMMON | {  # the attention and Gated DeltaNet of Qwen3.5-35B-A3B
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 8,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
+    "hidden_size": 2048,
+    "intermediate_size": 4608,  # as wide as the nine experts that a token uses
+    "vocab_size": 16160,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",
+}
 
 MODELS = {
     "llama": Model("Llama-3-8B", _LLAMA, "HAL", "TRITON_ATTN", 16.6),
     "lite": Model("DeepSeek-V2-Lite, 14 layers", _LITE, "HAL_MLA", "TRITON_MLA", 4.4),
     "v32": Model("DeepSeek-V3.2, one rank of 8, 20 layers, no experts", _V32, "HAL_MLA_SPARSE", None, 7, 0.66),
+    "qwen": Model("Qwen3.5-35B-A3B, 8 layers, no experts", _QWEN, "HAL", "TRITON_ATTN", 8, 1),
 }
 
 SETTINGS: dict[str, Any] = {
@@ -134,7 +154,9 @@ def _use_random_weights() -> None:
         if not tensor.is_floating_point() or name.endswith("scale"):
             return
         generator = torch.Generator(tensor.device).manual_seed(next(seeds))
-        if tensor.ndim == 1:
+        if name.endswith("A_log"):  # with a rate near 1, a wrong state would fade before it changed a logit
+            tensor.uniform_(-6, -2, generator=generator)
+        elif tensor.ndim == 1:
             tensor.fill_(0 if "bias" in name else 1)
         else:
             tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
