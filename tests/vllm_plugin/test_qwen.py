@@ -12,10 +12,11 @@ import transformers
 from vllm.config import CompilationMode, VllmConfig
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.worker.gpu import model_runner
 
 import hal
-from hal_vllm import linear_layers, warmup
+from hal_vllm import delta_rule, linear_layers, warmup
 from tests.vllm_plugin import hybrids, models
 
 SIZES = models.SIZES | {
@@ -109,6 +110,35 @@ def test_a_traced_qwen3_next(engine, monkeypatch):
         assert llm.llm_engine.vllm_config.compilation_config.mode != CompilationMode.NONE
         models.assert_same(model, models.generate(llm, models.prompts([1, 40])))
     assert all(calls.values())
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_the_padding_of_a_graph_changes_nothing(monkeypatch, drafts):
+    """vLLM pads only on a GPU: one decode here becomes two, with the tokens of three."""
+    length, conv1d = 1 + drafts, torch.nn.Conv1d(48, 48, 4, groups=48).requires_grad_(False)
+    inputs, pools = torch.randn(length, 52), [torch.randn(4, 3 + drafts, 48), torch.randn(4, 2, 8, 16)]
+
+    def decode(sequences, tokens):
+        slots = torch.zeros(sequences, length, dtype=torch.int32)
+        slots[0] = torch.arange(1, 1 + length)
+        if drafts:
+            step = GDNAttentionMetadata(0, 0, 0, 0, 1, length, tokens, spec_state_indices_tensor=slots)
+            step.spec_query_start_loc = torch.tensor([0] + [length] * sequences)
+            step.num_accepted_tokens = torch.tensor([2, 1][:sequences])
+        else:
+            step = GDNAttentionMetadata(
+                0, 0, sequences, tokens, 0, 0, tokens, non_spec_state_indices_tensor=slots[:, 0]
+            )
+        monkeypatch.setattr(delta_rule, "get_forward_context", lambda: SimpleNamespace(attn_metadata={"0": step}))
+        states = [pool.clone() for pool in pools]
+        layer = SimpleNamespace(prefix="0", kv_cache=states, conv1d=conv1d, A_log=torch.zeros(2), dt_bias=None)
+        mixer = delta_rule.Mixer(layer, hal.KDA(2, 16, None, 1, 8, True), hal.get_backend("reference"))
+        padded, out = torch.cat([inputs, torch.full((tokens - length, 52), torch.nan)]), torch.zeros(tokens, 2, 8)
+        mixer.mix(*padded.split([48, 2, 2], 1), out)
+        assert out[:length].all()
+        return out[:length], states
+
+    torch.testing.assert_close(decode(2, 3 * length), decode(1, length))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ step, and describes the step's sequences in a `hal.Batch`. The *impl* belongs to
     indexer.py        That indexer.
     kimi.py           Kimi's MLA layer and residuals.
     delta_rule.py     The convolution and the delta rule of a hybrid model's linear layers.
-    linear_layers.py  Which layers those are. Only this module, kimi.py and indexer.py replace anything inside vLLM.
+    linear_layers.py  Which layers those are. This, kimi.py and indexer.py replace names inside vLLM.
     prefixes.py       Finding the prefixes that requests share.
     sharding.py       Decode context parallelism.
     base.py           What the backends and builders share.

@@ -31,7 +31,6 @@ def _forward_core(
     self.hal_mixer.mix(mixed_qkv, a, b, core_attn_out)
 
 
-@eager_break_during_capture  # Qwen's method is inside a custom operator, which does the same
 def _forward(
     self: Any,
     mixed_qkv: torch.Tensor,
@@ -66,7 +65,12 @@ QWEN = Family(
     ("gdn_prefill_backend",),
     ("VLLM_GDN_DECODE_KERNEL", "VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE"),
 )
-KIMI = Family(_forward, _kimi_shape, ("kda_prefill_backend", "kda_decode_backend", "kda_spec_decode_backend"))
+# Only Kimi's method must end a piecewise graph itself. Qwen's is inside a custom operator that does.
+KIMI = Family(
+    eager_break_during_capture(_forward),
+    _kimi_shape,
+    ("kda_prefill_backend", "kda_decode_backend", "kda_spec_decode_backend"),
+)
 # By name, so that no other model imports these. A subclass may compute something else.
 FAMILIES = {"QwenGatedDeltaNetAttention": QWEN, "KimiGatedDeltaNetAttention": KIMI, "KimiK3DeltaAttention": KIMI}
 
