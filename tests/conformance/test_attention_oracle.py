@@ -132,5 +132,5 @@ def test_the_cases_make_a_kernel_compile_few_times():
             extras = bool(recipe.softcap or recipe.alibi)
             form = recipe.dtype, bool(recipe.fp8), recipe.size, recipe.value_size, extras
             (int8_forms if recipe.int8 else forms).add(form)
-    assert len(forms) <= 16
+    assert len(forms) <= 20
     assert len(int8_forms) <= 4

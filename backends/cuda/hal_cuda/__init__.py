@@ -6,12 +6,20 @@ from hal_cuda import platform
 from hal_cuda.attention.merge import merge_attention
 from hal_cuda.attention.sm90.operations import (
     hopper_chunked_prefill,
+    hopper_compressed_attention,
     hopper_decode,
     hopper_mla_decode,
     hopper_mla_prefill,
     hopper_sparse_mla,
 )
-from hal_cuda.attention.triton.operations import chunked_prefill, decode, mla_decode, mla_prefill, sparse_mla
+from hal_cuda.attention.triton.operations import (
+    chunked_prefill,
+    compressed_attention,
+    decode,
+    mla_decode,
+    mla_prefill,
+    sparse_mla,
+)
 from hal_cuda.conv.operations import chunked_conv, recurrent_conv
 from hal_cuda.delta.chunked import chunked_kda
 from hal_cuda.delta.recurrent import recurrent_kda
@@ -48,6 +56,7 @@ __all__ = [
     "chunked_kda",
     "chunked_prefill",
     "compress_kv",
+    "compressed_attention",
     "cooperative",
     "decode",
     "deep_select",
@@ -62,6 +71,7 @@ __all__ = [
     "flashinfer_mla_decode",
     "hal_backend",
     "hopper_chunked_prefill",
+    "hopper_compressed_attention",
     "hopper_decode",
     "hopper_mla_decode",
     "hopper_mla_prefill",

@@ -23,10 +23,14 @@ def start():
         setattr(hal.Backend, op, _audited(getattr(hal.Backend, op)))
 
 
+def _has_fused_kda():
+    return hal_npu.platform.family() != "310P" and hal_npu.platform.kda_error() is None
+
+
 def _audited(method):
     @functools.wraps(method)
     def call(backend, *args, **kwargs):
-        if method.__name__ == "recurrent_kda" and hal_npu.platform.kda_error() is None:
+        if method.__name__ == "recurrent_kda" and _has_fused_kda():
             hal_npu.kda.takes_long_sequences()  # syncs once in a process, with the binding's compilation
         with runtime.tracing() as trace:
             result = method(backend, *args, **kwargs)
