@@ -171,7 +171,7 @@ class ContextParallel:
         self, q_latent: torch.Tensor, q_rope: torch.Tensor, cache: MLACache, batch: Batch, **options: Any
     ) -> Any:
         """Run `Backend.mla_decode` over the latents of all ranks."""
-        mla.check_queries("q_latent", q_latent, cache)
+        mla.check_queries("q_latent", q_latent, cache, allow_fp8=True)
         inputs = {"q_latent": q_latent, "q_rope": q_rope, "cache": cache}
         return self._attend("mla_decode", inputs, batch, cache.latent_size, **options)
 
@@ -306,12 +306,12 @@ def _value_size(q: torch.Tensor, cache: KVCache) -> int:
 
 def _gather_buffer(ranks: int, q: torch.Tensor, value_size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return an all-gather buffer with a row per rank, and its views as outputs `[ranks, T, H, Dv]` and LSEs."""
-    tokens, heads, _ = q.shape
-    out_bytes = _aligned(tokens * heads * value_size * q.itemsize)
+    (tokens, heads, _), dtype = q.shape, sequences.output_dtype(q)
+    out_bytes = _aligned(tokens * heads * value_size * dtype.itemsize)
     row = out_bytes + _aligned(tokens * heads * 4)
     buffer = q.new_empty(ranks * row // 4, dtype=torch.float32)  # NCCL, HCCL and Gloo all support fp32
-    out_strides = row // q.itemsize, heads * value_size, value_size, 1
-    outs = buffer.view(q.dtype).as_strided((ranks, tokens, heads, value_size), out_strides)
+    out_strides = row // dtype.itemsize, heads * value_size, value_size, 1
+    outs = buffer.view(dtype).as_strided((ranks, tokens, heads, value_size), out_strides)
     lses = buffer.as_strided((ranks, tokens, heads), (row // 4, heads, 1), out_bytes // 4)
     return buffer.view(ranks, row // 4), outs, lses
 

@@ -229,7 +229,10 @@ def mla_decode(call: MLACall) -> None:
     With `ragged`, a sequence may have any number of queries, as in `chunked_prefill`.
 
     A token's key is its latent and its rope part: `s = scale * (q_latent . latent + q_rope . rope)`. Its value is the
-    latent. A quantized part is read as the stored value times its scale, and may be rounded to the queries' dtype.
+    latent. A quantized part is read as the stored value times its scale, and may be rounded to the dtype of `out`.
+
+    With FP8 queries, a score's products may be added up in the narrower format of FP8 matrix units. The softmax's
+    weights and the sum of values keep the precision that they have with bf16 queries.
     """
 
 

@@ -15,7 +15,9 @@ from hal.validation import FP8, INT8, flag, integer, real
 _size = functools.partial(integer, least=1)
 _CHECKS: dict[str, Callable[[str, Any], object]] = {  # any other field is a size
     **dict.fromkeys(("scale", "softcap", "lower_bound", "eps"), real),
-    **dict.fromkeys(("sinks", "alibi", "causal", "paged", "key_ranges", "tree_mask", "head_gate", "overlap"), flag),
+    **dict.fromkeys(
+        ("sinks", "alibi", "causal", "paged", "key_ranges", "tree_mask", "fp8_q", "head_gate", "overlap"), flag
+    ),
     **dict.fromkeys(("cache_dtype", "fp8_format"), lambda name, value: value),
     "rope_size": functools.partial(integer, least=0),
     "width": functools.partial(integer, least=2),

@@ -6,10 +6,12 @@ import torch
 
 from hal.batch import Batch
 from hal.caches import MLACache
+from hal.errors import InvalidInput
 from hal.ops import masks, sequences
 from hal.ops.declare import Context, Options, operation, options_of
 from hal.validation import (
     FLOATS,
+    FP8,
     INDICES,
     Pair,
     Scale,
@@ -26,7 +28,7 @@ class MLACall(NamedTuple):
     """A validated call of MLA in its absorbed form. Read its fields by name, as later versions add more."""
 
     op: str  # "mla_decode" or "sparse_mla"
-    q_latent: torch.Tensor  # [T, H, Dc]: bf16, fp16 or fp32, and the cache's dtype unless that is quantized
+    q_latent: torch.Tensor  # [T, H, Dc]: the cache's dtype. If that is quantized: bf16, fp16, fp32, or see `fp8_q`
     q_rope: torch.Tensor  # [T, H, Dr], in the same dtype
     cache: MLACache
     positions: torch.Tensor | None  # [T, k], int32 or int64, in `sparse_mla`
@@ -35,7 +37,7 @@ class MLACall(NamedTuple):
     causal: bool  # False in `sparse_mla`
     sinks: torch.Tensor | None  # [H]: fp32, bf16 or fp16. None in `mla_decode`
     batch_invariant: bool
-    out: torch.Tensor  # [T, H, Dc], in the queries' dtype
+    out: torch.Tensor  # [T, H, Dc], in the queries' dtype, or bf16 if that is FP8
     lse: torch.Tensor | None  # fp32 [T, H], if it was asked for
     workspace_bytes: int
     ragged: bool = False  # in `mla_decode`: a sequence may have more than T // B queries
@@ -45,6 +47,11 @@ class MLACall(NamedTuple):
     def is_decode(self) -> bool:
         """Whether a sequence with more than T // B queries breaks a bound."""
         return self.positions is None and not self.ragged
+
+    @property
+    def fp8_q(self) -> bool:
+        """Whether the queries are FP8. Then this is `mla_decode`, and all of the cache is FP8 with one scale."""
+        return self.q_latent.dtype == FP8
 
     @property
     def device(self) -> torch.device:
@@ -80,9 +87,19 @@ CACHE_OPTIONS: Options = {
     "int8": lambda call: call.cache.is_int8 and "an int8 cache",
 }
 RAGGED: Options = {"ragged": lambda call: call.ragged and "more than T // B queries in a sequence"}
+FP8_Q: Options = {"fp8_q": lambda call: call.fp8_q and "FP8 queries"}
 
 
-@operation(options={**sequences.ATTENTION_OPTIONS, **CACHE_OPTIONS, **sequences.NONCAUSAL, **RAGGED, **masks.TREE_MASK})
+@operation(
+    options={
+        **sequences.ATTENTION_OPTIONS,
+        **CACHE_OPTIONS,
+        **sequences.NONCAUSAL,
+        **RAGGED,
+        **FP8_Q,
+        **masks.TREE_MASK,
+    }
+)
 def mla_decode(
     ctx: Context,
     q_latent: torch.Tensor,
@@ -102,9 +119,12 @@ def mla_decode(
 
     The caller multiplies the queries by the keys' half of `kv_b_proj`, and the result by the values' half. A
     sequence may have more than T // B queries if the batch says so, in `host_q_lens` or else in `max_q_len`.
+
+    The queries may be FP8 if all of the cache is FP8 with one scale. `scale` then includes theirs, and the result is
+    bf16.
     """
     if ctx.validate:
-        _check_queries(q_latent, q_rope, cache)
+        _check_queries(q_latent, q_rope, cache, allow_fp8=True)
         sequences.check_batch(q_latent, cache, batch)
         check_scale("scale", scale, q_latent.device)
         flag("causal", causal)
@@ -177,15 +197,20 @@ def sparse_mla(
     )
 
 
-def check_queries(name: str, q: torch.Tensor, cache: MLACache) -> None:
+def check_queries(name: str, q: torch.Tensor, cache: MLACache, *, allow_fp8: bool = False) -> None:
     check_instance("cache", cache, MLACache)
-    check_tensor(name, q, FLOATS if cache.is_quantized else (cache.dtype,), None)
+    dtypes: tuple[torch.dtype, ...] = FLOATS if cache.is_quantized else (cache.dtype,)
+    if allow_fp8 and isinstance(q, torch.Tensor) and q.dtype == FP8:
+        if not cache.is_fp8 or cache.tile_scales is not None or (cache.rope_size and cache.rope.dtype != FP8):
+            raise InvalidInput(f"{name} can be FP8 only if the cache's latent and rope part are FP8 with one scale")
+        dtypes = (FP8,)
+    check_tensor(name, q, dtypes, None)
     check_shape(name, q, "T", "H", "D")
     integer(f"the number of heads in {name}", q.shape[1], 1)
 
 
-def _check_queries(q_latent: torch.Tensor, q_rope: torch.Tensor, cache: MLACache) -> None:
-    check_queries("q_latent", q_latent, cache)
+def _check_queries(q_latent: torch.Tensor, q_rope: torch.Tensor, cache: MLACache, allow_fp8: bool = False) -> None:
+    check_queries("q_latent", q_latent, cache, allow_fp8=allow_fp8)
     check_shape("q_latent", q_latent, "T", "H", cache.latent_size)
     check_tensor("q_rope", q_rope, (q_latent.dtype,), q_latent.device)
     check_shape("q_rope", q_rope, *q_latent.shape[:2], cache.rope_size)

@@ -12,6 +12,7 @@ from hal.ops.declare import Options
 from hal.shard import UNSHARDED
 from hal.validation import (
     FLOATS,
+    FP8,
     INT32_MAX,
     check_instance,
     check_outputs,
@@ -182,10 +183,14 @@ def is_empty(tokens: int, cache: Cache, batch: Batch) -> bool:
     return not (tokens and batch.kv_lens.shape[0] and batch.reach(cache))
 
 
+def output_dtype(q: torch.Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == FP8 else q.dtype
+
+
 def check_attention_outputs(q: torch.Tensor, value_size: int, return_lse: bool, out: Any) -> None:
     flag("return_lse", return_lse)
     if out is not None:
-        shapes = [((*q.shape[:2], value_size), q.dtype), (tuple(q.shape[:2]), torch.float32)]
+        shapes = [((*q.shape[:2], value_size), output_dtype(q)), (tuple(q.shape[:2]), torch.float32)]
         check_outputs(out, shapes if return_lse else shapes[:1], q.device)
 
 
@@ -201,7 +206,7 @@ def attention_outputs(q: torch.Tensor, value_size: int, return_lse: bool, out: A
         return out if return_lse else (out, None)
     tokens, heads, _ = q.shape
     lse = q.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None
-    return q.new_empty(tokens, heads, value_size), lse
+    return q.new_empty(tokens, heads, value_size, dtype=output_dtype(q)), lse
 
 
 def fill_empty_attention(call: Any, sinks: torch.Tensor | None) -> None:

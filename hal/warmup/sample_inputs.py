@@ -149,16 +149,18 @@ def mla_prefill(layer: MLA, meta: MetaInputs) -> Arguments:
 
 
 def mla_decode(layer: MLA, meta: MetaInputs) -> Arguments:
-    arguments = _absorbed(layer, meta)
+    arguments = _absorbed(layer, meta, layer.fp8_q and meta.spec.dtype == torch.bfloat16)
     return arguments | {"tree_mask": _tree_mask(layer, meta, len(arguments["q_latent"]))}
 
 
-def _absorbed(layer: MLA, meta: MetaInputs) -> Arguments:
+def _absorbed(layer: MLA, meta: MetaInputs, allow_fp8: bool = False) -> Arguments:
     cache, heads = meta.mla_cache(layer), meta.heads(layer.heads)
+    allow_fp8 = allow_fp8 and cache.is_fp8 and cache.tile_scales is None
+    dtype = meta.choose("dtype of q", [cache.dtype, meta.spec.dtype]) if allow_fp8 else None
     batch, tokens = meta.batch(cache.page_size, decode=False, usually_uniform=True)
     return {
-        "q_latent": meta.tensor("q_latent", tokens, heads, layer.latent_size),
-        "q_rope": meta.tensor("q_rope", tokens, heads, layer.rope_size),
+        "q_latent": meta.tensor("q_latent", tokens, heads, layer.latent_size, dtype=dtype),
+        "q_rope": meta.tensor("q_rope", tokens, heads, layer.rope_size, dtype=dtype),
         "cache": cache,
         "batch": batch,
         "scale": layer.scale,

@@ -62,6 +62,12 @@ BAD_ABSORBED = {
     "rope in another dtype": ({"q_rope": torch.ones(2, 3, 4).half()}, "q_rope must have dtype torch.float32"),
     "no rope": ({"q_rope": None}, "q_rope must be a tensor"),
 }
+FP8_Q = {
+    "q_latent": torch.ones(2, 3, 8).to(FP8),
+    "q_rope": torch.ones(2, 3, 4).to(FP8),
+    "cache": hal.MLACache(*torch.ones(4, 4, 12).to(FP8).split([8, 4], -1), 0.5),
+}
+FLOAT_ROPE = hal.MLACache(torch.ones(4, 4, 8).to(FP8), torch.ones(4, 4, 4), 0.5)
 BAD = {
     "mla_prefill": {
         "only a rope part": ({"q": torch.ones(2, 3, 4)}, "q must be wider than the cache's 4 rope channels, got 4"),
@@ -77,9 +83,16 @@ BAD = {
         "function without a result": ({"kv_b_proj": lambda x: None}, "kv_b_proj must take"),
         "causal as a number": ({"causal": 2}, "causal must be"),
     },
-    "mla_decode": BAD_ABSORBED,
+    "mla_decode": {
+        **BAD_ABSORBED,
+        "FP8 queries on a float cache": (FP8_Q | {"cache": cache()}, "q_latent can be FP8 only if"),
+        "FP8 queries on a float rope part": (FP8_Q | {"cache": FLOAT_ROPE}, "q_latent can be FP8 only if"),
+        "half of the queries in FP8": (FP8_Q | {"q_rope": torch.ones(2, 3, 4)}, "q_rope must have dtype torch.float8"),
+        "FP8 queries and an fp32 out": (FP8_Q, "out must have dtype torch.bfloat16"),
+    },
     "sparse_mla": {
         **BAD_ABSORBED,
+        "FP8 queries": (FP8_Q, "q_latent must have dtype"),
         "no positions": ({"positions": None}, "positions must be a tensor"),
         "positions as floats": ({"positions": torch.ones(2, 2)}, "positions must have dtype"),
         "positions by head": ({"positions": ints((0, 1), (0, 1))[:, None]}, r"positions must have shape \[2, k\]"),
@@ -96,6 +109,15 @@ def test_bad_arguments(backend, op, name):
     with pytest.raises(hal.InvalidInput, match=message):
         getattr(backend, op)(**arguments)
     assert (arguments["out"] == 7).all()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_fp8_queries_give_bf16(backend, compiles):
+    def attend(**arguments):
+        return backend.mla_decode(**arguments) * 2
+
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiles else attend
+    assert function(**FP8_Q, batch=batch(), scale=0.5).equal(torch.ones(2, 3, 8, dtype=torch.bfloat16))
 
 
 def test_a_linear_layer_in_another_dtype(backend):

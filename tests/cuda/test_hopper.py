@@ -17,6 +17,7 @@ from hal_cuda.common.arguments import Int32, int32, int64, types_of
 from hal_cuda.compile.binding import BoundKernel
 from hal_cuda.compile.cute_cache import CuteTask
 from hal_cuda.warmup import required_kernels
+from tests.cuda.test_deepseek_v4 import attention
 
 pytest.importorskip("triton")
 pytest.importorskip("cutlass")
@@ -29,6 +30,11 @@ def make_call(op, *, tokens=2, heads=16, size=128, page=64, dtype=torch.bfloat16
         return torch.empty(shape, dtype=dtype, device="meta")
 
     batch = hal.Batch(empty(2, 8, dtype=torch.int32), empty(2, dtype=torch.int32), shard=shard)
+    if op == "compressed_attention":
+        return attention(fp8, heads)
+    if options.pop("fp8_q", False):
+        latents, q = (empty(*shape, 576, dtype=torch.float8_e4m3fn) for shape in [(4, page), (tokens, heads)])
+        options |= {"cache": hal.MLACache.from_packed(latents, 0.5), "q_latent": q[..., :512], "q_rope": q[..., 512:]}
     if op in ("decode", "chunked_prefill"):
         keys = empty(4, page, 8, size, dtype=torch.float8_e4m3fn if fp8 else dtype)
         own = {"q": empty(tokens, heads, size), "cache": hal.KVCache(keys, keys, *[0.5] * 2 * fp8)}
@@ -113,8 +119,12 @@ TREE = torch.empty(2, 1, dtype=torch.bool, device="meta")
 def test_kernels_with_different_arguments_have_different_entries_on_disk():
     options = [{}, {"softcap": 3.0}, {"fp8": True}, {"shard": hal.Shard(1, 2)}, {"key_ranges": RANGES[:2]}]
     units = [unit for call in options for unit in units_of("decode", **call)]
-    units += [unit for call in ({}, {"fp8": True}, {"tree_mask": TREE}) for unit in units_of("mla_decode", **call)]
-    assert len({unit.details for unit in units}) == len({unit.key for unit in units}) == 8
+    units += [
+        unit
+        for call in ({}, {"fp8": True}, {"fp8_q": True}, {"tree_mask": TREE})
+        for unit in units_of("mla_decode", **call)
+    ]
+    assert len({unit.details for unit in units}) == len({unit.key for unit in units}) == 9
 
 
 # One of each kind of consumer, which between them have every way to load a key.
@@ -124,7 +134,9 @@ COMPILED = {
     "expanded": ("mla_prefill", {}),
     "latents": ("mla_decode", {"heads": 128}),
     "fp8": ("decode", {"fp8": True, "heads": 512, "softcap": 30.0, "tree_mask": TREE}),
+    "fp8-queries": ("mla_decode", {"heads": 128, "fp8_q": True}),
     "transposed": ("sparse_mla", {"fp8": True}),
+    "listed": ("compressed_attention", {"heads": 64, "fp8": True}),
 }
 HELPERS = ("build_work_queue", "combine_tiles")
 
@@ -146,7 +158,7 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
     (tmp_path / "kernel.cubin").write_bytes(data[data.index(b"\x7fELF", 4) :])
     command = [knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"]
     code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert len(re.findall("HGMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
+    assert len(re.findall("[HQ]GMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
     assert code.count("R2UR") < 70, "the WGMMA descriptors should stay in uniform registers"
     assert ("UTMALDG" in code) == unit.key.config.can_use_tma
 

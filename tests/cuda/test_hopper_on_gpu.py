@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hal
+from hal_conformance.mla.verify import verify_decode
 from hal_conformance.outcome import Status
 from hal_conformance.plan import Selection, plan
 
@@ -28,6 +29,8 @@ CASES = {
         "broken/pages",
         "chunk/fp8",
         "fp8/size-256",
+        "ranges/images-in-a-window",
+        "tree/in-a-prompt",
     ],
     "decode": [
         "split/fp8",
@@ -36,6 +39,8 @@ CASES = {
         "length/padding",
         "split/long-token-table",
         "tokens/40-group-7",
+        "ranges/split",
+        "tree/fp8",
     ],
     "mla_prefill": ["chunks/within-and-between-sequences", "chunks/rising-bf16", "chunks/few-tiles"],
     "mla_decode": [
@@ -45,7 +50,11 @@ CASES = {
         "fp8/656-bytes-128-heads",
         "ragged/chunks-and-decodes",
         "fp8/one-scale-128-heads",
+        "fp8-q/16-heads",
+        "fp8-q/128-heads",
+        "tree/16-heads",
     ],
+    "compressed_attention": ["model/flash", "model/flash-584-chunk", "model/pro-584", "broken/entry-pages-listed"],
     "sparse_mla": [
         "split/2048",
         "split/2048-of-128-heads",
@@ -86,6 +95,15 @@ def test_a_scale_on_the_device_may_have_any_sign(queries, k_scale):
     got = hal.get_backend("cuda").chunked_prefill(q, cache, batch_of([1000], [queries]), kernel="hopper")
     expected = hal.get_backend("reference", device="cuda").chunked_prefill(q, cache, batch_of([1000], [queries]))
     torch.testing.assert_close(got, expected, atol=4e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("scale", [-0.7, 0.0])
+def test_fp8_queries_take_a_cache_scale_of_any_sign(scale):
+    torch.manual_seed(0)
+    latents, q = (torch.randn(*shape, 576, device="cuda").to(torch.float8_e4m3fn) for shape in [(4, 64), (1, 16)])
+    cache = hal.MLACache.from_packed(latents, torch.tensor(scale, device="cuda"))
+    call = *q.split(512, 2), cache, hal.Batch.from_lengths(torch.arange(4, device="cuda")[None], [200])
+    verify_decode(hal.get_backend("cuda").mla_decode(*call, scale=0.05, kernel="hopper"), *call, scale=0.05)
 
 
 def test_a_false_prefix_marks_its_sequence_alone():

@@ -14,9 +14,9 @@ pytest.importorskip("triton")
 USUAL_STRIDE = 3
 STRIDES = {"topk": 7, "chunked_prefill": 13, "decode": 13, "mla_prefill": 11, "mla_decode": 19, "sparse_mla": 19}
 STRIDES |= {"compressed_attention": 11, "compress_kv": 7}
-# A window shorter than a tile, both masks, a tile whose keys are split, and DeepSeek-V4's rows and groups.
+# A window shorter than a tile, both masks, a tile whose keys are split, FP8 queries, and DeepSeek-V4's rows and groups.
 ALWAYS = {"window/2", "tree/with-ranges", "chunk/one-tile-over-long"}
-ALWAYS |= {"exponents/packed", "known/drafts-across-a-group", "ratio/drafts-across-a-group"}
+ALWAYS |= {"fp8-q/small", "exponents/packed", "known/drafts-across-a-group", "ratio/drafts-across-a-group"}
 
 
 @pytest.mark.parametrize("op", [op for op in CASES if op != "warmup"])

@@ -10,6 +10,8 @@ from tests.cuda.compiling import keys_of
 
 pytest.importorskip("triton")
 
+FP8 = torch.float8_e4m3fn
+
 
 @pytest.fixture
 def kernels():
@@ -20,14 +22,20 @@ def kernels():
             return torch.empty(shape, dtype=dtype, device="meta")
 
         packed = empty(4, page, 656, dtype=torch.uint8) if fp8 else empty(4, page, 576)
+        q_dtype, cache = dtype, hal.MLACache.from_packed(packed)
+        if options.pop("fp8_q", False):
+            q_dtype, cache = FP8, hal.MLACache.from_packed(empty(4, page, 576, dtype=FP8), 0.5)
         batch = hal.Batch(empty(2, 8, dtype=torch.int32), empty(2, dtype=torch.int32), shard=options.pop("shard", None))
         if op == "mla_prefill":
             own = {"q": empty(tokens, heads, sizes[0] + 64), "kv_b_proj": empty(heads * sum(sizes), 512)}
         else:
-            own = {"q_latent": empty(tokens, heads, 512), "q_rope": empty(tokens, heads, 64)}
+            own = {
+                "q_latent": empty(tokens, heads, 512, dtype=q_dtype),
+                "q_rope": empty(tokens, heads, 64, dtype=q_dtype),
+            }
         own |= {"positions": empty(tokens, 100, dtype=torch.int32)} if op == "sparse_mla" else {}
         usual = {"scale": 0.1, "batch_invariant": False, "return_lse": False, "out": None, "workspace_bytes": 1 << 29}
-        call = OPERATIONS[op].prepare(cache=hal.MLACache.from_packed(packed), batch=batch, **own | usual | options)
+        call = OPERATIONS[op].prepare(cache=cache, batch=batch, **own | usual | options)
         return set(keys_of(getattr(hal_cuda, op), call, arch))
 
     return keys
@@ -37,6 +45,7 @@ CALLS = {
     "decode-sm80": (80, "mla_decode", {"heads": 128}),
     "decode-sm90": (90, "mla_decode", {"heads": 128}),
     "decode-fp32-sm86": (86, "mla_decode", {"dtype": torch.float32}),
+    "decode-fp8-queries-sm86": (86, "mla_decode", {"heads": 128, "fp8_q": True}),
     "sparse-fp8-sm86": (86, "sparse_mla", {"heads": 64, "fp8": True, "shard": hal.Shard(1, 2)}),
     "sparse-sm90": (90, "sparse_mla", {}),
     "prefill-widest-sm86": (86, "mla_prefill", {"sizes": (192, 256), "fp8": True}),

@@ -4,13 +4,14 @@ import torch
 
 import hal
 from hal_reference.declaring import kernel
+from hal_reference.fp8 import castable
 from hal_reference.softmax import attend
 from hal_reference.tiles import Attention, CacheSlots
 
 OPTIONS = ["unpaged", "table_rows", "shard", "fp8", "fp8_tiles", "fp8_exponents", "int8", "tensor_scale", "lse"]
 
 
-@kernel("mla_decode", options=[*OPTIONS, "noncausal", "ragged", "tree_mask"])
+@kernel("mla_decode", options=[*OPTIONS, "noncausal", "ragged", "fp8_q", "tree_mask"])
 def mla_decode(call: hal.MLACall) -> None:
     cache = call.cache
 
@@ -19,7 +20,7 @@ def mla_decode(call: hal.MLACall) -> None:
         return rows, rows[..., : cache.latent_size]
 
     with torch.inference_mode():
-        q = torch.cat([call.q_latent, call.q_rope], -1)
+        q = torch.cat([castable(part).to(call.out.dtype) for part in (call.q_latent, call.q_rope)], -1)
     attend(
         Attention(
             q, cache, call.batch, call.scale, call.causal, call.batch_invariant, call.out, call.lse,

@@ -7,6 +7,7 @@ and U32 that of fp32:
 - A score is off by `(16 + 2 sqrt(Dk)) U32` times the sum of its terms' magnitudes, plus 1 for the exponential.
   The root is the random walk of Dk roundings; the rest covers the scales, the change of base and subtracting the
   maximum. TF32 or a rounded `scale * q` is far outside. With 16-bit activations a tanh may be off by 2^-11 of itself.
+  With FP8 queries, `fp8_sum_error` comes on top, and all other bounds are those of bf16.
 - A score that is off by d moves its weight by d of itself, and the LSE by d times that weight.
 - Rounding moves a weight by u of itself, or by half a subnormal step. It does not reach the LSE.
 - The sum over n keys is off by `(16 + n / 4) U32` of its terms' magnitudes. It is linear in n, as tensor cores
@@ -18,9 +19,14 @@ which shows up to about 30000 keys.
 
 import torch
 
+from hal_conformance.harness.caches import FP8
 from hal_conformance.harness.tolerance import U32, rounding
 
 FAST_TANH = 2.0**-11
+
+
+def result_dtype(queries: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if queries == FP8 else queries
 
 
 def score_error(sizes: torch.Tensor, capped: torch.Tensor | None, head_size: int, dtype: torch.dtype) -> torch.Tensor:

@@ -10,7 +10,8 @@ import torch
 import hal
 from hal_conformance.attention import bounds, sharding
 from hal_conformance.attention.spans import Cache, Cells, Span, cells_of, is_stored, spans
-from hal_conformance.harness.tolerance import Bounded
+from hal_conformance.harness.caches import FP8
+from hal_conformance.harness.tolerance import Bounded, fp8_sum_error
 
 SCORES_AT_ONCE = 1 << 20
 
@@ -133,6 +134,8 @@ def attend_head(
     k, v, k_error, v_error = head
     scale = q.shape[-1] ** -0.5 if options.scale is None else float(options.scale)
     scores, sizes, capped = scale * q @ k.T, abs(scale) * q.abs() @ k.abs().T, None
+    fp8_errors = fp8_sum_error(scores, sizes, q.shape[-1]) if dtype == FP8 else 0
+    dtype = bounds.result_dtype(dtype)
     if options.softcap:
         scores = capped = options.softcap * torch.tanh(scores / options.softcap)
         sizes = sizes + options.softcap
@@ -144,7 +147,7 @@ def attend_head(
         scores = scores.masked_fill(distances > 0, -math.inf)
     if options.window:
         scores = scores.masked_fill(distances.abs() >= min(options.window, 2**62), -math.inf)
-    errors = bounds.score_error(sizes, capped, q.shape[-1], dtype)
+    errors = bounds.score_error(sizes, capped, q.shape[-1], dtype) + fp8_errors
     if k_error is not None:
         errors = errors + abs(scale) * q.abs() @ k_error.T
 

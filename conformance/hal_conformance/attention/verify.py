@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 import hal
+from hal_conformance.attention.bounds import result_dtype
 from hal_conformance.attention.marks import compare_rows, marks_of
 from hal_conformance.attention.oracle import Answer, Options, oracle
 from hal_conformance.attention.spans import Cache
@@ -52,7 +53,7 @@ def compare(
 ) -> None:
     """Compare `result` with what `oracle(rows, **options)` gives."""
     out, lse = result if isinstance(result, tuple | list) else (result, None)
-    expect_form("out", out, (*q.shape[:2], value_size), q.dtype)
+    expect_form("out", out, (*q.shape[:2], value_size), result_dtype(q.dtype))
     every = range(len(q))
     chosen = list(every) if rows is None else sorted({every[row] for row in rows})
     options = {name: value for name, value in options.items() if name not in IGNORED_OPTIONS}

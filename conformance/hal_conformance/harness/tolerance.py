@@ -18,6 +18,16 @@ def roundoff(dtype: torch.dtype) -> float:
 
 
 U32 = roundoff(torch.float32)
+FP8_STEP = 2.0**-13
+
+
+def fp8_sum_error(sums: torch.Tensor, sizes: torch.Tensor, terms: int) -> torch.Tensor:
+    """Return the error of dot products on FP8 tensor cores, which truncate each term 13 bits below the running sum.
+
+    Terms of one sign all lose, and their running sum is half of the result on average. Terms of mixed signs lose and
+    gain at random, which twice the sum of their magnitudes, `sizes`, covers.
+    """
+    return FP8_STEP * (terms / 2 * sums.abs() + 2 * sizes)
 
 
 def rounding(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -2,9 +2,7 @@
 
 - A product `x = q . key` is summed in fp32, and so is off by `(16 + 2 sqrt(D)) U32` times the sizes of its terms, as a
   score of attention is. TF32, or an operand rounded to the other's FP8, is far outside.
-- Where both operands are FP8, and only there, the tensor cores may truncate each term 13 bits below the running sum.
-  Terms of one sign all lose, and their running sum is `x / 2` on average: `D |x| / 2` such steps. Terms of mixed signs
-  lose and gain at random, which twice their sizes covers.
+- Where both operands are FP8, and only there, `fp8_sum_error` comes on top.
 - The ReLU passes that error on, unless the product is below 0 by more than it.
 - The sum over the heads and the scale add `(Hi + 2) U32` of the terms' sizes, which is their worst.
 
@@ -13,9 +11,7 @@ Small integers are never rounded, in any order or format. With them a score has 
 
 import torch
 
-from hal_conformance.harness.tolerance import U32
-
-FP8_STEP = 2.0**-13
+from hal_conformance.harness.tolerance import FP8_STEP, U32, fp8_sum_error
 
 
 def product_error(q: torch.Tensor, keys: torch.Tensor, products: torch.Tensor, both_fp8: bool) -> torch.Tensor:
@@ -24,7 +20,7 @@ def product_error(q: torch.Tensor, keys: torch.Tensor, products: torch.Tensor, b
     if _whole(q) and _whole(keys) and bool((sizes < 1 / FP8_STEP).all()):
         return torch.zeros_like(sizes)
     error: torch.Tensor = (16 + 2 * size**0.5) * U32 * sizes
-    return error + FP8_STEP * (size / 2 * products.abs() + 2 * sizes) if both_fp8 else error
+    return error + fp8_sum_error(products, sizes, size) if both_fp8 else error
 
 
 def score_error(

@@ -3,6 +3,7 @@
 The groups are those of `attention.cases`, without windows and with 1 to 128 heads, and these:
 
 - `fp8/`: 656-byte rows, with scales that are powers of two or not; one scale, with an FP8 or a float rope part.
+- `fp8-q/` (decode): FP8 queries.
 - `int8/`: latents of int8, in Ascend's 656-byte rows and in separate tensors.
 - `positions/` (sparse): holes, repeats, entries outside the sequence or beyond int32; k from 0 to 300, and up to 4096
   under `split/`.
@@ -322,7 +323,24 @@ TREES = {
     "tree/padded": DRAFT_TREE.but(q_lens=[7, 1, 0, 3], padding=17),
     "tree/ragged": DRAFT_TREE.but(q_lens=[40, 7, 1, 3], tree_width=40),
 }
-OWN = {"mla_decode": DECODES | RAGGED_DECODES | PREFIXES | TREES, "sparse_mla": SPARSES, "mla_prefill": PREFILLS}
+FP8_Q = DRAFTS.but(fp8="float", fp8_rope=True, fp8_q=True, q_lens=2)
+FP8_QUERIES = {
+    "fp8-q/small": FP8_Q,
+    "fp8-q/every-value": FP8_Q.but(pattern=patterns.every_fp8),
+    "fp8-q/small-weights": FP8_Q.but(kv_lens=[3000], pattern=rising),
+    "fp8-q/16-heads": FP8_Q.but(**REAL, heads=16, paging=Paged(64), fp8="tensor"),
+    "fp8-q/128-heads": FP8_Q.but(**REAL, heads=128, kv_lens=[1100, 70]),
+    "fp8-q/fused": FP8_Q.but(views={"q_latent": padded(0, 32), "q_rope": padded(128, 0)}),
+    "fp8-q/misaligned": FP8_Q.but(views={"q_latent": padded(8, 0), "q_rope": padded(1, 2)}),
+    "fp8-q/ragged": FP8_Q.but(q_lens=[20, 1, 5, 0], heads=16, padding=2),
+    "fp8-q/shard": FP8_Q.but(shard=Shard(1, 3, 2), pattern=tally),
+    "fp8-q/prefix": SHARING["one-group"].but(fp8="float", fp8_rope=True, fp8_q=True),
+}
+OWN = {
+    "mla_decode": DECODES | RAGGED_DECODES | PREFIXES | TREES | FP8_QUERIES,
+    "sparse_mla": SPARSES,
+    "mla_prefill": PREFILLS,
+}
 
 # Sample calls for the clauses that every operation shares.
 SAMPLES = {
@@ -412,6 +430,8 @@ def _broken(op: str) -> Iterator[Case]:
         variants["layer"] = {"layer": Quantized, "unused": math.nan}  # a broken sequence must not feed NaN to the layer
     else:
         variants["128-heads"] = {**REAL, "heads": 128, "q_lens": 1, "padding": 0, "paging": Paged(64)}
+    if decode:
+        variants["fp8-q"] = variants["one-scale"] | {"fp8_q": True}
     if op == "sparse_mla":
         variants["656-bytes-chunks"] = variants["656-bytes"] | {"q_lens": 40, "padding": 0}
     variants |= {"sinks": {"sinks": FP32}} if op == "sparse_mla" else {"noncausal": {"causal": False}}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import hal
+from hal_conformance.attention.bounds import result_dtype
 from hal_conformance.attention.oracle import Answer, Head, Options, attend, exact, stored
 from hal_conformance.attention.spans import Cells
 from hal_conformance.mla import bounds
@@ -21,9 +22,11 @@ def absorbed(
 ) -> Answer:
     """Return the result of `mla_decode`, or of `sparse_mla` if `positions` is given, for `rows` or for all."""
     size = q_latent.shape[2]
+    if q_latent.itemsize == 1:  # not every device can index FP8
+        q_latent, q_rope = q_latent.cpu(), q_rope.cpu()
 
     def read(cells: Cells) -> Iterator[Head]:
-        k, error = bounds.dequantized(torch.cat(parts_of(cache, cells), 1), q_latent.dtype)
+        k, error = bounds.dequantized(torch.cat(parts_of(cache, cells), 1), result_dtype(q_latent.dtype))
         yield Head(k, k[:, :size], error, error[:, :size]) if cache.is_quantized else Head(k, k[:, :size])
 
     options = Options(**{"causal": "positions" not in named, **named})

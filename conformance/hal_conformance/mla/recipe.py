@@ -30,6 +30,7 @@ class Recipe(Sequences):
     # one scale for the cache, as a float or a tensor, or per-tile scales in ue8m0, in fp32 or as exponent bytes
     fp8: Literal["float", "tensor", "ue8m0", "fp32", "exponents"] | None = None
     fp8_rope: bool = False
+    fp8_q: bool = False  # in `mla_decode`, with `fp8_rope`
     int8: bool = False  # with per-tile scales: whether the latent is int8 in place of FP8
     scales_last: bool = False  # in a packed row with scales. Rows of int8 always have them last
     gain: float = 1.0  # an FP8 latent is stored multiplied by this, and its scales divide it out
@@ -61,7 +62,9 @@ class Recipe(Sequences):
             rows.flatten(0, -2)[slots], used.view(-1)[slots] = all_rows[keys], True
             scales.flatten(0, -2)[slots] = self._tile_scales(own, sequence.length)[keys]
 
-        q_rope, q_nope = q.to(self.dtype).split([rope_size, nope_size], -1)
+        q_rope, q_nope = (q.clamp(-448, 448).to(FP8) if self.fp8_q else q.to(self.dtype)).split(
+            [rope_size, nope_size], -1
+        )
         parts = self._cache(rows, scales) | layout.batch | self._common_parts(layout.tokens, self.heads, value_size)
         parts |= self._masks(layout)
         if self.scale is None:  # MLA has no default scale

@@ -72,6 +72,19 @@ def flushes_fp8_subnormals(call: MLACall) -> None:
 
 
 @_decode
+def reads_fp8_queries_as_e5m2(call: MLACall) -> None:
+    parts = {name: getattr(call, name) for name in ("q_latent", "q_rope") if call.fp8_q}
+    _right(call, **{name: part.view(torch.float8_e5m2).bfloat16() for name, part in parts.items()})
+
+
+@_decode
+def rounds_the_result_of_fp8_queries(call: MLACall) -> None:
+    _right(call)
+    if call.fp8_q:
+        call.out.copy_(call.out.to(call.q_latent.dtype))
+
+
+@_decode
 def wraps_page_offsets(call: MLACall) -> None:
     table, stride = call.batch.page_table, call.cache.latent.stride(0)
     wrapped = table if table is None else table.long() * stride % 2**32 // stride

@@ -95,6 +95,7 @@ def traits_of(call: hal.MLACall) -> Traits:
         masked=call.tree_mask is not None,
         fp8=cache.is_fp8,
         native_fp8=cache.is_fp8 and platform.gpu(call.device).has_fp8,
+        fp8_q=call.fp8_q,
         int8=cache.is_int8,
         unscaled_rope=cache.tile_scales is None and rope.dtype != latent.dtype,
     )

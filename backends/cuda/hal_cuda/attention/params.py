@@ -151,6 +151,7 @@ class Traits:
     masked: bool = False  # there are `Masks`
     fp8: bool = False
     native_fp8: bool = False  # and the GPU can convert it
+    fp8_q: bool = False  # the queries are FP8 too
     int8: bool = False
     unscaled_rope: bool = False  # `k_scale` does not apply to the rope part
 

@@ -76,6 +76,6 @@ def row_of(p: AttentionParams, work: WorkTile, index: Int32) -> Row:
     return Row(work.q_start + query, head, work.kv_len - work.q_len + query, query < work.q_len)
 
 
-def address_of(rows: Rows, row: Row) -> Int64:
+def address_of(rows: Rows, row: Row, itemsize: int = 2) -> Int64:
     """Return the address of a row in the queries or in the output."""
-    return rows.pointer + 2 * (Int64(row.token) * rows.token + Int64(row.head) * rows.head)
+    return rows.pointer + itemsize * (Int64(row.token) * rows.token + Int64(row.head) * rows.head)

@@ -89,6 +89,10 @@ class Sm90Config(CuteConfig):
         """The bytes of an element of K or V in shared memory."""
         return 1 if self.stores_fp8 else 2
 
+    @property
+    def q_itemsize(self) -> int:
+        return 1 if self.traits.fp8_q else 2
+
     def stored_chunks(self, channels: int) -> int:
         """Return the chunks of shared memory that these channels of K or V take. An FP8 chunk has 128."""
         return math.ceil(channels * self.cache_itemsize / CHUNK_BYTES)
@@ -160,7 +164,7 @@ class Sm90Config(CuteConfig):
     def _lay_out(self, keys: int, stages: int) -> Memory:
         shapes = [
             (
-                self.tile_m * CHUNK_BYTES * self.key_chunks,
+                self.tile_m * (self._key_bytes if self.traits.fp8_q else CHUNK_BYTES * self.key_chunks),
                 2 if self.transposed and not (self.latent and self.consumers == 2) else 1,
             ),
             (keys * self._key_bytes, stages),

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import memory, output, work_tiles
 from hal_cuda.attention.cute.masks import is_hidden_by_tree
-from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, pack
+from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, magnitude, pack
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import BEFORE_SEGMENT, WorkTile
@@ -47,7 +47,9 @@ def _prepare_queries(
 ) -> Factors:
     """Return what to multiply each row's scores by: for a base-2 exponent, or for the argument of a soft cap's tanh."""
     scale = p.scale.number * (cute.arch.rcp_approx(p.bias.softcap) if p.bias else LOG2_E)
-    if config.stores_fp8:
+    if config.traits.fp8_q:
+        scale = magnitude(scale * output.read_scale(p.k_scale, work.kv_head))
+    elif config.stores_fp8:
         return fp8.convert_queries(p, work.kv_head, queries, scale, consumer, config)
     return [scale] * (config.consumer_rows // 4)
 
@@ -69,6 +71,14 @@ def _compute_scores(queries: Int32, iteration: Int32, config: Sm90Config) -> cut
     scores = (fp8.gemm_qk if config.stores_fp8 else mma.gemm_qk_transposed)(memory.uniform(queries), keys, config)
     if not config.latent:
         pipeline.consumer_release(pipe, iteration)
+    return scores
+
+
+def _compute_fp8_scores(queries: Int32, iteration: Int32, sign: Float32, config: Sm90Config) -> cute.Tensor:
+    """Multiply FP8 queries by a block of latents. `sign` is that of the cache's scale, which `Factors` lack."""
+    keys = pipeline.consumer_wait_operand(config.memory.keys, iteration)
+    scores = mma.gemm_qk_fp8(memory.uniform(queries), keys, config)
+    scores.store(scores.load() * sign)
     return scores
 
 
@@ -140,8 +150,13 @@ def _run_work_tile(
     row_factors, first_row = _prepare_queries(p, work, queries, consumer, config), consumer * config.consumer_rows
     acc = softmax.new_accumulator(mma.new_transposed_fragment(config.value_chunks, config), config.consumer_rows // 4)
     unmasked = masks.unmasked_keys(p, work, first_row)
+    if const_expr(config.traits.fp8_q):
+        sign = where(output.read_scale(p.k_scale, work.kv_head) < 0, Float32(-1), Float32(1))
     for block in cutlass.range(work.block_begin, work.block_end, unroll=1):
-        scores = _compute_scores(queries + first_row * CHUNK_BYTES, iteration, config)
+        if const_expr(config.traits.fp8_q):
+            scores = _compute_fp8_scores(queries + first_row * CHUNK_BYTES, iteration, sign, config)
+        else:
+            scores = _compute_scores(queries + first_row * CHUNK_BYTES, iteration, config)
         factors = _apply_softcap(p, scores, row_factors, config)
         if const_expr(config.traits.keys == "sparse"):
             _mask_sparse(iteration, scores, config)

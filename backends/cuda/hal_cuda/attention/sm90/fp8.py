@@ -9,6 +9,8 @@ In the transposed GEMMs they are the A operand, which WGMMA can take from regist
 
 `ldmatrix` moves pairs of bytes, so a thread gets other channels than an fp16 fragment would have. For K, the channels
 of Q are permuted to match. For V, a thread ends up with two adjacent channels of O, which the epilogue knows.
+
+If the caller's queries are FP8, S comes from `mma.gemm_qk_fp8` on the stored bytes, and only V is widened.
 """
 
 import itertools

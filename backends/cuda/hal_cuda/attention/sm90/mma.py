@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from cutlass import AddressSpace, Float32, Int32, cute
+from cutlass import AddressSpace, Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack.sm90_utils import make_tiled_mma
 
@@ -20,6 +20,7 @@ from hal_cuda.common.cute_block import lane
 
 SWIZZLE = 3, 4, 3
 WGMMA_K = 16  # K of one WGMMA
+FP8_K = 32  # and of one in FP8
 STEPS = CHUNK // WGMMA_K
 
 
@@ -132,6 +133,36 @@ def gemm_qk_transposed(queries: Int32, keys: Int32, config: Sm90Config) -> cute.
     wait_wgmma()
     scores = new_transposed_fragment(1, config)
     scores.store((partials[0].load() + partials[1].load()) + (partials[2].load() + partials[3].load()))
+    return scores
+
+
+def _fp8_tile(address: Int32, rows: int, chunks: int, stored_rows: int) -> cute.Tensor:
+    """Return a swizzled `[rows, channels]` tensor of FP8 in shared memory."""
+    pointer = cute.make_ptr(Float8E4M3FN, address, AddressSpace.smem, assumed_align=1024)
+    pointer = cute.recast_ptr(pointer, cute.make_swizzle(*SWIZZLE), dtype=Float8E4M3FN)
+    layout = cute.make_layout((rows, (CHUNK_BYTES, chunks)), stride=(CHUNK_BYTES, (1, stored_rows * CHUNK_BYTES)))
+    return cute.make_tensor(pointer, layout)
+
+
+def gemm_qk_fp8(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:
+    """Compute `K @ Q.T` of two FP8 operands, wait for it, and return it.
+
+    FP8 WGMMAs truncate their sums early. So the channels alternate among accumulators, which are added up in fp32.
+    """
+    mma = make_tiled_mma(Float8E4M3FN, "K", "K", config.consumer_rows)
+    key_chunks, rope_chunks = map(config.stored_chunks, sizes := (config.traits.key_size, config.traits.rope_size))
+    a = _operand_a(mma, _fp8_tile(keys, config.tile_n, key_chunks + rope_chunks, config.tile_n))
+    b = _operand_b(mma, _fp8_tile(queries, config.consumer_rows, key_chunks + rope_chunks, config.tile_m))
+    starts = 0, key_chunks * CHUNK_BYTES
+    steps = [k // FP8_K for at, size in zip(starts, sizes, strict=True) for k in range(at, at + size, FP8_K)]
+    scores, *others = partials = [new_transposed_fragment(1, config) for _ in range(64 // config.consumer_rows)]
+    warpgroup.fence()
+    for i, step in enumerate(steps):
+        _step(mma, partials[i % len(partials)], a[None, None, step], b[None, None, step], i >= len(partials))
+    warpgroup.commit_group()
+    wait_wgmma()
+    for other in others:
+        scores.store(scores.load() + other.load())
     return scores
 
 

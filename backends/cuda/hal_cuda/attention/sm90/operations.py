@@ -100,7 +100,11 @@ def hopper_decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("mla_decode", options=(*OPTIONS, "fp8_tiles", "noncausal", "ragged", "tree_mask"), declines=_declines_latents)
+@_declare(
+    "mla_decode",
+    options=(*OPTIONS, "fp8_tiles", "noncausal", "ragged", "fp8_q", "tree_mask"),
+    declines=_declines_latents,
+)
 def hopper_mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Decode(call).plan
 

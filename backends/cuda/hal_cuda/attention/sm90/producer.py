@@ -5,6 +5,7 @@ by row with `cp.async`, with zeros for the unwanted keys. So a NaN in an unused 
 kernel serves every page size.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import cutlass
@@ -189,12 +190,12 @@ def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config:
         if queries:
             copies.copy_cp_async(
                 target,
-                where(row.is_real, work_tiles.address_of(queries, row), 0),
+                where(row.is_real, work_tiles.address_of(queries, row, config.q_itemsize), 0),
                 config.tile_m,
-                2 * size,
+                config.q_itemsize * size,
                 Int64(NORMAL),
             )
-            target += chunks(size) * config.tile_m * CHUNK_BYTES
+            target += math.ceil(config.q_itemsize * size / CHUNK_BYTES) * config.tile_m * CHUNK_BYTES
     pipeline.producer_commit_cp_async(pipe, work_index)
 
 

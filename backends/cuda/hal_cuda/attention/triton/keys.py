@@ -201,7 +201,7 @@ def load(
 
 
 @triton.jit
-def _convert(chunk: tl.tensor, dtype: tl.constexpr, TRAITS: tl.constexpr) -> tl.tensor:
+def convert(chunk: tl.tensor, dtype: tl.constexpr, TRAITS: tl.constexpr) -> tl.tensor:
     if chunk.dtype == tl.uint8:
         chunk = widen_fp8(chunk, dtype, TRAITS.native_fp8)
     elif chunk.dtype != dtype:
@@ -239,9 +239,9 @@ def read(
                 + index * TRAITS.block_d // TILE * tile_scales.channel
             )
             scales = tl.load(scales, wanted, 0.0)
-            chunks += (narrow(_convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
+            chunks += (narrow(convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
         else:
-            chunks += (_convert(stored[index], dtype, TRAITS),)
+            chunks += (convert(stored[index], dtype, TRAITS),)
     return chunks
 
 
@@ -255,12 +255,12 @@ def read_listed(p: tl.tuple, cursor: tl.tuple, dtype: tl.constexpr, TRAITS: tl.c
         if TRAITS.fp8:
             exponents = (cursor[2] >> 8 * (index * TRAITS.block_d // params.EXPONENT_TILE)).to(tl.int32) & 0xFF
             scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)  # 2^-127 is subnormal
-            chunks += (narrow(_convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
+            chunks += (narrow(convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
         else:
             chunks += (stored[index],)
     if len(p.k_rope) > 0:
         ROPE: tl.constexpr = TRAITS.key_size - TRAITS.listed_latent
         stored = load(cursor[1].to(p.k_rope.pointer.dtype), p.k_rope.channel, wanted, ROPE, TRAITS, QUERIES=False)
         for index in tl.static_range(len(stored)):
-            chunks += (_convert(stored[index], dtype, TRAITS),)
+            chunks += (convert(stored[index], dtype, TRAITS),)
     return chunks

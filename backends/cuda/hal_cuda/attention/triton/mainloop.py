@@ -17,6 +17,7 @@ from triton.language.extra import libdevice
 
 from hal_cuda.attention import params
 from hal_cuda.attention.triton.keys import (
+    convert,
     find_faults,
     key_range,
     load,
@@ -73,7 +74,10 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 def _queries(q: tl.tuple, tile: tl.tuple, SIZE: tl.constexpr, TRAITS: tl.constexpr) -> tl.tuple:
     tokens, heads, _, real = tile
     rows = q.pointer + tokens.to(tl.int64) * q.token + heads.to(tl.int64) * q.head
-    return load(rows, q.channel, real, SIZE, TRAITS, QUERIES=True)
+    chunks = load(rows, q.channel, real, SIZE, TRAITS, QUERIES=True)
+    if TRAITS.fp8_q:
+        chunks = [convert(chunk, tl.bfloat16, TRAITS) for chunk in chunks]
+    return chunks
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("mla_decode", options=(*MLA_OPTIONS, "noncausal", "ragged", "tree_mask"), declines=_declines_decode)
+@_declare("mla_decode", options=(*MLA_OPTIONS, "noncausal", "ragged", "fp8_q", "tree_mask"), declines=_declines_decode)
 def mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Absorbed(call).plan
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's Triton kernels without a GPU: pooling, the indexer's ratio and the 584-byte row all compile."""
+"""DeepSeek-V4's Triton kernels without a GPU: attention, pooling, the indexer and the 584-byte row compile."""
 
 import pytest
 import torch
@@ -28,6 +28,15 @@ def pooling(ratio, overlap, step=1):
     return OPERATIONS["compress_kv"].prepare(1, kv=kv, gates=gates, history=history, batch=batch(), **options)
 
 
+def attention(fp8, heads):
+    rows = empty(9, 64, 584, dtype=torch.uint8) if fp8 else empty(9, 64, 512, dtype=torch.bfloat16)
+    cache, q = hal.MLACache.from_packed(rows, latent_size=448), empty(8, heads, 512, dtype=torch.bfloat16)
+    entries = {"compressed": cache, "compressed_batch": batch(ratio=4), "positions": empty(8, 512, dtype=torch.int32)}
+    return OPERATIONS["compressed_attention"].prepare(
+        1 << 29, q=q, cache=cache, batch=batch(), **entries, scale=0.04, window=128
+    )
+
+
 def scores(ratio):
     q, cache = empty(8, 64, 128, dtype=torch.float8_e4m3fn), empty(9, 64, 132, dtype=torch.uint8)
     inputs = {"q": q, "weights": empty(8, 64), "cache": hal.IndexerCache.from_packed(cache)}
@@ -55,6 +64,11 @@ def test_compiles_with_vector_accesses(name, arch):
     ptx = key.compile(GPUTarget("cuda", arch, 32)).asm["ptx"]
     assert "ld.global.v4.b32" in ptx
     assert "st.global.v4.b32" in ptx or name == "scores"
+
+
+@pytest.mark.parametrize(("fp8", "heads", "arch"), [(True, 64, 86), (False, 16, 90)])
+def test_attention_compiles_and_fits(assert_fits, fp8, heads, arch):
+    assert_fits(keys(attention(fp8, heads), arch), arch)
 
 
 def test_strided_pooling_has_a_kernel_of_its_own():
