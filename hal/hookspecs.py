@@ -7,6 +7,7 @@ Every operation's hook takes one validated, immutable record and writes its resu
 - The work runs on the current stream of the tensors' device, and is safe from several threads and streams.
 - Temporary memory stays within `call.workspace_bytes`, plus a few times the size of the output.
 - The same arguments give the same bits, unless the operation says otherwise.
+- With `batch_invariant`, a sequence's results and states have the same bits in any batch of the same layout.
 - An empty call never reaches a kernel.
 - No result is plausible but wrong. Where a value on the device breaks a bound, the rows concerned are marked: NaN, or
   -1 for positions. The other rows are right, and no memory outside the arguments is touched.

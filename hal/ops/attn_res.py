@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from hal.errors import InvalidInput
-from hal.ops.declare import Context, Options, operation, options_of
-from hal.validation import FLOATS, check_outputs, check_shape, check_tensor, check_writable, integer, real
+from hal.ops.declare import BATCH_INVARIANT, Context, Options, operation, options_of
+from hal.validation import FLOATS, check_outputs, check_shape, check_tensor, check_writable, flag, integer, real
 
 
 class AttnResCall(NamedTuple):
@@ -24,6 +24,7 @@ class AttnResCall(NamedTuple):
     output_norm_eps: float
     out: torch.Tensor  # [T, D], in prefix's dtype
     workspace_bytes: int
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -51,6 +52,7 @@ class AttnResCall(NamedTuple):
 
 
 OPTIONS: Options = {
+    **BATCH_INVARIANT,
     "delta": lambda call: call.delta is not None and "a delta",
     "block_write": lambda call: call.block_write_idx >= 0 and f"block_write_idx={call.block_write_idx}",
     "output_norm": lambda call: call.output_norm_weight is not None and "output_norm_weight",
@@ -76,6 +78,7 @@ def attn_res(
     eps: float,
     output_norm_eps: float | None,
     *,
+    batch_invariant: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> AttnResCall:
@@ -85,6 +88,7 @@ def attn_res(
     unless that index is -1.
     """
     if ctx.validate:
+        flag("batch_invariant", batch_invariant)
         check_tensor("prefix", prefix, FLOATS, None)
         check_shape("prefix", prefix, "T", "D")
         (tokens, size), device = prefix.shape, prefix.device
@@ -113,4 +117,4 @@ def attn_res(
     tensors = prefix, delta, blocks, norm_weight, qk_weight, output_norm_weight
     scalars = int(num_blocks), int(block_write_idx), float(eps), float(output_norm_eps or 0)
     out = prefix.new_empty(prefix.shape) if out is None else out
-    return AttnResCall(*tensors, *scalars, out, ctx.workspace_bytes)
+    return AttnResCall(*tensors, *scalars, out, ctx.workspace_bytes, batch_invariant)

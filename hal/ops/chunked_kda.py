@@ -7,6 +7,7 @@ import torch
 from hal.ops import kda_inputs, state_slots
 from hal.ops.declare import Context, operation, options_of
 from hal.ops.state_slots import StateSlots, as_columns
+from hal.validation import flag
 
 
 class ChunkedKDACall(NamedTuple):
@@ -29,6 +30,7 @@ class ChunkedKDACall(NamedTuple):
     out: torch.Tensor  # [T, H, V], in q's dtype
     result: torch.Tensor  # `out`, with the leading axis of 1 if the caller's tensors have it
     workspace_bytes: int
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -77,6 +79,7 @@ def chunked_kda(
     *,
     checkpoint_offsets: torch.Tensor | None = None,
     checkpoint_indices: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> ChunkedKDACall:
@@ -92,9 +95,10 @@ def chunked_kda(
     inputs = q, k, v, raw_g, raw_beta, A_log, dt_bias, lower_bound
     indices = cu_seqlens, state_indices, initial_indices
     if ctx.validate:
+        flag("batch_invariant", batch_invariant)
         kda_inputs.check(inputs, state, out)
         state_slots.check_prefill_indices(q.device, *indices, checkpoint_offsets, checkpoint_indices)
     *tensors, out, result = kda_inputs.as_fields(inputs, out)
     checkpoints = as_columns(checkpoint_offsets), as_columns(checkpoint_indices)
-    fields: tuple[Any, ...] = *tensors, state, *indices, *checkpoints, out, result, ctx.workspace_bytes
+    fields: tuple[Any, ...] = *tensors, state, *indices, *checkpoints, out, result, ctx.workspace_bytes, batch_invariant
     return ChunkedKDACall(*fields)

@@ -8,7 +8,7 @@ from hal.batch import Batch
 from hal.caches import KVCache
 from hal.errors import InvalidInput
 from hal.ops import sequences
-from hal.ops.declare import Context, Options, operation, options_of
+from hal.ops.declare import BATCH_INVARIANT, Context, Options, operation, options_of
 from hal.validation import FLOATS, INT32_MAX, check_instance, check_outputs, check_shape, check_tensor, flag, integer
 
 
@@ -24,6 +24,7 @@ class CompressKVCall(NamedTuple):
     overlap: bool
     out: torch.Tensor  # [T, D], in kv's dtype
     workspace_bytes: int
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -62,6 +63,7 @@ class CompressKVCall(NamedTuple):
 
 
 OPTIONS: Options = {
+    **BATCH_INVARIANT,
     **{name: test for name, test in sequences.OPTIONS.items() if name != "shard"},
     "bias": lambda call: call.bias is not None and "a bias",
     "overlap": lambda call: call.overlap and "overlap=True",
@@ -79,6 +81,7 @@ def compress_kv(
     *,
     ratio: int,
     overlap: bool = False,
+    batch_invariant: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> CompressKVCall:
@@ -93,6 +96,7 @@ def compress_kv(
         overlap: E is 2 * D. An entry pools its group's last D channels, and the first D of the group before.
     """
     if ctx.validate:
+        flag("batch_invariant", batch_invariant)
         check_tensor("kv", kv, FLOATS, None)
         check_shape("kv", kv, "T", "E")
         width = integer("the width of kv", kv.shape[1], 1)
@@ -113,4 +117,6 @@ def compress_kv(
         check_outputs(out, [((kv.shape[0], width // 2 if overlap else width), kv.dtype)], kv.device)
     if out is None:
         out = kv.new_empty(kv.shape[0], kv.shape[1] // 2 if overlap else kv.shape[1])
-    return CompressKVCall(kv, gates, bias, history, batch, int(ratio), overlap, out, ctx.workspace_bytes)
+    return CompressKVCall(
+        kv, gates, bias, history, batch, int(ratio), overlap, out, ctx.workspace_bytes, batch_invariant
+    )

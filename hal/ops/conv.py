@@ -6,9 +6,9 @@ import torch
 
 from hal.errors import InvalidInput
 from hal.ops import state_slots
-from hal.ops.declare import Context, Options, operation, options_of
+from hal.ops.declare import BATCH_INVARIANT, Context, Options, operation, options_of
 from hal.ops.state_slots import StateSlots, as_columns
-from hal.validation import FLOATS, check_outputs, check_shape, check_tensor, check_writable, integer, reject
+from hal.validation import FLOATS, check_outputs, check_shape, check_tensor, check_writable, flag, integer, reject
 
 
 class ChunkedConvCall(NamedTuple):
@@ -26,6 +26,7 @@ class ChunkedConvCall(NamedTuple):
     activation: str | None  # "silu" or None
     out: torch.Tensor  # [T, C], in x's dtype
     workspace_bytes: int
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -73,6 +74,7 @@ class RecurrentConvCall(NamedTuple):
     activation: str | None  # "silu" or None
     out: torch.Tensor  # [T, C], in x's dtype
     workspace_bytes: int
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -125,6 +127,7 @@ class RecurrentConvCall(NamedTuple):
 
 
 OPTIONS: Options = {
+    **BATCH_INVARIANT,
     "bias": lambda call: call.bias is not None and "bias",
     "activation": lambda call: call.activation is not None and f"activation={call.activation}",
 }
@@ -144,6 +147,7 @@ def chunked_conv(
     activation: str | None = "silu",
     checkpoint_offsets: torch.Tensor | None = None,
     checkpoint_indices: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> ChunkedConvCall:
@@ -156,11 +160,14 @@ def chunked_conv(
     """
     indices = cu_seqlens, state_indices, initial_indices
     if ctx.validate:
+        flag("batch_invariant", batch_invariant)
         _check(x, weight, bias, state, activation, out)
         state_slots.check_prefill_indices(x.device, *indices, checkpoint_offsets, checkpoint_indices)
     checkpoints = as_columns(checkpoint_offsets), as_columns(checkpoint_indices)
     out = x.new_empty(x.shape) if out is None else out
-    return ChunkedConvCall(x, _taps(weight), bias, state, *indices, *checkpoints, activation, out, ctx.workspace_bytes)
+    return ChunkedConvCall(
+        x, _taps(weight), bias, state, *indices, *checkpoints, activation, out, ctx.workspace_bytes, batch_invariant
+    )
 
 
 @operation(options={**OPTIONS, **state_slots.DECODE_OPTIONS}, updates=state_slots.updates)
@@ -175,6 +182,7 @@ def recurrent_conv(
     num_accepted_tokens: torch.Tensor | None = None,
     *,
     activation: str | None = "silu",
+    batch_invariant: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> RecurrentConvCall:
@@ -187,6 +195,7 @@ def recurrent_conv(
         num_accepted_tokens: `[N]`: how many of a sequence's tokens were accepted in the step before.
     """
     if ctx.validate:
+        flag("batch_invariant", batch_invariant)
         _check(x, weight, bias, state, activation, out)
         count = x.shape[0] if cu_seqlens is None else state_slots.count_sequences(cu_seqlens, x.device)
         state_slots.check_indices("state_indices", state_indices, x.device, count)
@@ -194,7 +203,9 @@ def recurrent_conv(
             state_slots.check_indices("num_accepted_tokens", num_accepted_tokens, x.device, count)
     indices = cu_seqlens, state_indices, num_accepted_tokens
     out = x.new_empty(x.shape) if out is None else out
-    return RecurrentConvCall(x, _taps(weight), bias, state, *indices, activation, out, ctx.workspace_bytes)
+    return RecurrentConvCall(
+        x, _taps(weight), bias, state, *indices, activation, out, ctx.workspace_bytes, batch_invariant
+    )
 
 
 def _taps(weight: torch.Tensor) -> torch.Tensor:

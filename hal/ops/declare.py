@@ -57,6 +57,8 @@ Call: TypeAlias = Record[Any]
 Options: TypeAlias = Mapping[str, Callable[[Any], str | bool]]
 """By name, a function from a call to the words for that option in a refusal, or to False if it is not set."""
 
+BATCH_INVARIANT: Options = {"batch_invariant": lambda call: call.batch_invariant and "batch_invariant=True"}
+
 
 def updates_nothing(call: object) -> tuple[str, ...]:
     return ()

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from hal.errors import InvalidInput
-from hal.ops.declare import Options
+from hal.ops.declare import BATCH_INVARIANT, Options
 from hal.validation import FLOATS, check_outputs, check_shape, check_tensor, check_writable, integer, real
 
 OPTIONS: Options = {
+    **BATCH_INVARIANT,
     "dt_bias": lambda call: call.dt_bias is not None and "dt_bias",
     "lower_bound": lambda call: call.lower_bound is not None and f"lower_bound={call.lower_bound}",
     "grouped": lambda call: call.q.shape[1] != call.v.shape[1] and "fewer heads in q and k than in v",

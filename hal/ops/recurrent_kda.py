@@ -7,7 +7,7 @@ import torch
 from hal.ops import kda_inputs, state_slots
 from hal.ops.declare import Context, operation, options_of
 from hal.rows import sequence_of_rows
-from hal.validation import INDICES, check_shape, check_tensor, integer, reject
+from hal.validation import INDICES, check_shape, check_tensor, flag, integer, reject
 
 
 class RecurrentKDACall(NamedTuple):
@@ -28,6 +28,7 @@ class RecurrentKDACall(NamedTuple):
     out: torch.Tensor  # [T, H, V], in q's dtype
     result: torch.Tensor  # `out`, with the leading axis of 1 if the caller's tensors have it
     workspace_bytes: int
+    batch_invariant: bool = False
 
     @property
     def op(self) -> str:
@@ -123,6 +124,7 @@ def recurrent_kda(
     state_indices: torch.Tensor,
     num_accepted_tokens: torch.Tensor | None = None,
     *,
+    batch_invariant: bool = False,
     kernel: str | None = None,
     out: torch.Tensor | None = None,
 ) -> RecurrentKDACall:
@@ -141,6 +143,7 @@ def recurrent_kda(
     """
     inputs = q, k, v, raw_g, raw_beta, A_log, dt_bias, lower_bound
     if ctx.validate:
+        flag("batch_invariant", batch_invariant)
         kda_inputs.check(inputs, state, out)
         count = q.shape[-3] if cu_seqlens is None else state_slots.count_sequences(cu_seqlens, q.device)
         check_tensor("state_indices", state_indices, INDICES, q.device)
@@ -151,5 +154,15 @@ def recurrent_kda(
             state_slots.check_indices("num_accepted_tokens", num_accepted_tokens, q.device, count)
     *tensors, out, result = kda_inputs.as_fields(inputs, out)
     slots = state_slots.as_columns(state_indices)
-    fields: tuple[Any, ...] = *tensors, state, cu_seqlens, slots, num_accepted_tokens, out, result, ctx.workspace_bytes
+    fields: tuple[Any, ...] = (
+        *tensors,
+        state,
+        cu_seqlens,
+        slots,
+        num_accepted_tokens,
+        out,
+        result,
+        ctx.workspace_bytes,
+        batch_invariant,
+    )
     return RecurrentKDACall(*fields)

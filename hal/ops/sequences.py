@@ -8,7 +8,7 @@ import torch
 from hal.batch import Batch
 from hal.caches import Cache
 from hal.errors import InvalidInput
-from hal.ops.declare import Options
+from hal.ops.declare import BATCH_INVARIANT, Options
 from hal.shard import UNSHARDED
 from hal.validation import (
     FLOATS,
@@ -32,7 +32,7 @@ ATTENTION_OPTIONS: Options = {
     **OPTIONS,
     "tensor_scale": lambda call: isinstance(call.scale, torch.Tensor) and "a scale on the device",
     "lse": lambda call: call.lse is not None and "return_lse=True",
-    "batch_invariant": lambda call: call.batch_invariant and "batch_invariant=True",
+    **BATCH_INVARIANT,
 }
 NONCAUSAL: Options = {"noncausal": lambda call: not call.causal and "causal=False"}
 SINKS: Options = {"sinks": lambda call: call.sinks is not None and "sinks"}

@@ -375,5 +375,6 @@ def attn_res(layer: AttnRes, meta: MetaInputs) -> Arguments:
         "block_write_idx": num_blocks if meta.either("write") and num_blocks < layer.blocks else -1,
         "eps": layer.eps,
         "output_norm_eps": layer.eps,
+        "batch_invariant": meta.either("batch_invariant"),
         "out": meta.out(tokens, size),
     }

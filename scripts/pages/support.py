@@ -25,8 +25,8 @@ What the built-in kernels declare. That a kernel accepts a device does not mean 
   for its sizes, dtypes or strides, and `backend.explain` then says why.
 - **Graphs**: it can be captured, and replayed with new lengths. One that needs *host lengths* takes only batches that
   have them, and is captured only inside `backend.recording()`.
-- **Invariant**: it claims that a row's bits do not depend on the rest of the batch. Attention needs
-  `batch_invariant=True` for that, and then gives a token the same bits in a prompt and in a decode."""
+- **Invariant**: it claims that a row's bits do not depend on the rest of the batch. An operation with the argument
+  `batch_invariant` needs that set. Attention then also gives a token the same bits in a prompt and in a decode."""
 
 DEFAULTS = """\
 This is what runs without [tuning](tuning.md), with the first choice first. *Only compiled* means that none of it has

@@ -146,6 +146,8 @@ MLA_DECODE = [
     ("takes_scales_for_powers_of_two", "fp8/656-bytes-any-scale", "out"),
     ("leaves_fp8_rope_unscaled", "fp8/one-scale", "out"),
     ("flushes_fp8_subnormals", "fp8/656-bytes-subnormal", "out"),
+    ("reads_fp8_queries_as_e5m2", "fp8-q/small", "out"),
+    ("rounds_the_result_of_fp8_queries", "fp8-q/tally", "out"),
     ("wraps_page_offsets", "known/page-past-2^32", "out"),
     ("serves_whole_blocks_of_64_heads", "shape/heads-96", "out"),
     ("drafts_see_each_other", "golden/plain-bf16", "out"),
@@ -206,6 +208,7 @@ INDEXER_TOPK = [
     ("holds_all_scores", "bounded-memory/rows", "bounded memory"),
 ]
 ATTN_RES = [
+    ("rounds_by_the_batch_size", "batch-invariance/more-tokens-than-sms", "batch invariance"),
     ("updates_a_copy", "known/padded-rows", "prefix"),
     ("takes_the_size_for_the_stride", "known/padded-rows", "prefix"),
     ("mixes_the_unrounded_sum", "value/sum-is-rounded", "out"),
@@ -265,6 +268,7 @@ CHUNKED_CONV = [
     ("sums_in_bf16", "option/bias", "out"),
 ]
 RECURRENT_CONV = [
+    ("rounds_by_the_batch_size", "batch-invariance/ragged", "batch invariance"),
     *SEQUENCES,
     ("never_rolls_back", "known/rollback", "out"),
     ("clamps_the_count_to_the_length", "known/fewer-drafts", "out"),

@@ -81,7 +81,8 @@ def test_sizes_scales_and_index_types_cause_no_compilation():
         {"scale": 2, "index": torch.int64, "pages": [7]},
     ]
     assert len({write_key(fp8=True, **arguments) for arguments in writes}) == 1
-    assert len({merge_key(), merge_key(parts=1, size=264, tokens=1), merge_key(parts=40, form=torch.clone)}) == 1
+    assert merge_key() == merge_key(parts=1, size=264, tokens=1)
+    assert merge_key(form=torch.clone) == merge_key(parts=40, form=torch.clone)
     assert len({merge_key(parts=parts) for parts in range(1, merge.MOST_STACKS + 1)}) == 2
 
 

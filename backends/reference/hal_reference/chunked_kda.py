@@ -17,8 +17,8 @@ import torch
 from torch.nn.functional import pad
 
 import hal
-from hal_reference.declaring import kernel
 from hal_reference.kda_tokens import activated, head_ranges, kda_select_heads
+from hal_reference.one_by_one import stateful_kernel
 from hal_reference.state_pool import store_states
 
 OPTIONS = ("dt_bias", "lower_bound", "grouped", "head_gate", "initial_indices", "checkpoints")
@@ -35,7 +35,7 @@ class Chunks(NamedTuple):
     targets: torch.Tensor  # [M]: the slot that gets the state after it, or 0 for none
 
 
-@kernel("chunked_kda", options=OPTIONS, batch_invariant=False)
+@stateful_kernel("chunked_kda", options=OPTIONS)
 def chunked_kda(call: hal.ChunkedKDACall) -> None:
     _, heads, values, keys = call.state.shape
     # float64, where the device has it, keeps the products out of TF32.

@@ -27,13 +27,14 @@ class Entries(NamedTuple):
     kv_base: torch.Tensor  # its sequence's row of the table, or first token of a history that is not paged
 
 
-@kernel("compress_kv", options=["unpaged", "table_rows", "bias", "overlap"], batch_invariant=False)
+@kernel("compress_kv", options=["unpaged", "table_rows", "bias", "overlap"])
 def compress_kv(call: hal.CompressKVCall) -> None:
     with torch.inference_mode():
         (tokens, size), pooled = call.out.shape, call.ratio * (1 + call.overlap)
         budget = call.workspace_bytes // 2 // pooled
         channels = min(size, max(1, budget // BYTES_PER_ELEMENT))
         height = max(1, budget // (channels * BYTES_PER_ELEMENT + BYTES_PER_TOKEN))
+        height = 1 if call.batch_invariant else height  # torch orders a sum by the shapes of its operands
         out = call.out.new_zeros(tokens + 1, size)  # an extra row takes the results of the spare places
         for fields in zip(*(field.split(height) for field in _find_entries(call)), strict=True):
             entries = Entries(*fields)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import silu
 
 import hal
-from hal_reference.declaring import kernel
+from hal_reference.one_by_one import stateful_kernel
 from hal_reference.state_pool import store_states
 
 BYTES_PER_ELEMENT = 16  # of a gathered row: itself in fp32, and three copies on the way to its result
@@ -18,14 +18,14 @@ BYTES_PER_ELEMENT = 16  # of a gathered row: itself in fp32, and three copies on
 ConvCall = hal.ChunkedConvCall | hal.RecurrentConvCall
 
 
-@kernel("chunked_conv", options=["bias", "activation", "initial_indices", "checkpoints"], batch_invariant=False)
+@stateful_kernel("chunked_conv", options=["bias", "activation", "initial_indices", "checkpoints"])
 def chunked_conv(call: hal.ChunkedConvCall) -> None:
     with torch.inference_mode():
         slots, rows = call.slots(), torch.arange(call.weight.shape[1] - 1, device=call.device)
         _convolve(call, slots, rows, slots.offsets[:, :, None] + rows, None)
 
 
-@kernel("recurrent_conv", options=["bias", "activation", "cu_seqlens", "num_accepted_tokens"], batch_invariant=False)
+@stateful_kernel("recurrent_conv", options=["bias", "activation", "cu_seqlens", "num_accepted_tokens"])
 def recurrent_conv(call: hal.RecurrentConvCall) -> None:
     with torch.inference_mode():
         history = call.weight.shape[1] - 1

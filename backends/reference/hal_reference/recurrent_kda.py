@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 
 import hal
-from hal_reference.declaring import kernel
 from hal_reference.kda_chunks import advance_in_chunks, may_need_chunks
 from hal_reference.kda_tokens import activated, head_ranges, kda_select_heads
+from hal_reference.one_by_one import stateful_kernel
 from hal_reference.state_pool import store_states
 
 OPTIONS = ("dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens")
@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
     ends: torch.Tensor  # [N]: where its tokens end if it has more of them than steps, or else 0
 
 
-@kernel("recurrent_kda", options=OPTIONS, batch_invariant=False)
+@stateful_kernel("recurrent_kda", options=OPTIONS)
 def recurrent_kda(call: hal.RecurrentKDACall) -> None:
     _, heads, values, keys = call.state.shape
     with torch.inference_mode():

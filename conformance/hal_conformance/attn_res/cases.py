@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from hal_conformance.attn_res.problem import golden_attn_res
 from hal_conformance.attn_res.recipe import Pattern, Recipe
-from hal_conformance.harness import clauses
+from hal_conformance.harness import alone, clauses
 from hal_conformance.harness.case import Case
 from hal_conformance.harness.problem import Tensors
 from hal_conformance.harness.properties import property_case
@@ -150,6 +150,7 @@ def _cases() -> Iterator[Case]:
             builders = [functools.partial(golden_attn_res, name=file, profile=n, dtype=dtype) for n in range(profiles)]
             yield Case(f"golden/{file.replace('_', '-')}-{name}", builders, clauses.values)
     yield from clauses.general_cases("all", WRITING.but(num_blocks=2, write=2), WRITING.but(tokens=200))
+    yield alone.case("more-tokens-than-sms", WRITING.but(tokens=150, dtype=FP32), ROWS)
     yield Case("bounded-memory/15-blocks", [FAR_ABOVE_WORKSPACE], clauses.bounded_memory)
     yield property_case("property/bf16", _recipes())
 

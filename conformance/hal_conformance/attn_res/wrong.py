@@ -21,6 +21,13 @@ def updates_a_copy(call: AttnResCall) -> None:
 
 
 @_wrong
+def rounds_by_the_batch_size(call: AttnResCall) -> None:
+    _right(call)
+    if len(call.out) > 100:
+        call.out.mul_(1 + 2**-23)
+
+
+@_wrong
 def takes_the_size_for_the_stride(call: AttnResCall) -> None:
     _right(call, prefix=call.prefix.as_strided(call.prefix.shape, (call.prefix.shape[1], 1)))
 

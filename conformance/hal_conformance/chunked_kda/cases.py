@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from hal_conformance.chunked_kda.problem import ChunkedKDAProblem
 from hal_conformance.chunked_kda.recipe import Recipe
-from hal_conformance.harness import clauses
+from hal_conformance.harness import alone, clauses
 from hal_conformance.harness.case import Case
 from hal_conformance.harness.context import RunContext
 from hal_conformance.harness.problem import Problem, Tensors
@@ -136,6 +136,8 @@ def _cases() -> Iterator[Case]:
             builder = functools.partial(golden_kda, name=f"next/{file}", dtype=dtype, kind=ChunkedKDAProblem)
             yield Case(f"golden/{file.replace('_', '-')}-{name}", [builder], clauses.values)
     yield from clauses.general_cases("prompts", SAMPLE, BASE.but(lengths=20))
+    yield alone.case("short", EXACT.but(lengths=[21, 0, 70, 3], offsets=[5, 0, 9, 0]), PER_TOKEN)
+    yield alone.case("long", BASE.but(lengths=[1100, 300, 900]), PER_TOKEN)
     yield Case("size/many-programs", [], on_accelerators)
     yield Case("gdn/small-workspace", [GDN.but(heads=4)], within(1))
     yield Case("bounded-memory/6-heads", [ABOVE_WORKSPACE], clauses.bounded_memory)

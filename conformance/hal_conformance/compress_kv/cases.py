@@ -21,7 +21,7 @@ from hal_conformance.attention import batches, broken_bounds
 from hal_conformance.attention.paging import Paged, Unpaged
 from hal_conformance.compress_kv.problem import golden
 from hal_conformance.compress_kv.recipe import Recipe, Ring
-from hal_conformance.harness import clauses
+from hal_conformance.harness import alone, clauses
 from hal_conformance.harness.case import Case
 from hal_conformance.harness.views import STRIDED, broadcast, padded, sparse_rows, spread, transposed
 from hal_conformance.harness.workspace import within
@@ -115,6 +115,7 @@ def _cases() -> Iterator[Case]:
     yield from broken_bounds.unsharded_cases(broken_bounds.sound(BASE, 5, decode=False))
     yield Case("workspace/less-than-an-entry", [BASE.but(kv_lens=[12], q_lens=[5])], within(20_000))
     yield from clauses.general_cases("overlap", SAMPLE, BASE.but(kv_lens=[900, 90], q_lens=[200, 1]))
+    yield alone.case("overlap", BASE.but(kv_lens=[150, 36, 72], hints="none"), ["kv", "gates"])
     decodes = HEAVY.but(size=512, kv_lens=[128] * 20, q_lens=1, paging=Paged(64))
     yield Case("bounded-memory/history", [decodes], clauses.bounded_memory)
 

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from hal_conformance.conv.problem import golden_conv
 from hal_conformance.conv.recipe import DecodeRecipe, Recipe
-from hal_conformance.harness import clauses
+from hal_conformance.harness import alone, clauses
 from hal_conformance.harness.case import Case
 from hal_conformance.harness.properties import property_case
 from hal_conformance.harness.views import STRIDED, padded, spread, transposed
@@ -86,6 +86,7 @@ def _cases(base: Recipe, table: Mapping[str, Recipe], golden: list[str]) -> Iter
             builder = functools.partial(golden_conv, name=file, dtype=dtype)
             yield Case(f"golden/{file.replace('_', '-')}-{name}", [builder], clauses.values)
     yield from clauses.general_cases("ragged", base.but(lengths=2), base.but(lengths=40))
+    yield alone.case("ragged", base.but(lengths=[3, 0, 1, 2], dtype=FP32, channels=20), ["x"])
     yield Case("bounded-memory/wide", [base.but(lengths=[3] * 16, channels=8192)], clauses.bounded_memory)
     yield property_case("property/bf16", _recipes(base))
 

@@ -23,6 +23,13 @@ def stores_before_it_reads(call: ChunkedConvCall) -> None:
     hal_reference.chunked_conv(call._replace(state=call.state.clone()))
 
 
+@_decode
+def rounds_by_the_batch_size(call: RecurrentConvCall) -> None:
+    hal_reference.recurrent_conv(call)
+    if len(call.state_indices) > 1:
+        call.out.mul_(1 + 2**-23)
+
+
 @_prefill
 def sums_in_bf16(call: ChunkedConvCall) -> None:
     hal_reference.chunked_conv(call)

@@ -68,5 +68,6 @@ def worst_rows(distances: torch.Tensor) -> list[int]:
 
 def inputs_on_cpu(call: Any) -> dict[str, Any]:
     """Return the inputs of a call's record by name, with the tensors on the CPU."""
-    inputs = {name: v for name, v in call._asdict().items() if name not in ("out", "result", "workspace_bytes")}
+    others = "out", "result", "workspace_bytes", "batch_invariant"
+    inputs = {name: value for name, value in call._asdict().items() if name not in others}
     return {name: value.detach().cpu() if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}

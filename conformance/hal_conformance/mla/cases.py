@@ -326,8 +326,9 @@ TREES = {
 FP8_Q = DRAFTS.but(fp8="float", fp8_rope=True, fp8_q=True, q_lens=2)
 FP8_QUERIES = {
     "fp8-q/small": FP8_Q,
+    "fp8-q/tally": FP8_Q.but(pattern=tally),
     "fp8-q/every-value": FP8_Q.but(pattern=patterns.every_fp8),
-    "fp8-q/small-weights": FP8_Q.but(kv_lens=[3000], pattern=rising),
+    "fp8-q/rising": FP8_Q.but(kv_lens=[3000], pattern=rising),
     "fp8-q/16-heads": FP8_Q.but(**REAL, heads=16, paging=Paged(64), fp8="tensor"),
     "fp8-q/128-heads": FP8_Q.but(**REAL, heads=128, kv_lens=[1100, 70]),
     "fp8-q/fused": FP8_Q.but(views={"q_latent": padded(0, 32), "q_rope": padded(128, 0)}),

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 import torch
 from hypothesis import strategies as st
 
-from hal_conformance.harness import clauses
+from hal_conformance.harness import alone, clauses
 from hal_conformance.harness.case import Case
 from hal_conformance.harness.problem import Tensors
 from hal_conformance.harness.properties import property_case
@@ -216,6 +216,8 @@ def _cases() -> Iterator[Case]:
     yield Case(
         "graph-replay/strided-pool", [STRIDED_POOL, STRIDED_POOL.but(slots=[0, 7, -1, 1, 2])], clauses.graph_replay
     )
+    yield alone.case("plain", PLAIN.but(lengths=[1] * 9, dtype=FP32), PER_TOKEN)
+    yield alone.case("drafts-and-long", LONG.but(lengths=[2, 0, 5, 9], padding=1), PER_TOKEN)
     yield Case("bounded-memory/70-sequences", [FAR_ABOVE_WORKSPACE], clauses.bounded_memory)
     yield Case("bounded-memory/96-heads", [MANY_HEADS], clauses.bounded_memory)
     yield Case("bounded-memory/beyond-the-table", [MANY_LONG], clauses.bounded_memory)

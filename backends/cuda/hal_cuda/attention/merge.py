@@ -12,8 +12,8 @@ from hal_cuda.common.arguments import divisor, is_aligned
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
-ROWS, WIDTH, WARPS = 16, 128, 4
-FEW_STACKS, MOST_STACKS = 2, 8  # a compiled kernel takes one of these numbers of them
+ROWS, CHUNK, WARPS = 16, 64, 4  # in bf16, 16 bytes of a chunk for each thread
+FEW_STACKS, MOST_STACKS = 2, 8  # a list is padded to one of these lengths, so that few kernels are compiled
 
 
 class Stack(NamedTuple):
@@ -39,10 +39,11 @@ def _stacks(call: hal.MergeAttentionCall) -> list[Stack]:
 
 def _arguments(call: hal.MergeAttentionCall) -> tuple[object, ...]:
     stacks = _stacks(call)
-    spare = (FEW_STACKS if len(stacks) <= FEW_STACKS else MOST_STACKS) - len(stacks)
+    if not isinstance(call.outs, torch.Tensor):
+        spare = (FEW_STACKS if len(stacks) <= FEW_STACKS else MOST_STACKS) - len(stacks)
+        stacks += [stacks[0]._replace(parts=0)] * spare
     tokens, heads, size = call.out.shape
-    all_stacks = *stacks, *[stacks[0]._replace(parts=0)] * spare
-    return all_stacks, _single(call.out, call.lse), tokens, divisor(heads), size
+    return tuple(stacks), _single(call.out, call.lse), tokens, divisor(heads), size
 
 
 def specialization(call: hal.MergeAttentionCall) -> Specialization:
@@ -52,7 +53,8 @@ def specialization(call: hal.MergeAttentionCall) -> Specialization:
     aligned = is_aligned(call.out, *(stack.out for stack in _stacks(call))) and call.out.shape[-1] % 8 == 0
     constants = {
         "ROWS": ROWS,
-        "WIDTH": WIDTH,
+        "CHUNK": CHUNK,
+        "LISTED": not isinstance(call.outs, torch.Tensor),
         "ALIGNED": aligned,
         "OVERLAP": platform.gpu(call.device).overlaps_launches,
     }
@@ -79,7 +81,13 @@ def _stack_and_merge(call: hal.MergeAttentionCall) -> None:
 
 
 @hal.kernel(
-    "merge_attention", backend="cuda", name="triton", requires=platform.needs_triton, specializes=True, graph_safe=True
+    "merge_attention",
+    backend="cuda",
+    name="triton",
+    requires=platform.needs_triton,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
 )
 def merge_attention(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:
     return _bind(call) if len(_stacks(call)) <= MOST_STACKS else _stack_and_merge

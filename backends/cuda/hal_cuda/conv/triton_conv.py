@@ -122,7 +122,7 @@ def _walk(
             if first + step < stop:
                 window, y = history + (widen(inputs[step]),), tile.bias  # noqa: RUF005 (Triton cannot unpack with *)
                 for tap in tl.static_range(WIDTH):
-                    y += window[tap] * tile.taps[tap]
+                    y = tl.fma(window[tap], tile.taps[tap], y)  # explicit, so that all steps round alike
                 if tensors.has_silu != 0:
                     y *= sigmoid(y)
                 _store(_row(tensors.out, first + step, tile, DENSE), y, tile.exists)

@@ -140,7 +140,9 @@ class Prefill:
         heads = math.ceil(self._heads / rounds)
         scratch = {name: heads * size for name, size in head_bytes.items()}
         summary_bytes = 4 * heads * (self._value_tiles * self._tiling.rows + self._tiling.width) * self._tiling.width
-        length = self._piece_length(tokens, heads, (call.workspace_bytes - sum(scratch.values())) // summary_bytes)
+        # With `batch_invariant` no prompt is split, as the pieces' length follows the batch.
+        spare = 0 if call.batch_invariant else call.workspace_bytes - sum(scratch.values())
+        length = self._piece_length(tokens, heads, spare // summary_bytes)
         scratch["summaries"] = state_slots.later_spans(tokens, length) * summary_bytes
         launches: list[Launch] = []
         for first in range(0, self._heads, heads):
@@ -201,6 +203,7 @@ def _declines(call: hal.ChunkedKDACall) -> Iterator[str]:
     specializes=True,
     any_size=True,
     graph_safe=True,
+    batch_invariant=True,
 )
 def chunked_kda(call: hal.ChunkedKDACall) -> Planner[hal.ChunkedKDACall]:
     return Prefill(call).plan

@@ -115,6 +115,7 @@ def specialization(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Specializat
     requires=platform.needs_triton,
     specializes=True,
     graph_safe=True,
+    batch_invariant=True,
 )
 def recurrent_kda(call: hal.RecurrentKDACall) -> Callable[[hal.RecurrentKDACall], None]:
     gpu = platform.gpu(call.device)

@@ -70,6 +70,7 @@ def _declines(call: hal.CompressKVCall) -> list[str]:
     specializes=True,
     any_size=True,
     graph_safe=True,
+    batch_invariant=True,
 )
 def compress_kv(call: hal.CompressKVCall) -> Planner[hal.CompressKVCall]:
     from hal_cuda.pooling.triton_pool import pool_entries

@@ -92,7 +92,8 @@ def specialization(call: hal.AttnResCall, gpu: platform.Gpu) -> Specialization:
     tokens, size = call.prefix.shape
     width = power_of_two(size, CHANNELS_PER_WARP)
     warps = max(4, width // CHANNELS_PER_WARP)
-    group = 2 if tokens <= gpu.multiprocessors and warps <= MAX_GROUPED_WARPS else 1
+    is_few = tokens <= gpu.multiprocessors and not call.batch_invariant  # the two kernels round differently
+    group = 2 if is_few and warps <= MAX_GROUPED_WARPS else 1
     constants = {"WIDTH": width, "GROUP": group, "OVERLAP": gpu.overlaps_launches}
     return Specialization.of(
         attn_res_single_pass, (_rows(call), _single_pass_weights(call), _scalars(call)), constants, warps
@@ -107,6 +108,7 @@ def specialization(call: hal.AttnResCall, gpu: platform.Gpu) -> Specialization:
     requires=platform.needs_triton,
     specializes=True,
     graph_safe=True,
+    batch_invariant=True,
 )
 def attn_res(call: hal.AttnResCall) -> Callable[[hal.AttnResCall], None]:
     run = launch.launcher(specialization(call, platform.gpu(call.device)), call.device)

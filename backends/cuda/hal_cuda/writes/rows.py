@@ -24,6 +24,7 @@ kernel = functools.partial(
     specializes=True,
     any_size=True,
     graph_safe=True,
+    batch_invariant=True,
 )
 
 

@@ -2,6 +2,9 @@
 
 A row is one head of one token. A program owns whole rows, and stores an element only once all its threads have read
 that element of every part, so the result may alias one of the parts.
+
+The kernel moves few bytes per thread, so its address arithmetic matters. Each thread therefore stays in one row, of
+which it holds a vector of each chunk. A row's scalars are columns, `[ROWS, 1]`, which keeps them in the same threads.
 """
 
 import triton
@@ -15,30 +18,33 @@ INF = tl.constexpr(float("inf"))
 @triton.jit
 def _lses(stack: tl.tuple, part: tl.tensor, tokens: tl.tensor, heads: tl.tensor) -> tl.tensor:
     part_stride, token_stride, head_stride = stack.lse_strides
-    return stack.lse + tl.cast(part, tl.int64) * part_stride + tokens * token_stride + heads * head_stride
+    return (stack.lse + tl.cast(part, tl.int64) * part_stride + tokens * token_stride + heads * head_stride)[:, None]
 
 
 @triton.jit
-def _outs(
-    stack: tl.tuple,
-    part: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> tl.tensor:
+def _outs(stack: tl.tuple, part: tl.tensor, place: tl.tuple, ALIGNED: tl.constexpr) -> tl.tuple:
+    """Return the pointers of each chunk."""
+    tokens, heads, first, _, masks = place
+    CHUNK: tl.constexpr = masks[0].shape[1]
     part_stride, token_stride, head_stride, stride = stack.out_strides
-    rows = stack.out + tl.cast(part, tl.int64) * part_stride + tokens * token_stride + heads * head_stride
-    return spread(rows + first.to(tl.int64) * stride, stride, WIDTH, ALIGNED)
+    stride = 1 if ALIGNED else stride
+    start = stack.out + tl.cast(part, tl.int64) * part_stride + first.to(tl.int64) * stride
+    rows = start + tokens * token_stride + heads * head_stride
+    chunks: tl.tuple = ()
+    for index in tl.static_range(len(masks)):
+        chunks += (spread(rows + index * CHUNK * stride, stride, CHUNK, ALIGNED),)
+    return chunks
 
 
 @triton.jit
 def _load(stack: tl.tuple, part: tl.tensor, place: tl.tuple, ALIGNED: tl.constexpr) -> tl.tuple:
     """Return a part's output and LSE. One that the stack lacks has an LSE of -inf."""
-    tokens, heads, first, is_row, mask = place
-    out = tl.load(_outs(stack, part, tokens, heads, first, mask.shape[1], ALIGNED), mask=mask & (part < stack.parts))
-    return out, tl.load(_lses(stack, part, tokens, heads), mask=is_row & (part < stack.parts), other=-INF)
+    tokens, heads, _, is_row, masks = place
+    pointers, exists = _outs(stack, part, place, ALIGNED), part < stack.parts
+    out: tl.tuple = ()
+    for index in tl.static_range(len(masks)):
+        out += (tl.load(pointers[index], mask=masks[index] & exists),)
+    return out, tl.load(_lses(stack, part, tokens, heads), mask=is_row & exists, other=-INF)
 
 
 @triton.jit
@@ -50,8 +56,10 @@ def _add(acc: tl.tuple, part: tl.tuple) -> tl.tuple:
     row_max = tl.maximum(old_max, lse)
     base = tl.where(row_max == -INF, 0.0, row_max)
     rescale, weight = tl.exp(old_max - base), tl.exp(lse - base)
-    acc_o = acc_o * rescale[:, None] + weight[:, None] * tl.where(counts[:, None], out.to(tl.float32), 0.0)
-    return acc_o, row_max, row_sum * rescale + weight
+    added: tl.tuple = ()
+    for index in tl.static_range(len(out)):
+        added += (tl.fma(acc_o[index], rescale, weight * tl.where(counts, out[index].to(tl.float32), 0.0)),)
+    return added, row_max, row_sum * rescale + weight
 
 
 @triton.jit
@@ -62,30 +70,30 @@ def merge_rows(
     head_count: tl.tuple,
     size: tl.tensor,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    LISTED: tl.constexpr,
     ALIGNED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Merge the parts of all `stacks` into `result`. Each of them is an `attention.merge.Stack`."""
-    await_previous_kernel(OVERLAP)
+    """Merge the parts of all `stacks` into `result`. Each is an `attention.merge.Stack`, of at most one if `LISTED`."""
     tokens, heads = own_rows(head_count, ROWS)
-    is_row = tokens < token_count
+    is_row, channels = (tokens < token_count)[:, None], tl.arange(0, CHUNK)[None, :]
     if ALIGNED:
         size = size // 8 * 8  # no change, but the compiler learns that vectors fit
-    merged_lse = tl.zeros([ROWS], tl.float32)
-    for first in steps(0, size, WIDTH):
-        mask = is_row[:, None] & (first + tl.arange(0, WIDTH) < size)[None, :]
-        place = tokens, heads, first, is_row, mask
-        acc = tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
-        firsts = [_load(stack, first * 0, place, ALIGNED) for stack in stacks]  # all in flight at once
-        for index in tl.static_range(len(stacks)):
-            acc = _add(acc, firsts[index])
-            for part in steps(1, stacks[index].parts):
-                acc = _add(acc, _load(stacks[index], part, place, ALIGNED))
+    await_previous_kernel(OVERLAP)
+    for first in steps(0, size, 2 * CHUNK):
+        masks = is_row & (first + channels < size), is_row & (first + CHUNK + channels < size)
+        place, zeros = (tokens, heads, first, is_row, masks), tl.zeros([ROWS, CHUNK], tl.float32)
+        acc = (zeros, zeros), tl.full([ROWS, 1], -INF, tl.float32), tl.zeros([ROWS, 1], tl.float32)
+        for part in steps(0, 1 if LISTED else stacks[0].parts):
+            loaded = [_load(stack, part, place, ALIGNED) for stack in stacks]  # all in flight at once
+            for index in tl.static_range(len(stacks)):
+                acc = _add(acc, loaded[index])
         acc_o, row_max, row_sum = acc
         row_sum = tl.maximum(row_sum, 1.0)  # the largest part has weight 1, so this changes only empty rows
-        merged_lse = row_max + tl.log(row_sum)
-        merged = narrow(acc_o * (1 / row_sum)[:, None], result.out.dtype.element_ty)
+        pointers = _outs(result, 0, place, ALIGNED)
         tl.debug_barrier()
-        tl.store(_outs(result, 0, tokens, heads, first, WIDTH, ALIGNED), merged, mask=mask)
-    tl.store(_lses(result, 0, tokens, heads), merged_lse, mask=is_row)
+        for index in tl.static_range(2):
+            tl.store(pointers[index], narrow(acc_o[index] * (1 / row_sum), result.out.dtype.element_ty), masks[index])
+        is_last = size - first <= 2 * CHUNK  # until then, a part's LSE that the result aliases must stay
+        tl.store(_lses(result, 0, tokens, heads), row_max + tl.log(row_sum), mask=is_row & is_last)
