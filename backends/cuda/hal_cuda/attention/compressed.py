@@ -64,7 +64,7 @@ class Entries(NamedTuple):
     ratio: Divisor
     positions: Matrix
     kind: Int32  # of `positions`, as in a `Vector`. Without them it is 0, and a query sees all complete entries
-    count: Int32  # k
+    k: Int32
 
 
 class Lists(NamedTuple):

@@ -55,7 +55,7 @@ def _append_entries(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Append the entries that the first `end` tokens complete, or the selected ones. Return the length and faults."""
     complete, faults = divide(end, entries.ratio), tl.zeros_like(length)
-    count = tl.where(entries.kind == 0, complete, entries.count)
+    count = tl.where(entries.kind == 0, complete, entries.k)
     selected = entries.positions
     selected = Vector(selected.address + token.to(tl.int64) * selected.row, selected.column, entries.kind)
     for start in steps(0, count, STEP):
