@@ -98,11 +98,12 @@ class Kernel:
         return ask(self.slow_start)
 
     def refusals(self, call: Call, *, capturing: bool = False) -> list[str]:
-        """Every reason why this kernel cannot take `call`."""
+        """Every reason why this kernel cannot take `call`, but for those of `declines` if it is unavailable."""
         reasons = self.unavailable(call.device)
+        declined = [] if reasons else ask(self.declines, call)  # it may use what `requires` found missing
         honoured = self.options | {"batch_invariant"} if self.batch_invariant else self.options
         reasons += [f"does not honour {text}" for name, text in call.options().items() if name not in honoured]
-        reasons += ask(self.declines, call)
+        reasons += declined
         if self.max_keys:
             reasons += ask(self._exceeds_max_keys, call)
         if capturing and not self.graph_safe:
@@ -180,7 +181,8 @@ def kernel(
         preference: A `Preference`, or a function from the call to one.
         options: The options it honours. `hal` declines on its behalf when a call sets any other.
         requires: Yields what a device, or the installation, lacks for it to run at all.
-        declines: Yields its reasons against a call, each with the actual and the accepted value.
+        declines: Yields its reasons against a call, each with the actual and the accepted value. It is asked only where
+            `requires` yields nothing.
         slow_start: Yields why its first call would take minutes. The suite and the benchmark then run it only by name.
         specializes: The function does not run the call, but returns a function that runs all calls like it. That takes
             planning and compiling off the hot path. The result must not keep the call's tensors.

@@ -35,13 +35,15 @@ def test_explain_gives_every_reason_and_runs_nothing(acme, scores):
     acme.kernel("second")
     acme.kernel("opt_in", preference=Preference.BY_NAME)
     acme.kernel("unfit", requires=lambda device: ["needs a card"], options=(), declines=needs_wide_rows)
+    acme.kernel("wide", options=(), declines=needs_wide_rows)
     out = torch.full((2, 2), 7, dtype=torch.int32)
     explanation = acme.backend().explain("topk", scores, 2, out=out)
     assert (explanation.kernel, explanation.fell_back) == ("winner", False)
     assert explanation.reasons == {
         "second": ["winner is preferred for this call"],
         "opt_in": ["runs only when asked for by name"],
-        "unfit": ["needs a card", "does not honour stable=True", "needs 8 columns, got 5"],
+        "unfit": ["needs a card", "does not honour stable=True"],
+        "wide": ["does not honour stable=True", "needs 8 columns, got 5"],
     }
     assert str(explanation).splitlines()[0] == "topk on acme runs winner"
     assert "unfit: needs a card; does not honour" in str(explanation)

@@ -71,9 +71,10 @@ def test_is_never_chosen_automatically(backend):
 
 
 def test_lists_every_reason_to_decline(pretend_gpu):
-    backend = pretend_gpu(89).get_backend("cuda", workspace_bytes=1 << 20)
-    with pytest.raises(hal.Unsupported, match=r"which sm89 lacks; .*2048, got 2049; .*workspace_bytes .* got 1048576"):
-        backend.topk(torch.randn(1, 4096), 2049, kernel="flashinfer")
+    for arch, reasons in {89: "which sm89 lacks", 90: r"2048, got 2049; .*workspace_bytes .* got 1048576"}.items():
+        backend = pretend_gpu(arch).get_backend("cuda", workspace_bytes=1 << 20)
+        with pytest.raises(hal.Unsupported, match=reasons):
+            backend.topk(torch.randn(1, 4096), 2049, kernel="flashinfer")
 
 
 def test_says_what_to_install(backend, monkeypatch):

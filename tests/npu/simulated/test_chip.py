@@ -101,3 +101,13 @@ def test_vanilla_runs_without_a_sync_or_the_ai_cpu(op):
     with runtime.tracing() as trace:
         assert jobs[0].judge() == Outcome(Status.PASSED)
     assert not any(name.startswith("aiCpu") for name in trace)
+
+
+@pytest.mark.skipif(chip() != "310P", reason="the other chips have CANN's KDA")
+def test_choosing_a_kernel_launches_none_that_the_chip_lacks(backend):
+    x, bounds = torch.zeros(9, 1, 128).bfloat16().npu(), torch.tensor([0, 9]).npu()
+    arguments = x, x, x, x, x[..., 0], x[0, 0, :1], None, None, x.new_zeros(2, 1, 128, 128), bounds, bounds[:1]
+    with runtime.tracing() as trace:
+        choice = backend.explain("recurrent_kda", *arguments)
+    assert choice.reasons["aclnn"] == ["needs a chip of the family A2 or A3 or A5, got 310P"]
+    assert "aclnnRecurrentKda" not in trace
