@@ -7,6 +7,8 @@ import hal
 import hal_reference
 from hal_npu import details, graphs, platform
 from hal_npu.attention import chunked_prefill, decode
+from hal_npu.capped import capped_decode
+from hal_npu.chunked_gdn import chunked_kda
 from hal_npu.indexer import indexer_topk, indexer_topk_fp8
 from hal_npu.kda import recurrent_kda
 from hal_npu.merge import merge_attention
@@ -18,6 +20,8 @@ from hal_npu.writes import write_indexer, write_kv, write_mla
 HAL_CONTRACT = 1
 
 __all__ = [
+    "capped_decode",
+    "chunked_kda",
     "chunked_prefill",
     "decode",
     "hal_backend",

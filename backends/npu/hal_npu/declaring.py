@@ -1,4 +1,4 @@
-"""The decorator of the `aclnn` kernels, and the checks with which several of them decline a call."""
+"""The decorator of the plugin's own kernels, and the checks with which several of them decline a call."""
 
 import functools
 from collections.abc import Callable, Container, Iterator, Sequence

@@ -6,6 +6,9 @@ So the tokens that may store are packed, and the other sequences get a length of
 
 That is one launch for a plain decode. With drafts, a token may have an output and no slot, so one launch computes the
 outputs and stores nothing, and a second one stores the states.
+
+Gated DeltaNet runs here too, with its gate copied to each channel. torch-npu's `npu_recurrent_gated_delta_rule` cannot
+keep the contract's fp32: it takes beta and the normalized q and k only in bf16.
 """
 
 import math
@@ -19,14 +22,16 @@ from torch.nn.functional import pad
 import hal
 from hal_npu import platform
 from hal_npu.declaring import aclnn, needs
-from hal_reference import kda_log_decay, kda_select_heads
+from hal_reference import kda_head_ranges, kda_log_decay, kda_select_heads
 
+OPTIONS = ["dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens"]
+MAX_HEADS = 256
 LOWEST_BOUND = -5.0  # of the kernel's own gate
-OLD_MAX_TOKENS = 8  # of a sequence. Given a longer one, the kernel's first version does nothing at all
+OLD_MAX_TOKENS = 8  # of a sequence. Given a longer one, the kernel does nothing on an A5 or in its first version
 BYTES_PER_CHANNEL = 32  # of a token's head: its gate in fp32 on the way to a decay, and the packed inputs
 
 _loaded = threading.Event()
-_skips_long: list[bool] = []  # whether the kernel is that first version, once it has been tried
+_skips_long: list[bool] = []  # whether the kernel has that limit, once it has been tried
 
 
 def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
@@ -44,19 +49,18 @@ def _declines(call: hal.RecurrentKDACall) -> Iterator[str]:
         yield f"needs a workspace of {needed} bytes, got {call.workspace_bytes}"
     may_be_long = call.cu_seqlens is not None and len(call.q) >= OLD_MAX_TOKENS  # `_store_states` adds a token
     if error is None and may_be_long and not takes_long_sequences():
-        yield f"needs fewer than {OLD_MAX_TOKENS} tokens, until an eager call or a warmup shows that CANN takes more"
+        yield f"needs fewer than {OLD_MAX_TOKENS} tokens, unless an eager call or a warmup shows that CANN takes more"
 
 
 def _head_bytes(call: hal.RecurrentKDACall) -> int:
     return BYTES_PER_CHANNEL * (len(call.q) + len(call.state_indices)) * call.q.shape[2]
 
 
-@aclnn("recurrent_kda", options=["dt_bias", "lower_bound", "cu_seqlens", "num_accepted_tokens"], declines=_declines)
+@aclnn("recurrent_kda", options=OPTIONS, declines=_declines)
 def recurrent_kda(call: hal.RecurrentKDACall) -> None:
     is_plain = call.cu_seqlens is None and call.num_accepted_tokens is None
-    heads = max(1, call.workspace_bytes // _head_bytes(call))
-    for first in range(0, call.q.shape[1], heads):
-        (_decode if is_plain else _with_drafts)(kda_select_heads(call, slice(first, first + heads)))
+    for heads in kda_head_ranges(call, min(MAX_HEADS, call.workspace_bytes // _head_bytes(call))):
+        (_decode if is_plain else _with_drafts)(kda_select_heads(call, heads))
 
 
 def _decode(call: hal.RecurrentKDACall) -> None:
@@ -74,11 +78,15 @@ def _decode(call: hal.RecurrentKDACall) -> None:
 
 def _gate(call: hal.RecurrentKDACall) -> tuple[torch.Tensor, dict[str, Any]]:
     """Return the kernel's gate, and the arguments that say what it is. Its own softplus overflows above 88."""
-    if call.lower_bound is None or call.lower_bound < LOWEST_BOUND:
-        return kda_log_decay(call, call.raw_g.float()), {}
+    if call.lower_bound is None or call.lower_bound < LOWEST_BOUND or call.raw_g.shape[2] == 1:
+        return _log_decay(call), {}
     bias = None if call.dt_bias is None else call.dt_bias.float().flatten()
     options = {"use_gate_in_kernel": True, "safe_gate": True, "lower_bound": call.lower_bound}
     return call.raw_g, {**options, "A_log": call.A_log.float(), "dt_bias": bias}
+
+
+def _log_decay(call: hal.RecurrentKDACall) -> torch.Tensor:
+    return kda_log_decay(call, call.raw_g.float()).expand(-1, -1, call.q.shape[2])
 
 
 def _with_drafts(call: hal.RecurrentKDACall) -> None:
@@ -89,7 +97,7 @@ def _with_drafts(call: hal.RecurrentKDACall) -> None:
     is_token, owners = owners < sequences, owners.clamp_(max=sequences - 1)
     is_live = runs[owners] & is_token
     is_broken = ~in_order[owners] | ((origins >= slots)[owners] & is_token)
-    log_decay, starts = kda_log_decay(call, call.raw_g.float()), pad(bounds[1:], (1, 0))
+    log_decay, starts = _log_decay(call), pad(bounds[1:], (1, 0))
     from_slots = origins.clamp(1, slots - 1)[owners]  # a sequence that does not run reads any slot but the null one
     inputs = call.q, call.k, call.v, log_decay, call.raw_beta
     out = _launch(*inputs, call.state, cu_seqlens=starts, ssm_state_indices=from_slots, inplace_final_state=False)
@@ -133,7 +141,7 @@ def _store_states(
 
 
 def takes_long_sequences() -> bool:
-    """Return whether the kernel is known to be newer than its first version, which no version number tells.
+    """Return whether the kernel is known to take more than `OLD_MAX_TOKENS`, which no version number tells.
 
     The first call outside a capture tries whether a long sequence decays a state. That is one sync in a process.
     """

@@ -77,7 +77,7 @@ def _expectations(lengths: host.Lengths, layout: _Layout, causal: bool) -> list[
     """Return each value's allowed range, and for each query row its sequence, its index and whether it sees no key."""
     q_lens, kv_lens, keys, kv_starts = torch.tensor(lengths[1:])
     q_ends, limits = q_lens.cumsum(0), torch.iinfo(layout.dtype)
-    counts = (keys + layout.page_size - 1) // layout.page_size - _first_pages(lengths, layout.window, layout.page_size)
+    counts = (keys + layout.page_size - 1) // layout.page_size - first_pages(lengths, layout.window, layout.page_size)
     is_unseen = torch.arange(layout.width) >= counts[:, None]
     lowest, highest = torch.empty(2, len(keys), layout.width + len(layout.columns), dtype=layout.dtype)
     lowest[:, : layout.width].fill_(0).masked_fill_(is_unseen, limits.min)
@@ -104,21 +104,31 @@ def _expectations(lengths: host.Lengths, layout: _Layout, causal: bool) -> list[
 
 def _pages_in_window(call: host.Call, window: int | None) -> torch.Tensor:
     """Return the columns of the table that the call may need, with one row for each sequence."""
-    batch, size, source = call.batch, call.cache.page_size, host.Source.of(call)
-    table = _own_rows(batch)
-    most = batch.most_keys(call.cache) if platform.is_capturing() else max(source.read().keys)
-    width = max(-(-most // size), 1)
-    if window is None:
+    table, most = _own_rows(call.batch), longest(call)
+    width, count = (width_in_window(call, own, most) for own in (None, window))
+    if window is None or most <= window:  # no page lies behind the window
         return table[:, :width]
-    count = min(width, -(-(window + source.most_queries) // size) + 1)
-    return table.gather(1, *uploads.upload(call, _window_columns, window, size, count, width))
+    return table.gather(1, *uploads.upload(call, _window_columns, window, call.cache.page_size, count, width))
+
+
+def longest(call: host.Call) -> int:
+    """Return the most keys of a sequence: in this call, or in any replay of it."""
+    return call.batch.most_keys(call.cache) if platform.is_capturing() else max(host.Source.of(call).read().keys)
+
+
+def width_in_window(call: host.Call, window: int | None, keys: int) -> int:
+    """Return how many pages the queries of a sequence with at most that many keys can see, and at least 1."""
+    size = call.cache.page_size
+    width = max(-(-keys // size), 1)
+    return width if window is None else min(width, -(-(window + host.Source.of(call).most_queries) // size) + 1)
 
 
 def _window_columns(lengths: host.Lengths, window: int, page_size: int, count: int, width: int) -> list[torch.Tensor]:
-    return [(_first_pages(lengths, window, page_size)[:, None] + torch.arange(count)).clamp(max=width - 1)]
+    return [(first_pages(lengths, window, page_size)[:, None] + torch.arange(count)).clamp(max=width - 1)]
 
 
-def _first_pages(lengths: host.Lengths, window: int | None, page_size: int) -> torch.Tensor:
+def first_pages(lengths: host.Lengths, window: int | None, page_size: int) -> torch.Tensor:
+    """Return each sequence's first page in the window."""
     return torch.tensor(lengths.keys_before_window(window)) // page_size
 
 

@@ -48,6 +48,11 @@ def cann_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def has(operator: str) -> bool:
+    """Return whether the installed torch-npu has that operator."""
+    return hasattr(torch.ops.npu, operator)
+
+
 @functools.cache
 def takes(operator: str, argument: str) -> bool:
     """Return whether the installed torch-npu's operator has that argument."""

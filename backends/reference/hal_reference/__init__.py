@@ -3,8 +3,8 @@
 Its kernels work in blocks of bounded memory, read no device value on the host, and can be captured in a graph.
 
 Besides the kernels and `borrow`, it exports building blocks for a backend whose own kernel covers only a part of an
-operation: the names with `kda` for `recurrent_kda`, `to_int8` for `write_kv`, and `CacheSlots`, `read_mla_rows`,
-`mla_row_bytes` and `expand_latents` for `mla_prefill`.
+operation: `store_states` and the names with `kda` for the delta rule, `to_int8` for `write_kv`, and `CacheSlots`,
+`read_mla_rows`, `mla_row_bytes` and `expand_latents` for `mla_prefill`.
 """
 
 from collections.abc import Callable
@@ -21,12 +21,13 @@ from hal_reference.compress_kv import compress_kv
 from hal_reference.compressed_attention import compressed_attention
 from hal_reference.conv import chunked_conv, recurrent_conv
 from hal_reference.indexer import indexer_scores, indexer_topk
-from hal_reference.kda_tokens import kda_log_decay, kda_select_heads
+from hal_reference.kda_tokens import kda_head_ranges, kda_log_decay, kda_select_heads, kda_unit
 from hal_reference.merge_attention import merge_attention
 from hal_reference.mla import mla_decode, mla_row_bytes, read_mla_rows, sparse_mla
 from hal_reference.mla_prefill import expand_latents, mla_prefill
 from hal_reference.prefixes import find_prefixes
 from hal_reference.recurrent_kda import recurrent_kda
+from hal_reference.state_pool import store_states
 from hal_reference.tiles import CacheSlots
 from hal_reference.topk import topk
 from hal_reference.writes import to_int8, write_indexer, write_kv, write_mla
@@ -48,8 +49,10 @@ __all__ = [
     "hal_backend",
     "indexer_scores",
     "indexer_topk",
+    "kda_head_ranges",
     "kda_log_decay",
     "kda_select_heads",
+    "kda_unit",
     "merge_attention",
     "merge_topk",
     "mla_decode",
@@ -60,6 +63,7 @@ __all__ = [
     "recurrent_conv",
     "recurrent_kda",
     "sparse_mla",
+    "store_states",
     "to_int8",
     "topk",
     "write_indexer",

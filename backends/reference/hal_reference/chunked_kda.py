@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 import hal
 from hal_reference.declaring import kernel
-from hal_reference.kda_tokens import activated, head_ranges, kda_select_heads
+from hal_reference.kda_tokens import activated, kda_head_ranges, kda_select_heads
 from hal_reference.state_pool import store_states
 
 OPTIONS = ("dt_bias", "lower_bound", "grouped", "head_gate", "initial_indices", "checkpoints")
@@ -47,7 +47,7 @@ def chunked_kda(call: hal.ChunkedKDACall) -> None:
         fitting = max(1, call.workspace_bytes // (elements * dtype.itemsize))
         groups = [*zip(*(part.split(max(1, fitting // heads)) for part in _chunks(call, slots, size)), strict=True)]
         out = call.out.new_zeros(len(call.out) + 1, heads, values)  # the last row takes what is to be discarded
-        for own in head_ranges(call, fitting):
+        for own in kda_head_ranges(call, fitting):
             part = kda_select_heads(call, own)
             state = torch.zeros(part.state.shape[1:], dtype=dtype, device=call.device)
             for group in groups:

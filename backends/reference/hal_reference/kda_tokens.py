@@ -14,7 +14,7 @@ KDACall = hal.RecurrentKDACall | hal.ChunkedKDACall
 Call = TypeVar("Call", hal.RecurrentKDACall, hal.ChunkedKDACall)
 
 
-def head_ranges(call: KDACall, most: int) -> Iterator[slice]:
+def kda_head_ranges(call: KDACall, most: int) -> Iterator[slice]:
     """Cut the heads into ranges of at most `most`. Each is whole groups that share q and k, or lies within one."""
     heads = call.v.shape[1]
     group = heads // call.q.shape[1]
@@ -40,7 +40,7 @@ def activated(call: KDACall, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Return q, k, v, the log of the decay and beta, each fp32 `[*rows, H, channels]`. Rows past T repeat the last."""
     tokens = rows.clamp(max=len(call.q) - 1)
     q, k, v, raw_g, raw_beta = (x[tokens].float() for x in (call.q, call.k, call.v, call.raw_g, call.raw_beta))
-    q, k = _unit(q) * q.shape[-1] ** -0.5, _unit(k)
+    q, k = kda_unit(q) * q.shape[-1] ** -0.5, kda_unit(k)
     if (group := v.shape[-2] // q.shape[-2]) > 1:
         q, k = (x.unsqueeze(-2).expand(*x.shape[:-1], group, -1).flatten(-3, -2) for x in (q, k))
     return q, k, v, kda_log_decay(call, raw_g).expand_as(k), raw_beta.sigmoid()[..., None]
@@ -53,5 +53,6 @@ def kda_log_decay(call: KDACall, raw_g: torch.Tensor) -> torch.Tensor:
     return -rate * softplus(x) if call.lower_bound is None else call.lower_bound * (rate * x).sigmoid()
 
 
-def _unit(x: torch.Tensor) -> torch.Tensor:
+def kda_unit(x: torch.Tensor) -> torch.Tensor:
+    """Return fp32 queries or keys, divided by their norms."""
     return x / ((x * x).sum(-1, keepdim=True) + NORM_EPS).sqrt()

@@ -14,7 +14,7 @@ import torch
 import hal
 from hal_reference.declaring import kernel
 from hal_reference.kda_chunks import advance_in_chunks, may_need_chunks
-from hal_reference.kda_tokens import activated, head_ranges, kda_select_heads
+from hal_reference.kda_tokens import activated, kda_head_ranges, kda_select_heads
 from hal_reference.state_pool import store_states
 
 OPTIONS = ("dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens")
@@ -54,7 +54,7 @@ def _split_work(call: hal.RecurrentKDACall, head_bytes: int) -> Iterator[tuple[s
     fitting = max(1, call.workspace_bytes // head_bytes)
     heads = max(1, fitting // len(call.state_indices))
     for plan in zip(*(part.split(fitting) for part in schedule(call)), strict=True):
-        yield from ((own, Schedule(*plan)) for own in head_ranges(call, heads))
+        yield from ((own, Schedule(*plan)) for own in kda_head_ranges(call, heads))
 
 
 def schedule(call: hal.RecurrentKDACall) -> Schedule:

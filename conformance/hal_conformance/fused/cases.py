@@ -18,9 +18,11 @@ from hal_conformance.attention import batches, broken_bounds, recipe
 from hal_conformance.attention.known_faults import unused_cells
 from hal_conformance.attention.paging import Paged, Placement, Unpaged
 from hal_conformance.attention.patterns import Tokens, counting, every_int8, tally
+from hal_conformance.chunked_kda import cases as chunked
 from hal_conformance.harness import clauses
 from hal_conformance.harness.caches import FP8
 from hal_conformance.harness.case import Builder, Case
+from hal_conformance.harness.problem import Tensors
 from hal_conformance.harness.views import padded, swapped
 from hal_conformance.harness.workspace import within
 from hal_conformance.indexer import patterns as indexer_patterns
@@ -29,6 +31,7 @@ from hal_conformance.mla import picks
 from hal_conformance.mla import recipe as mla
 from hal_conformance.mla.layers import Quantized
 from hal_conformance.recurrent_kda import cases as kda
+from hal_conformance.state_slots.cases import PROMPTS
 from hal_conformance.write_latent import cases as writes
 from hal_conformance.write_latent.recipe import Recipe as WriteRecipe
 
@@ -76,6 +79,19 @@ class Slabs(Unpaged):
 def large_products(tokens: Tokens) -> None:
     """Make q . k about 90000, which overflows fp16. The scaled scores still differ by only a few units."""
     tokens.q[..., 0] = tokens.k[..., 0] = 300
+
+
+def huge_reset(tensors: Tensors) -> None:
+    """Let one token wipe the state, with a gate so large that a running sum in fp32 loses the later ones."""
+    tensors["raw_g"].fill_(0)[3] = 1e9
+
+
+def slow_decay(tensors: Tensors) -> None:
+    """Let a state of ones only decay, by less than half a step of bf16 in each 64 tokens."""
+    for name, value in {"state": 1, "v": 0, "raw_beta": -30, "raw_g": -10.4375, "A_log": 0, "dt_bias": 0}.items():
+        tensors[name].fill_(value)
+    for name in "qk":
+        tensors[name].zero_()[..., 0] = 1
 
 
 def _one_page(*parts: str) -> dict[str, Any]:
@@ -144,6 +160,12 @@ INT8S = {
     "fused/int8-sinks": INT8.but(kv_lens=[30, 0, 2], sinks=FP32, padding=2),
     "fused/int8-noncausal": INT8.but(causal=False),
     "fused/int8-unpaged": INT8.but(paging=Slabs()),
+}
+CAPPED = ATTENTION.but(q_lens=1, size=64, softcap=4.0, paging=Paged(128, garbage=True))
+CAPPEDS = {
+    "fused/softcap": CAPPED.but(lse=False),
+    "fused/softcap-drafts": CAPPED.but(kv_lens=[300, 0, 2], q_lens=3, window=50, sinks=FP32),
+    "fused/softcap-bad-pages": CAPPED.but(kv_lens=broken_bounds.KEYS, paging=Paged(128, bad=broken_bounds.BAD_PAGES)),
 }
 
 MLA = mla.Recipe([300, 37, 129], [9, 1, 2], heads=2, packed=False, paging=PAGES, k=77, **mla.REAL)
@@ -218,6 +240,7 @@ KDA_SIZES: dict[str, Any] = {"sizes": (128, 128), "dtype": BF16}
 KDA = kda.PLAIN.but(**KDA_SIZES, dtypes={"state": BF16}, pool=11)
 DRAFT = KDA.but(lengths=[2, 1, 0, 2], steps=2, bounds=True, padding=1)
 TWO_DRAFTS = DRAFT.but(lengths=[3, 1, 0, 2, 3], steps=3, pool=17, heads=3)
+GDN = kda.GDN.but(**KDA_SIZES)
 KDAS = {
     "plain": KDA,
     "softplus": KDA.but(lower_bound=None, bias=False, heads=3, fused=True),
@@ -235,6 +258,8 @@ KDAS = {
     "extreme-softplus": KDA.but(pattern=kda.extreme_gates, lower_bound=None, dtypes={}),
     "halving": KDA.but(pattern=kda.halving, lower_bound=None),
     "low-bound": KDA.but(lower_bound=-8.0),
+    "gdn": GDN.but(lengths=[1] * 3, steps=None, bounds=False, slots=[3, 0, 1], lower_bound=-5.0),
+    "gdn-drafts": GDN.but(lengths=[2, 0, 1], steps=2, padding=1),
     "values-of-256": TWO_DRAFTS.but(sizes=(128, 256), dtypes={}),
     # Every edge of the slots and the bounds, in the sizes that such a kernel takes.
     **{
@@ -242,6 +267,19 @@ KDAS = {
         for name, base in kda.TABLE.items()
         if name.startswith(("known/", "rollback/", "slots/", "bounds/", "length/"))
     },
+}
+# In one chunk and with a bf16 state, as some chips' kernels carry no state in fp32.
+SHORT_GDN = chunked.GDN.but(**KDA_SIZES, lengths=[5, 2], heads=1, group=1, dtypes={"state": BF16})
+LONG_GDN = SHORT_GDN.but(lengths=[70, 3], dtypes={})
+EDGES = "slots/null", "slots/past-the-end", "length/empty-sequences", "bounds/late-start", "bounds/descending"
+GDN_PROMPTS = {
+    "grouped": SHORT_GDN.but(heads=4, group=2, fused=True, padding=2, initial=[0, 1], slots=[2, 1]),
+    "one-reset": SHORT_GDN.but(lengths=[20], pattern=huge_reset),
+    "strong-decay": SHORT_GDN.but(lengths=[60], slowness=-8.0),
+    "one-key": SHORT_GDN.but(lengths=[60], pattern=kda.one_slow_key),
+    "fp32-state": LONG_GDN,
+    "slow-decay": LONG_GDN.but(lengths=[1600], pattern=slow_decay),
+    **{name.replace("/", "-"): SHORT_GDN.but(**PROMPTS[name]) for name in EDGES},
 }
 
 
@@ -289,6 +327,11 @@ def _attention(decode: bool) -> Iterator[Case]:
     for name, base in {"": ONE_QUERY, "-per-head": ONE_QUERY.but(int8="per-head"), "-drafts": drafts}.items():
         replays = [base.but(kv_lens=keys, paging=Paged(128, width=4, pages=12)) for keys in REPLAYED_LENGTHS]
         yield Case(f"fused/int8-replay{name}", replays, INEXACT_CAPTURE)
+    if decode:
+        yield from _values(CAPPEDS)
+        capped = CAPPED.but(window=200, paging=Paged(128, width=4, pages=12))
+        yield Case("fused/softcap-replay", [capped.but(kv_lens=keys) for keys in REPLAYED_LENGTHS], INEXACT_CAPTURE)
+        yield Case("fused/softcap-bounded-memory", [CAPPED.but(kv_lens=[1000] * 6)], clauses.bounded_memory)
 
 
 def _mla(op: str) -> Iterator[Case]:
@@ -333,6 +376,7 @@ CASES: Mapping[str, Sequence[Case]] = {
     "indexer_topk": (*_with_replay(INDEXERS, INDEXER.but(varied=True)), *_unpaged_replays(INDEXER), *_broken(INDEXER)),
     "write_mla": tuple(_with_replay(_writes(writes.DEEPSEEK) | {"no-rope": NO_ROPE}, writes.DEEPSEEK)),
     "write_indexer": tuple(_with_replay(_writes(writes.INDEXER), writes.INDEXER)),
+    "chunked_kda": tuple(_with_replay(GDN_PROMPTS, SHORT_GDN.but(lengths=2))),
     "recurrent_kda": (
         *_with_replay(KDAS, DRAFT),
         Case("fused/replay-plain", [KDA, KDA.but(slots=[0, 0, 0]), KDA.but(slots=[-1, 4, 11])], clauses.capture),

@@ -72,8 +72,10 @@ def layers(backend, preset, step):
         yield "indexer, `stable=False`", indexer(backend, spec.indexer, step, stable=False)
     if spec.mla:
         yield "sparse MLA" if spec.indexer else "MLA", mla(backend, spec.mla, step, spec.indexer)
-    if spec.kda and step.queries == 1:
+    if spec.kda:
         yield "KDA", kda(backend, spec.kda, step)
+    if spec.conv:
+        yield "convolution", conv(backend, spec.conv, step)
     if spec.attn_res:
         yield "residual", residual(backend, spec.attn_res, spec.hidden_size, step)
 
@@ -127,7 +129,19 @@ def kda(backend, layer, step):
     heads, size, fp32 = layer.heads, layer.head_size, functools.partial(empty, dtype=torch.float32)
     x, state = empty(step.tokens, heads, size), fp32(step.sequences + 1, heads, size, size)
     gate = x, empty(step.tokens, heads), fp32(heads), fp32(heads, size), layer.lower_bound
-    return _calls(backend, recurrent_kda=((x, x, x, *gate, state, None, empty(step.tokens, dtype=torch.int32)), {}))
+    return _with_slots(backend, "kda", step, x, x, x, *gate, state)
+
+
+def conv(backend, layer, step):
+    x, state = empty(step.tokens, layer.channels), empty(step.sequences + 1, layer.width - 1, layer.channels)
+    return _with_slots(backend, "conv", step, x, empty(layer.channels, layer.width), None, state)
+
+
+def _with_slots(backend, name, step, *inputs):
+    """Return the decode or the prefill of an operation on a pool of states."""
+    slots, bounds = (empty(step.sequences + more, dtype=torch.int32) for more in (0, 1))
+    op, indices = ("recurrent", (None, slots)) if step.queries == 1 else ("chunked", (bounds, slots, slots))
+    return _calls(backend, **{f"{op}_{name}": ((*inputs, *indices), {})})
 
 
 def residual(backend, layer, width, step):
@@ -142,7 +156,7 @@ def table(backend):
     for preset in hal.ModelSpec.PRESETS:
         prefills = dict(layers(backend, preset, PREFILL))
         for kind, calls in layers(backend, preset, DECODE):
-            rows[kind, *_cells(calls), *_cells(prefills.get(kind))].append(preset)
+            rows[kind, *_cells(calls), *_cells(prefills[kind])].append(preset)
     header = ["Preset", "Layer", "Decode", "AI CPU", "KiB", "Prefill", "AI CPU", "KiB"]
     lines = [header, *([", ".join(presets), *cells] for cells, presets in rows.items())]
     first, *rest = (f"| {' | '.join(cells)} |" for cells in lines)
@@ -150,8 +164,6 @@ def table(backend):
 
 
 def _cells(calls):
-    if calls is None:
-        return "", "", ""
     operators, on_ai_cpu, temporary = zip(*map(cost_of, calls.values()), strict=True)
     return "+".join(map(str, operators)), str(sum(on_ai_cpu)), str(-(-max(temporary) // 1024))
 

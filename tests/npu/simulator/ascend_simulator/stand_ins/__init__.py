@@ -8,11 +8,12 @@ import inspect
 
 import torch
 
-from ascend_simulator.stand_ins import attention, indexer, merge, recurrent, scatter, sparse
+from ascend_simulator.stand_ins import attention, chunked, indexer, merge, recurrent, scatter, sparse
 from ascend_simulator.stand_ins.limits import Refused
 
 BY_NAME = {
     "npu_attention_update": merge.attention_update,
+    "npu_chunk_gated_delta_rule": chunked.chunk_gated_delta_rule,
     "npu_fused_infer_attention_score_v2": attention.fused_infer_attention_score_v2,
     "npu_kv_quant_sparse_flash_attention": sparse.kv_quant_sparse_flash_attention,
     "npu_lightning_indexer": indexer.lightning_indexer,
