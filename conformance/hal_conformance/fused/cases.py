@@ -161,10 +161,10 @@ INT8S = {
     "fused/int8-noncausal": INT8.but(causal=False),
     "fused/int8-unpaged": INT8.but(paging=Slabs()),
 }
-CAPPED = ATTENTION.but(q_lens=1, size=64, softcap=4.0, paging=Paged(128, garbage=True))
+CAPPED = ATTENTION.but(q_lens=1, heads=(4, 2), size=64, softcap=4.0, paging=Paged(128, garbage=True))
 CAPPEDS = {
     "fused/softcap": CAPPED.but(lse=False),
-    "fused/softcap-drafts": CAPPED.but(kv_lens=[300, 0, 2], q_lens=3, window=50, sinks=FP32),
+    "fused/softcap-drafts": CAPPED.but(kv_lens=[180, 0, 2], q_lens=3, window=50, sinks=FP32),
     "fused/softcap-bad-pages": CAPPED.but(kv_lens=broken_bounds.KEYS, paging=Paged(128, bad=broken_bounds.BAD_PAGES)),
 }
 

@@ -28,7 +28,8 @@ FUSED = {  # the vendor's kernel, and cases that reach it
     "write_mla": ("aclnnScatterPaKvCache", ["fused/padding"]),
     "write_indexer": ("aclnnScatterNdUpdate", ["fused/padding"]),
     "merge_attention": ("aclnnAttentionUpdate", ["value/plus-inf"]),
-    "recurrent_kda": ("aclnnRecurrentKda", ["fused/null-slots", "fused/one-draft-null-slots"]),
+    "recurrent_kda": ("aclnnRecurrentKda", ["fused/null-slots", "fused/one-draft-null-slots", "fused/gdn-drafts"]),
+    "chunked_kda": ("aclnnChunkGatedDeltaRule", ["fused/grouped"]),
 }
 LACKS = {"A2": [], "A3": [], "A5": ["indexer_topk"], "310P": list(FUSED)}[chip()]
 REACHING = [(op, case) for op, (_, cases) in FUSED.items() for case in cases]
@@ -84,6 +85,17 @@ def test_quantized_sparse_attention_is_fused_on_rows_with_their_scales_last(case
     outcome, launched = run("sparse_mla", "automatic", case)
     assert outcome == Outcome(Status.PASSED)
     assert ("aclnnKvQuantSparseFlashAttention" in launched) == (chip() in chips.split())
+
+
+def test_only_an_a5_gets_a_prompt_whose_state_is_carried():
+    outcome, launched = run("chunked_kda", "automatic", "fused/fp32-state")
+    assert outcome == Outcome(Status.PASSED)
+    assert (FUSED["chunked_kda"][0] in launched) == (chip() == "A5")
+
+
+@pytest.mark.skipif(chip() != "A5", reason="the other chips decline it")
+def test_a_slow_decay_outlasts_many_chunks():
+    assert run("chunked_kda", "aclnn", "fused/slow-decay")[0] == Outcome(Status.PASSED)
 
 
 @pytest.mark.skipif(chip() != "A5", reason="only an A5 takes FP8")

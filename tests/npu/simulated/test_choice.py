@@ -164,6 +164,25 @@ def test_vanilla_takes_what_it_declines(backend, reason):
     assert reason in "; ".join(choice.reasons["aclnn"])
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({}, None),
+        ({"batch": lambda: batch(q_starts=empty(3, dtype=torch.int32), host_q_lens=[1, 1])}, "without q_starts"),
+        ({"view": head_major}, "a contiguous cache.k"),
+        ({"workspace_bytes": 2**18}, "or a smaller max_kv_len, got 262144"),
+    ],
+)
+def test_a_soft_capped_decode_has_a_kernel_of_its_own(changes, reason):
+    backend = hal.get_backend("npu", workspace_bytes=changes.get("workspace_bytes", 2**20))
+    keys = changes.get("view", torch.clone)(empty(1, 128, 2, 128))
+    choice = backend.explain(
+        "decode", empty(2, 8, 128), hal.KVCache(keys, keys), changes.get("batch", batch)(), softcap=9.0
+    )
+    assert choice.kernel == ("capped" if reason is None else "vanilla")
+    assert reason is None or reason in choice.reasons["capped"][0]
+
+
 @pytest.mark.parametrize("is_head_major", [False, True])
 @pytest.mark.parametrize("is_paged", [True, False])
 def test_no_cache_is_copied(backend, is_paged, is_head_major):

@@ -10,23 +10,18 @@ from ascend_simulator import costs, graphs, runtime
 pytestmark = pytest.mark.usefixtures("only_on_a2")
 
 PAGE = Path(__file__).parents[3] / "docs" / "ascend.md"
-# A window takes one more operator, to pick its pages. CANN has no soft cap, so Gemma 2 runs on `vanilla`.
-OPERATORS = dict.fromkeys(hal.ModelSpec.PRESETS, 6) | {"gpt-oss-20b": 7}
-FUSED_DECODES = [preset for preset in OPERATORS if preset not in ("deepseek-v3.2", "glm-5", "gemma-2-9b")]
+# A window takes one more operator, to pick its pages. CANN has no soft cap, so Gemma 2 runs on `capped`.
+OPERATORS = dict.fromkeys(hal.ModelSpec.PRESETS, 6) | {"gpt-oss-20b": 7, "gemma-2-9b": 38}
 
 
-def test_the_page_has_todays_counts(backend):
-    assert costs.table(backend) in PAGE.read_text()
+def test_the_page_has_todays_counts_and_none_on_the_ai_cpu(backend):
+    table = costs.table(backend)
+    assert table in PAGE.read_text()
+    header, _, *rows = (line.split(" | ") for line in table.splitlines())
+    assert {cell for row in rows for name, cell in zip(header, row, strict=True) if name == "AI CPU"} == {"0"}
 
 
-@pytest.mark.parametrize("step", [costs.DECODE, costs.PREFILL])
-@pytest.mark.parametrize("preset", hal.ModelSpec.PRESETS)
-def test_nothing_runs_on_the_ai_cpu(backend, preset, step):
-    calls = [call for _, calls in costs.layers(backend, preset, step) for call in calls.values()]
-    assert {costs.cost_of(call).on_ai_cpu for call in calls} == {0}
-
-
-@pytest.mark.parametrize("preset", FUSED_DECODES)
+@pytest.mark.parametrize("preset", [preset for preset in OPERATORS if preset not in ("deepseek-v3.2", "glm-5")])
 def test_a_decode_takes_few_operators_and_a_graph_one_more(backend, preset):
     _, calls = next(costs.layers(backend, preset, costs.DECODE))
     call = calls.get("decode") or calls["mla_decode"]

@@ -12,8 +12,9 @@ from ascend_simulator import costs, runtime
 from ascend_simulator.stand_ins import recurrent
 from hal_conformance.chunked_kda import recipe as chunked_kda
 from hal_conformance.conv import recipe as conv
+from hal_conformance.fused.cases import SHORT_GDN as PROMPTS
 from hal_conformance.recurrent_kda.recipe import Recipe
-from hal_npu import kda, platform
+from hal_npu import chunked_gdn, kda, platform
 
 pytestmark = pytest.mark.usefixtures("only_on_a2")
 
@@ -93,12 +94,50 @@ def test_warmup_loads_the_binding(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("changes", [{"heads": 2, "group": 2}, {"head_gate": True}])
-def test_the_fused_kernel_declines_gated_delta_net(backend, changes):
+def test_the_fused_kernel_takes_each_half_of_gated_delta_net(backend, changes):
     problem, arguments = on_npu(PLAIN.but(**changes))
-    choice = backend.explain("recurrent_kda", **arguments)
+    problem.check({"out": backend.recurrent_kda(**arguments, kernel="aclnn"), "state": arguments["state"]})
+
+
+@pytest.mark.parametrize(
+    ("op", "module", "recipe", "launch"),
+    [
+        ("recurrent_kda", kda, PLAIN.but(heads=6, group=3, head_gate=True), "aclnnRecurrentKda"),
+        ("chunked_kda", chunked_gdn, PROMPTS.but(heads=6, group=3), "aclnnChunkGatedDeltaRule"),
+    ],
+)
+def test_too_many_heads_are_split_within_their_groups(backend, monkeypatch, op, module, recipe, launch):
+    kda.takes_long_sequences()
+    monkeypatch.setattr(module, "MAX_HEADS", 2)
+    problem, arguments = on_npu(recipe)
+    with runtime.tracing() as trace:
+        out = getattr(backend, op)(**arguments)
+    assert trace.count(launch) == 4
+    problem.check({"out": out, "state": arguments["state"]})
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"lengths": [65]}, "as an A2 carries the state in bf16, got torch.bfloat16 and 65"),
+        ({"dtypes": {}}, "as an A2 carries the state in bf16, got torch.float32 and 7"),
+        ({"head_gate": False}, "needs one gate for each head"),
+        ({"offsets": [1, 1]}, "does not honour checkpoints"),
+        ({"sizes": (128, 64)}, "needs head sizes of 128, got (128, 64)"),
+        ({"dtype": torch.float16}, "needs the dtype bf16"),
+    ],
+)
+def test_the_fused_prefill_gives_its_reason(backend, changes, reason):
+    [given] = backend.explain("chunked_kda", **on_npu(PROMPTS.but(**changes))[1]).reasons["aclnn"]
+    assert reason in given
+
+
+@pytest.mark.parametrize(("name", "stub"), [("has", lambda operator: False), ("cann_version", lambda: (9, 1))])
+def test_vanilla_serves_a_prefill_where_the_operator_is_missing(backend, monkeypatch, name, stub):
+    monkeypatch.setattr(platform, name, stub)
+    choice = backend.explain("chunked_kda", **on_npu(PROMPTS)[1])
     assert choice.kernel == "vanilla"
-    assert choice.reasons["aclnn"][0].startswith("does not honour")
-    problem.check({"out": backend.recurrent_kda(**arguments), "state": arguments["state"]})
+    assert choice.reasons["aclnn"] == ["needs CANN 9.2 or later, and a torch-npu with npu_chunk_gated_delta_rule"]
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,10 @@ KDA = {
     "cu_seqlens": ints(0, 1, 2), "ssm_state_indices": ints(0, 1), "layout": "TND", "state_v_first": True,
 }  # fmt: skip
 GATED = KDA | {"use_gate_in_kernel": True, "A_log": torch.zeros(1)}
+PROMPT = {
+    "query": half(3, 1, 128), **both(half(3, 1, 128)), "beta": half(3, 1), "g": torch.zeros(3, 1), "scale": 1.0,
+    "initial_state": half(2, 1, 128, 128), "actual_seq_lengths": ints(3, 0),
+}  # fmt: skip
 
 
 def heads(count, size=128):
@@ -230,6 +234,21 @@ LIMITS = [
         "must be contiguous": {"initial_state": torch.ones(3, 1, 128, 128).mT},
         "must be fp32": {"A_log": half(1)},
         "lower_bound must be": {"safe_gate": True, "lower_bound": -6.0},
+        "at most 256 heads": {"v": half(2, 257, 128)},
+        "a gate for each channel": {"g": half(2, 1, 1)},
+    }),
+    ("npu_chunk_gated_delta_rule", PROMPT, {
+        "the chip": P310,
+        "is missing": {"scale": None},
+        "beta must have a dtype": {"beta": torch.zeros(3, 1)},
+        "initial_state must have a dtype": {"initial_state": torch.zeros(2, 1, 128, 128)},
+        "at most 64 heads": {"value": half(3, 65, 128)},
+        "at most 128": {"value": half(3, 1, 256)},
+        "must agree": {"g": torch.zeros(3, 1, 128)},
+        "must end at T": {"actual_seq_lengths": ints(2, 0)},
+        "the state must be": {"initial_state": half(5, 1, 128, 128)},
+        "normalized": {"key": half(3, 1, 128) + 2},
+        "activated": {"g": torch.ones(3, 1)},
     }),
 ]  # fmt: skip
 
@@ -311,6 +330,22 @@ def test_kdas_own_softplus_overflows():
     slow = {"g": half(2, 1, 128) + 100, "A_log": torch.tensor([-20.0]), "initial_state": torch.ones(3, 1, 128, 128)}
     call("recurrent_kda", GATED | slow)
     assert slow["initial_state"][0].unique().tolist() == [0]  # the decay should be nearly 1
+
+
+def test_kda_skips_a_long_sequence_on_an_a5(monkeypatch):
+    long = {**dict.fromkeys("qkvg", half(9, 1, 128)), "beta": half(9, 1), "cu_seqlens": ints(0, 9)}
+    long |= {"ssm_state_indices": ints(*[0] * 9)}
+    assert call("recurrent_kda", KDA | long)[0].isfinite().all()
+    monkeypatch.setenv("SIMULATED_SOC", A5)
+    assert call("recurrent_kda", KDA | long)[0].isnan().all()
+
+
+@pytest.mark.parametrize(("dtype", "left"), [(torch.bfloat16, 1), (torch.float32, math.exp(-640 * 2**-16))])
+def test_a_prefill_loses_a_slow_decay_unless_its_state_is_fp32(monkeypatch, dtype, left):
+    monkeypatch.setenv("SIMULATED_SOC", A5)
+    slow = {"query": half(640, 1, 16), **both(half(640, 1, 16)), "beta": half(640, 1), "actual_seq_lengths": ints(640)}
+    slow |= {"g": torch.full((640, 1), -(2**-16)), "initial_state": torch.ones(1, 1, 16, 16, dtype=dtype)}
+    assert call("npu_chunk_gated_delta_rule", PROMPT | slow)[1].unique().tolist() == pytest.approx([left], rel=1e-5)
 
 
 def test_the_fp8_indexer_ranks_scores_in_bf16(monkeypatch):

@@ -17,7 +17,7 @@ def start():
     package.define()
     for name in stand_ins.BY_NAME:
         packet = stand_ins.operator(name)
-        for overload in packet.overloads():
+        for overload in packet.overloads() if packet else ():  # an older torch-npu may lack it
             _define(getattr(packet, overload))
     library.start()
 

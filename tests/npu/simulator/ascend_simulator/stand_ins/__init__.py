@@ -26,7 +26,7 @@ BY_NAME = {
 
 
 def operator(name):
-    return getattr(torch.ops.npu if name.startswith("npu_") else torch.ops.cann_ops_transformer, name)
+    return getattr(torch.ops.npu if name.startswith("npu_") else torch.ops.cann_ops_transformer, name, None)
 
 
 def find(operator):
