@@ -28,7 +28,8 @@ FUSED = {  # the vendor's kernel, and cases that reach it
     "write_mla": ("aclnnScatterPaKvCache", ["fused/padding"]),
     "write_indexer": ("aclnnScatterNdUpdate", ["fused/padding"]),
     "merge_attention": ("aclnnAttentionUpdate", ["value/plus-inf"]),
-    "recurrent_kda": ("aclnnRecurrentKda", ["fused/null-slots", "fused/one-draft-null-slots"]),
+    "recurrent_kda": ("aclnnRecurrentKda", ["fused/null-slots", "fused/one-draft-null-slots", "fused/gdn-drafts"]),
+    "chunked_kda": ("aclnnChunkGatedDeltaRule", ["fused/grouped"]),
 }
 LACKS = {"A2": [], "A3": [], "A5": ["indexer_topk"], "310P": list(FUSED)}[chip()]
 REACHING = [(op, case) for op, (_, cases) in FUSED.items() for case in cases]
@@ -86,6 +87,17 @@ def test_quantized_sparse_attention_is_fused_on_rows_with_their_scales_last(case
     assert ("aclnnKvQuantSparseFlashAttention" in launched) == (chip() in chips.split())
 
 
+def test_only_an_a5_gets_a_prompt_whose_state_is_carried():
+    outcome, launched = run("chunked_kda", "automatic", "fused/fp32-state")
+    assert outcome == Outcome(Status.PASSED)
+    assert (FUSED["chunked_kda"][0] in launched) == (chip() == "A5")
+
+
+@pytest.mark.skipif(chip() != "A5", reason="the other chips decline it")
+def test_a_slow_decay_outlasts_many_chunks():
+    assert run("chunked_kda", "aclnn", "fused/slow-decay")[0] == Outcome(Status.PASSED)
+
+
 @pytest.mark.skipif(chip() != "A5", reason="only an A5 takes FP8")
 @pytest.mark.parametrize("kernel", ["automatic", "aclnn_fp8"])
 def test_the_fp8_indexer_runs_only_by_name(kernel):
@@ -101,3 +113,13 @@ def test_vanilla_runs_without_a_sync_or_the_ai_cpu(op):
     with runtime.tracing() as trace:
         assert jobs[0].judge() == Outcome(Status.PASSED)
     assert not any(name.startswith("aiCpu") for name in trace)
+
+
+@pytest.mark.skipif(chip() != "310P", reason="the other chips have CANN's KDA")
+def test_choosing_a_kernel_launches_none_that_the_chip_lacks(backend):
+    x, bounds = torch.zeros(9, 1, 128).bfloat16().npu(), torch.tensor([0, 9]).npu()
+    arguments = x, x, x, x, x[..., 0], x[0, 0, :1], None, None, x.new_zeros(2, 1, 128, 128), bounds, bounds[:1]
+    with runtime.tracing() as trace:
+        choice = backend.explain("recurrent_kda", *arguments)
+    assert choice.reasons["aclnn"] == ["needs a chip of the family A2 or A3 or A5, got 310P"]
+    assert "aclnnRecurrentKda" not in trace
