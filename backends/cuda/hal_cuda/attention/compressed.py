@@ -1,6 +1,6 @@
 """`compressed_attention` as the kernels see it: absorbed MLA in which each query has a list of its rows' addresses.
 
-A first launch, `triton.list_rows`, looks up the window and the entries in their two caches. The split-KV kernel of
+A first launch, `list_rows`, looks up the window and the entries in their two caches. The split-KV kernel of
 `sparse_mla` then needs to know of neither. Each query is a sequence whose "page table" is its list, without gaps, and a
 row's latent and rope part together are its key and its value.
 """
@@ -168,7 +168,7 @@ class Compressed:
 
     @functools.cached_property
     def _list_rows(self) -> BoundKernel:
-        from hal_cuda.attention.triton.list_rows import list_rows
+        from hal_cuda.attention.list_rows import list_rows
 
         lists = Lists._make(pointer_to(name, torch.int64 if name == "words" else torch.int32) for name in Lists._fields)
         arguments = self._recent, self._window, self._entries, lists, int32("first_token"), int32("width")
