@@ -25,8 +25,7 @@ def _main(arguments, environment, log):
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    _skip_unread_overflow_checks()
-    _patch_once_per_module()
+    speed_up()
     match arguments:
         case ["-c", code]:
             exec(code, {"__name__": "__main__"})
@@ -36,6 +35,12 @@ def _main(arguments, environment, log):
         case _:
             sys.argv = arguments
             runpy.run_path(arguments[0], run_name="__main__")
+
+
+def speed_up():
+    """Spare this process's interpreter the work that changes no result."""
+    _skip_unread_overflow_checks()
+    _patch_once_per_module()
 
 
 def _skip_unread_overflow_checks():

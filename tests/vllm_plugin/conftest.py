@@ -1,6 +1,8 @@
 """Whole vLLM engines on a CPU, with hal's reference as their attention. `scripts/test-vllm` runs these tests."""
 
 import contextlib
+import ctypes
+import functools
 import gc
 import importlib.util
 import multiprocessing
@@ -9,6 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from tests import interpreting
 
 HOST = str(Path(__file__).with_name("host"))
 VARIABLES = {
@@ -34,6 +39,7 @@ ON_A_CPU = {
 if os.environ.get("HAL_TEST_VLLM") and importlib.util.find_spec("vllm"):
     os.environ.update(VARIABLES, PYTHONPATH=os.pathsep.join(filter(None, [HOST, os.environ.get("PYTHONPATH")])))
     sys.path.append(HOST)
+    interpreting.speed_up()
 else:
     collect_ignore_glob = ["test_*.py"]
 
@@ -44,15 +50,23 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def two_ranks(monkeypatch):
-    """Settings for decode context parallelism. The workers are forked, which saves importing vLLM in each."""
+def forked_workers(monkeypatch):
+    """Forking saves importing vLLM in each worker. They sleep between steps, where vLLM's would spin for a second."""
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+    monkeypatch.setattr(SpinCondition, "__init__", functools.partialmethod(SpinCondition.__init__, busy_loop_s=0))
+    monkeypatch.setattr(
+        "vllm.v1.executor.multiproc_executor.get_mp_context", lambda: multiprocessing.get_context("fork")
+    )
+
+
+@pytest.fixture
+def two_ranks(monkeypatch, forked_workers):
+    """Settings for decode context parallelism."""
     from vllm.v1.attention.ops.dcp import CorrectAttnCPOutKernel
 
     # vLLM counts these, and an interpreted kernel lacks the list.
     monkeypatch.setattr(CorrectAttnCPOutKernel.kernel, "constexprs", [11, 12, 13], raising=False)
-    monkeypatch.setattr(
-        "vllm.v1.executor.multiproc_executor.get_mp_context", lambda: multiprocessing.get_context("fork")
-    )
     return {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
@@ -64,6 +78,32 @@ def batch_invariant(monkeypatch):
 
 
 @pytest.fixture
+def exact_casts(monkeypatch):
+    """Have Triton's interpreter round fp32 to the nearest FP8 or bf16 number, as a GPU does."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+    narrow = {"fp8e4nv": (torch.float8_e4m3fn, torch.uint8), "bf16": (torch.bfloat16, torch.uint16)}
+
+    def exact(values, source, target, mode):
+        if source.name != "fp32" or target.name not in narrow:
+            return convert(values, source, target, mode)
+        dtype, bits = narrow[target.name]
+        limit = torch.finfo(dtype).max
+        return torch.tensor(values).clamp(-limit, limit).to(dtype).view(bits).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", exact)
+
+
+def zero_pages(zeroer, pages):
+    """Clear newly allocated pages as vLLM's kernel does, which takes the interpreter longer than the model's step."""
+    if zeroer._meta is not None:
+        for address, stride, size in zip(*(part.tolist() for part in zeroer._meta[:3]), strict=True):
+            for page in pages:
+                ctypes.memset(address + 4 * stride * page, 0, 4 * size)  # vLLM counts in int32
+
+
+@pytest.fixture
 def engine(tmp_path, monkeypatch):
     """Start an engine for a model of transformers, or for a name. Steps of 32 tokens cut the prompts into chunks."""
     from vllm import LLM
@@ -72,6 +112,7 @@ def engine(tmp_path, monkeypatch):
     # vLLM inspects each new architecture in another process, which takes ten seconds to import it.
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
     monkeypatch.setattr("hal_vllm.mla.MAX_ABSORBED_QUERIES", 8)  # so that steps of 32 tokens take both of MLA's paths
+    monkeypatch.setattr("vllm.v1.worker.utils.KVBlockZeroer.zero_block_ids", zero_pages)
     collect = gc.collect
     monkeypatch.setattr(gc, "collect", lambda *_: 0)  # vLLM's many collections are half of a small engine's time
 

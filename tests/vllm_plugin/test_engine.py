@@ -79,7 +79,7 @@ def test_a_traced_model(engine, monkeypatch, backend, make):
         models.assert_serves(llm, model)
 
 
-def test_tensor_parallelism(engine):
+def test_tensor_parallelism(engine, forked_workers):
     model = models.deepseek()
     with engine(model, "HAL_MLA", tensor_parallel_size=2) as llm:
         models.assert_same(model, models.generate(llm, models.prompts([3, 40])))

@@ -8,7 +8,6 @@ import collections
 
 import pytest
 import torch
-from triton.runtime import interpreter
 from vllm import ModelRegistry
 
 import hal
@@ -20,25 +19,9 @@ SIZES = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 64, 
 
 
 @pytest.fixture(autouse=True)
-def model_for_gpus():
+def model_for_gpus(exact_casts):
     for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
         ModelRegistry.register_model(name, "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM")
-
-
-@pytest.fixture(autouse=True)
-def exact_casts(monkeypatch):
-    """Have Triton's interpreter round fp32 to the nearest FP8 or bf16 number, as a GPU does."""
-    convert = interpreter._convert_float
-    narrow = {"fp8e4nv": (torch.float8_e4m3fn, torch.uint8), "bf16": (torch.bfloat16, torch.uint16)}
-
-    def exact(values, source, target, mode):
-        if source.name != "fp32" or target.name not in narrow:
-            return convert(values, source, target, mode)
-        dtype, bits = narrow[target.name]
-        limit = torch.finfo(dtype).max
-        return torch.tensor(values).clamp(-limit, limit).to(dtype).view(bits).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", exact)
 
 
 @pytest.fixture
