@@ -89,6 +89,31 @@ _V32 = _DEEPSEEK | {
     "topk_method": "noaux_tc",
     "num_nextn_predict_layers": 0,
 }
+_V4 = _COMMON | {  # the attention of DeepSeek-V4-Flash
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 8,
+    "compress_ratios": [0, 4, 128, 4, 128, 4, 128, 4],
+    "hidden_size": 4096,
+    "vocab_size": 16160,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_topk": 512,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "num_hash_layers": 8,  # a token's id picks its experts, so no rounding error changes them
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "topk_method": "noaux_tc",
+    "num_nextn_predict_layers": 0,
+}
 _QWEN = _COMMON | {  # the attention and Gated DeltaNet of Qwen3.5-35B-A3B
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -113,6 +138,7 @@ MODELS = {
     "llama": Model("Llama-3-8B", _LLAMA, "HAL", "TRITON_ATTN", 16.6),
     "lite": Model("DeepSeek-V2-Lite, 14 layers", _LITE, "HAL_MLA", "TRITON_MLA", 4.4),
     "v32": Model("DeepSeek-V3.2, one rank of 8, 20 layers, no experts", _V32, "HAL_MLA_SPARSE", None, 7, 0.66),
+    "v4": Model("DeepSeek-V4-Flash, 8 layers, narrow experts", _V4, "HAL_MLA_SPARSE", None, 8, 1),
     "qwen": Model("Qwen3.5-35B-A3B, 8 layers, no experts", _QWEN, "HAL", "TRITON_ATTN", 8, 1),
 }
 
@@ -151,7 +177,8 @@ def _use_random_weights() -> None:
 
     @torch.no_grad()
     def fill(tensor: torch.Tensor, name: str = "", **_: Any) -> None:
-        if not tensor.is_floating_point() or name.endswith("scale"):
+        is_quantization = name.endswith("scale") and "hc_" not in name  # V4's hyper-connections have learned scales
+        if is_quantization or not tensor.is_floating_point():
             return
         generator = torch.Generator(tensor.device).manual_seed(next(seeds))
         if name.endswith("A_log"):  # with a rate near 1, a wrong state would fade before it changed a logit

@@ -53,7 +53,8 @@ def describe(llm: Any) -> dict[str, str]:
     from vllm.platforms import current_platform
 
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    backends = {layer.get_attn_backend().get_name() for layer in layers if hasattr(layer, "impl")}
+    attention = [layer for layer in layers if hasattr(layer, "impl") or hasattr(layer, "swa_cache_layer")]  # or V4's
+    backends = {layer.get_attn_backend().get_name() for layer in attention}
     return {
         "device": current_platform.get_device_name(),
         "vllm": vllm.__version__,

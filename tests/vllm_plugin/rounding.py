@@ -28,6 +28,31 @@ def by_tile(latent):
     return rounded(tiles, (tiles.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-4).log2().ceil().exp2()).flatten(-2)
 
 
+def v4_scales(x):
+    """Return a power of two for each row. Unlike `by_tile`, DeepSeek-V4 clamps before it divides."""
+    return (x.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+
+
+def round_v4(monkeypatch, model):
+    """Round DeepSeek-V4's window, its entries, and its indexer's queries and keys."""
+
+    def by_row(x):
+        return rounded(x, v4_scales(x))
+
+    def attention(module, q, rows, _, *arguments, **options):
+        tokens = q.shape[2]  # vLLM's kernel rounds these rows to bf16 first, and the entries follow them
+        latent, rope = torch.cat([rows[:, :, :tokens].bfloat16().float(), rows[:, :, tokens:]], 2).split(448, -1)
+        rows = torch.cat([by_row(latent.unflatten(-1, (-1, 64))).flatten(-2), rope.bfloat16().float()], -1)
+        return attend(module, q, rows, rows, *arguments, **options)
+
+    source = inspect.getmodule(model)
+    attend, score = source.eager_attention_forward, source.DeepseekV4IndexerScorer.forward
+    monkeypatch.setattr(source, "eager_attention_forward", attention)
+    monkeypatch.setattr(
+        source.DeepseekV4IndexerScorer, "forward", lambda self, q, keys, x: score(self, by_row(q), by_row(keys), x)
+    )
+
+
 def set_mla_scales(layers):
     for layer in layers:
         layer._k_scale.fill_(MLA_SCALE)

@@ -54,4 +54,4 @@ def test_the_tables(tiny, tmp_path, capfd):
 def test_an_unknown_model_is_refused(capsys):
     with pytest.raises(SystemExit):
         benchmark.main(["gpt:fp8"])
-    assert "MODEL must be one of ['llama', 'lite', 'v32', 'qwen'], got ['gpt']" in capsys.readouterr().err
+    assert "MODEL must be one of ['llama', 'lite', 'v32', 'v4', 'qwen'], got ['gpt']" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 """The plugin does nothing until it is chosen, and then refuses what it cannot serve."""
 
+import functools
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +18,15 @@ from hal_vllm import dense, indexer, mla
 from tests.vllm_plugin import models
 
 ONLY_INSTALLED = """
-import sys
+import os, pickle, sys
+import vllm.model_executor.models.config  # slow, and both processes need it
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
+
+if os.fork() == 0:  # like a spawned worker, which gets its config before it loads the plugins
+    print("SENT", pickle.loads(bytes.fromhex(sys.argv[1])) is Backends["HAL_MLA"], flush=True)
+    os._exit(0)
+os.wait()
 
 before = {backend.name: backend.value for backend in Backends}
 load_general_plugins()
@@ -30,7 +38,10 @@ print("RESULT", list(after)[len(before) :], [name for name in sys.modules if nam
 
 
 def test_being_installed_adds_three_names_and_imports_one_module(fresh_python):
-    assert "RESULT ['HAL', 'HAL_MLA', 'HAL_MLA_SPARSE'] ['hal_vllm']" in fresh_python("-c", ONLY_INSTALLED)
+    hal_vllm.register()
+    printed = fresh_python("-c", ONLY_INSTALLED, pickle.dumps(AttentionBackendEnum["HAL_MLA"]).hex())
+    assert "SENT True" in printed
+    assert "RESULT ['HAL', 'HAL_MLA', 'HAL_MLA_SPARSE'] ['hal_vllm']" in printed
 
 
 def reasons(name, capability=(9, 0), **layer):
@@ -101,20 +112,73 @@ def test_an_engine_stops_with_the_reason(engine):
         pass
 
 
-@pytest.mark.parametrize("architecture", hal_vllm.V4_ARCHITECTURES)
-def test_deepseek_v4_is_refused_and_otherwise_checked_as_before(monkeypatch, architecture):
+@pytest.fixture
+def verify_v4(monkeypatch):
+    """Run vLLM's checks of a V4's config, with some fields changed. Return the classes that the config then names."""
     hal_vllm.register()
-    config, checked = VllmConfig(), []
+    checked = []
     monkeypatch.setattr(DeepseekV4ForCausalLMConfig, "verify_and_update_config", checked.append)
 
-    def verify(backend):
-        config.attention_config.backend = backend
-        config.model_config = SimpleNamespace(architecture=architecture, is_hybrid=False, convert_type="none")
+    def verify(backend, changes=()):
+        config = VllmConfig()
+        config.attention_config.backend = backend and AttentionBackendEnum[backend]
+        config.model_config = SimpleNamespace(
+            architecture=hal_vllm.V4, is_hybrid=False, convert_type="none", model_class_overrides={}
+        )
+        for path, value in dict(changes).items():
+            *owners, name = path.split(".")
+            setattr(functools.reduce(getattr, owners, config), name, value)
         config.try_verify_and_update_config()
+        assert checked.pop() is config
+        return config.model_config.model_class_overrides
 
-    for name in hal_vllm.BACKENDS:
-        with pytest.raises(ValueError, match=f"{name} does not support DeepSeek-V4"):
-            verify(AttentionBackendEnum[name])
-    verify(None)
-    verify(AttentionBackendEnum.FLASHMLA_SPARSE)
-    assert len(checked) == 2
+    return verify
+
+
+def test_deepseek_v4_changes_only_on_our_backend(verify_v4):
+    assert verify_v4("HAL_MLA_SPARSE") == {hal_vllm.V4: hal_vllm.OUR_V4}
+    for architecture in hal_vllm.V4_ARCHITECTURES:
+        for backend in (None, "FLASHMLA_SPARSE"):
+            assert verify_v4(backend, {"model_config.architecture": architecture}) == {}
+    for backend in ("HAL", "HAL_MLA"):
+        with pytest.raises(ValueError, match="needs --attention-backend HAL_MLA_SPARSE"):
+            verify_v4(backend)
+    with pytest.raises(ValueError, match="its drafts use the same backend"):
+        verify_v4(None, drafts("mtp", backend=AttentionBackendEnum["HAL_MLA_SPARSE"]))
+
+
+def drafts(method, adaptive=False, backend=None):
+    config = SimpleNamespace(method=method, enable_adaptive_verification=adaptive, attention_backend=backend)
+    return {"speculative_config": config}
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        *(({"model_config.architecture": name}, f"this is {name}") for name in hal_vllm.V4_ARCHITECTURES[1:]),
+        ({"model_config.model_class_overrides": {hal_vllm.V4: "own:Model"}}, "another class"),
+        ({"cache_config.cache_dtype": "fp8_e5m2"}, "kv_cache_dtype is fp8_e5m2"),
+        ({"cache_config.user_specified_block_size": True, "cache_config.block_size": 512}, "block_size is 512"),
+        ({"parallel_config.decode_context_parallel_size": 2}, "context parallelism"),
+        ({"parallel_config.prefill_context_parallel_size": 2}, "context parallelism"),
+        ({"parallel_config.enable_dbo": True}, "microbatching"),
+        ({"kv_transfer_config": object()}, "KV connector"),
+        ({"lora_config": object()}, "LoRA"),
+        ({"attention_config.hisparse_config": object()}, "HiSparse"),
+        ({"attention_config.indexer_kv_dtype": "mxfp4"}, "indexer_kv_dtype is mxfp4"),
+        (drafts("dspark"), "the method is dspark"),
+        (drafts("mtp", adaptive=True), "adaptive verification"),
+    ],
+)
+def test_deepseek_v4_is_refused_with(verify_v4, changes, reason):
+    with pytest.raises(ValueError, match=reason):
+        verify_v4("HAL_MLA_SPARSE", changes)
+
+
+def test_deepseek_v4_is_refused_with_batch_invariance_or_another_release(verify_v4, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="batch invariance"):
+        verify_v4("HAL_MLA_SPARSE")
+    monkeypatch.setattr(vllm, "__version__", "0.37.0")
+    with pytest.raises(ValueError, match=r"this is 0\.37"):
+        verify_v4("HAL_MLA_SPARSE")

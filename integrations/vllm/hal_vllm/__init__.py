@@ -10,9 +10,12 @@ step, and describes the step's sequences in a `hal.Batch`. The *impl* belongs to
     mla.py            HAL_MLA: DeepSeek's latent attention.
     sparse.py         HAL_MLA_SPARSE: latent attention to the tokens that an indexer selects.
     indexer.py        That indexer.
+    deepseek_v4.py    DeepSeek-V4's attention layer, also on HAL_MLA_SPARSE.
+    pooling.py        Its compressors.
+    compressed.py     The metadata of its caches.
     kimi.py           Kimi's MLA layer and residuals.
     delta_rule.py     The convolution and the delta rule of a hybrid model's linear layers.
-    linear_layers.py  Which layers those are. This, kimi.py and indexer.py replace names inside vLLM.
+    linear_layers.py  Which layers those are. This, kimi.py, indexer.py and deepseek_v4.py replace names inside vLLM.
     prefixes.py       Finding the prefixes that requests share.
     sharding.py       Decode context parallelism.
     base.py           What the backends and builders share.
@@ -22,6 +25,7 @@ step, and describes the step's sequences in a `hal.Batch`. The *impl* belongs to
     runtime.py        The `hal.Backend` of this process, and its workspace.
 """
 
+import sys
 from typing import Any
 
 BACKENDS = {
@@ -29,7 +33,9 @@ BACKENDS = {
     "HAL_MLA": "hal_vllm.mla.MLABackend",
     "HAL_MLA_SPARSE": "hal_vllm.sparse.SparseBackend",
 }
-V4_ARCHITECTURES = ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration", "DeepseekV41ForCausalLM")
+V4 = "DeepseekV4ForCausalLM"
+OUR_V4 = f"hal_vllm.deepseek_v4:{V4}"
+V4_ARCHITECTURES = (V4, "DeepseekV4ForConditionalGeneration", "DeepseekV41ForCausalLM")
 
 
 def register() -> None:
@@ -44,10 +50,10 @@ def register() -> None:
         register_backend(name, path)
         # vLLM pickles its config for the processes that it spawns, and they load it before they load plugins.
         AttentionBackendEnum[name].__reduce_ex__ = lambda protocol, name=name: (_unpickle, (name,))
-    _refuse_v4()
+    _watch_for_v4()
 
 
-def _refuse_v4() -> None:
+def _watch_for_v4() -> None:
     """Extend vLLM's check of DeepSeek-V4's config. That model never asks the chosen backend, and would ignore ours."""
     try:
         from vllm.model_executor.models.config import MODELS_CONFIG_MAP
@@ -56,14 +62,26 @@ def _refuse_v4() -> None:
 
     def extended(checks: Any) -> type:
         def verify_and_update_config(config: Any) -> None:
-            if (name := getattr(config.attention_config.backend, "name", None)) in BACKENDS:
-                raise ValueError(f"{name} does not support DeepSeek-V4, whose layers in vLLM pick their own kernels")
+            chosen = config.attention_config.backend, getattr(config.speculative_config, "attention_backend", None)
+            if any(getattr(backend, "name", None) in BACKENDS for backend in chosen):
+                _choose_our_v4(config)
             checks.verify_and_update_config(config)
 
         return type(checks.__name__, (checks,), {"verify_and_update_config": staticmethod(verify_and_update_config)})
 
     for architecture in MODELS_CONFIG_MAP.keys() & V4_ARCHITECTURES:
         MODELS_CONFIG_MAP[architecture] = extended(MODELS_CONFIG_MAP[architecture])
+
+
+def _choose_our_v4(config: Any) -> None:
+    """Name our model class in the config, which every worker gets, or raise with the reasons."""
+    from hal_vllm import refusals
+
+    if reasons := list(refusals.of_installation()) or list(refusals.of_v4(config)):
+        raise ValueError(f"hal cannot serve this DeepSeek-V4: {'; '.join(reasons)}")
+    config.model_config.model_class_overrides = config.model_config.model_class_overrides | {V4: OUR_V4}
+    if loader := sys.modules.get("vllm.model_executor.model_loader.utils"):
+        loader._MODEL_ARCH_BY_HASH.clear()  # or it would reuse the class of an earlier engine in this process
 
 
 def _unpickle(name: str) -> object:

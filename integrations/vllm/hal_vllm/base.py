@@ -65,7 +65,7 @@ class Builder(AttentionMetadataBuilder):
         self.shard = sharding.shard_of(kv_cache_spec, vllm_config)
         layers, settings = self.describe_layers()
         ranks = 1 if self.shard is None else self.shard.world_size
-        warmup.warm_up(layers, vllm_config, page_size=kv_cache_spec.block_size, dcp=ranks, **settings)
+        warmup.warm_up(layers, vllm_config, dcp=ranks, **{"page_size": kv_cache_spec.block_size} | settings)
         linear_layers.warm_up(vllm_config)
         has_window = any(getattr(layer, "window", None) for layer in layers)  # vLLM frees the pages behind one
         reads_all_keys = self.shard is None and not (self.is_sparse or has_window)
@@ -75,7 +75,7 @@ class Builder(AttentionMetadataBuilder):
         """Return the shapes and options of this builder's layers for the warmup, and any settings of their own."""
         return [layer.impl.describe(layer) for layer in self.layers], {}
 
-    def paged_batch(self, step: Any) -> hal.Batch:
+    def paged_batch(self, step: Any, ratio: int = 1) -> hal.Batch:
         """Describe all sequences of a step, given as vLLM's `CommonAttentionMetadata`, with vLLM's own tensors.
 
         In a capture, `max_seq_len` is the model's longest context, so the bound holds for every replay.
@@ -86,6 +86,7 @@ class Builder(AttentionMetadataBuilder):
             step.query_start_loc,
             prefix_lens=self.prefixes.of(step.block_table_tensor, step.seq_lens),
             shard=self.shard,
+            ratio=ratio,
             max_q_len=step.max_query_len,
             max_kv_len=step.max_seq_len,
         )

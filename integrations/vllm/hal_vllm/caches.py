@@ -32,6 +32,12 @@ def mla_cache(
     return hal.MLACache.from_packed(tensor, scales, latent_size=latent_size, rope_size=rope_size)
 
 
+def history_cache(tensor: torch.Tensor) -> hal.KVCache:
+    """Wrap a compressor's `[pages, page_size, 2 * E]`, whose rows are a token's values and then its gates."""
+    values, gates = tensor.unsqueeze(2).chunk(2, -1)
+    return hal.KVCache(values, gates)
+
+
 class CacheView(Generic[CacheT]):
     """Keeps a layer's hal cache between calls, because making the views costs more host time than a launch.
 

@@ -81,8 +81,8 @@ class Selector:
     def describe(self) -> hal.Indexer:
         return hal.Indexer(self.heads, self.head_size, self.k)
 
-    def __call__(self, q: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, step: SparseMetadata) -> None:
-        """`q` is FP8, with its scales in `weights`. vLLM's fused norm-and-RoPE kernel has written the new keys."""
+    def __call__(self, q: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, step: Any) -> None:
+        """`q` is FP8, with its scales in `weights`. The new keys are in the cache, and `step` has their batch."""
         inputs, out = (q, weights, self.cache.of(cache), step.batch, self.k), self.positions[: q.shape[0]]
         if step.batch.shard is None:
             self.backend.indexer_topk(*inputs, order=self.order, out=out)

@@ -11,8 +11,13 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
+from hal_vllm import OUR_V4, V4
+
 VERSIONS = ("0.35", "0.36")
 """The releases of vLLM that are tested. Its attention interface changes in most releases."""
+
+V4_PAGE_TOKENS = 256
+"""The tokens that a page of DeepSeek-V4's entries stands for, as vLLM's backends for that model have it."""
 
 
 def of_installation() -> Iterator[str]:
@@ -69,6 +74,39 @@ def of_indexer(config: Any) -> Iterator[str]:
         yield f"the indexer's scores are float32, and indexer_logits_dtype is {attention.indexer_logits_dtype}"
     if (topk := config.kernel_config.sparse_indexer_topk_backend) != "auto":
         yield f"hal runs its own top-k, and sparse_indexer_topk_backend is {topk}"
+
+
+def of_v4(config: Any) -> Iterator[str]:
+    """Yield the reasons why hal cannot serve DeepSeek-V4, whose layers never ask a backend."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    backend, drafts = config.attention_config.backend, config.speculative_config
+    if getattr(backend, "name", None) != "HAL_MLA_SPARSE":
+        yield "it needs --attention-backend HAL_MLA_SPARSE"
+    if drafts is not None and drafts.attention_backend not in (None, backend):
+        yield f"its drafts use the same backend, and theirs is {drafts.attention_backend.name}"
+    if model.architecture != V4:
+        yield f"hal has the layers of {V4}, and this is {model.architecture}"
+    if model.model_class_overrides.get(V4, OUR_V4) != OUR_V4:
+        yield "model_class_overrides names another class than hal's"
+    if cache.cache_dtype not in ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla"):
+        yield f"its cache has FP8 rows of 584 bytes, and kv_cache_dtype is {cache.cache_dtype}"
+    if cache.user_specified_block_size and cache.block_size != V4_PAGE_TOKENS:
+        yield f"its pages have {V4_PAGE_TOKENS} tokens, and block_size is {cache.block_size}"
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        yield "hal does not shard compressed entries, as context parallelism needs"
+    if config.kv_transfer_config is not None:
+        yield "a KV connector's peer may be vLLM's compressor, which caches its gates with their bias, unlike hal's"
+    if drafts is not None and drafts.method not in ("mtp", "ngram", "ngram_gpu"):
+        yield f"its drafts come from MTP or n-grams, and the method is {drafts.method}"
+    untested = {
+        "adaptive verification": drafts is not None and drafts.enable_adaptive_verification,
+        "batch invariance": envs.VLLM_BATCH_INVARIANT,
+        "HiSparse": config.attention_config.hisparse_config is not None,
+        "LoRA": config.lora_config is not None,
+        "microbatching": parallel.use_ubatching,
+    }
+    yield from (f"{feature} is not supported" for feature, is_on in untested.items() if is_on)
+    yield from of_indexer(config)
 
 
 def check_parameters(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:

@@ -15,7 +15,9 @@ from hal_vllm import runtime
 
 logger = init_logger("vllm.hal")  # under vLLM's logger, to get its level and format
 
-Layer = hal.Attention | hal.MLA | hal.Indexer | hal.KDA | hal.Conv | hal.AttnRes
+Layer = (
+    hal.Attention | hal.MLA | hal.CompressedAttention | hal.Compressor | hal.Indexer | hal.KDA | hal.Conv | hal.AttnRes
+)
 
 _warm: set[hal.ModelSpec] = set()  # vLLM makes its builders twice, and many of them have equal layers
 
