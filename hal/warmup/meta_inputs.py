@@ -71,8 +71,8 @@ class MetaInputs:
         layout = self.choose(LAYOUT + "out", (None, *LAYOUTS[1:]))
         return None if layout is None else _meta(shape, dtype or self.spec.dtype, layout)
 
-    def attention_outputs(self, tokens: int, heads: int, size: int) -> dict[str, Any]:
-        out: Any = self.out(tokens, heads, size)
+    def attention_outputs(self, tokens: int, heads: int, size: int, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        out: Any = self.out(tokens, heads, size, dtype=dtype)
         if (return_lse := self.either("return_lse")) and out is not None:
             out = out, self.tensor("lse", tokens, heads, dtype=torch.float32)
         return {"out": out, "return_lse": return_lse, "batch_invariant": self.either("batch_invariant")}

@@ -149,7 +149,7 @@ def mla_prefill(layer: MLA, meta: MetaInputs) -> Arguments:
 
 
 def mla_decode(layer: MLA, meta: MetaInputs) -> Arguments:
-    arguments = _absorbed(layer, meta, layer.fp8_q and meta.spec.dtype == torch.bfloat16)
+    arguments = _absorbed(layer, meta, layer.fp8_q)
     return arguments | {"tree_mask": _tree_mask(layer, meta, len(arguments["q_latent"]))}
 
 
@@ -164,7 +164,7 @@ def _absorbed(layer: MLA, meta: MetaInputs, allow_fp8: bool = False) -> Argument
         "cache": cache,
         "batch": batch,
         "scale": layer.scale,
-        **meta.attention_outputs(tokens, heads, layer.latent_size),
+        **meta.attention_outputs(tokens, heads, layer.latent_size, torch.bfloat16 if dtype == cache.dtype else None),
     }
 
 

@@ -177,7 +177,7 @@ def test_a_method_with_other_parameters_is_not_replaced(config, monkeypatch):
         ("config", "additional_config", {"gdn_prefill_backend": "triton"}, "gdn_prefill_backend=triton"),
         ("cache", "use_replayssm", True, "ReplaySSM"),
         ("environment", "VLLM_GDN_DECODE_KERNEL", "cuda", "VLLM_GDN_DECODE_KERNEL is set"),
-        ("environment", "VLLM_BATCH_INVARIANT", "1", "not batch invariant"),
+        ("environment", "VLLM_BATCH_INVARIANT", "1", "other bits in a prefill"),
     ],
 )
 def test_a_layer_that_hal_cannot_serve_stays_vllms(config, monkeypatch, owner, name, value, reason):

@@ -51,7 +51,7 @@ LAYERS: dict[str, list[Layer]] = {
     ],
     MASKED: [
         hal.Attention(4, 2, 128, 0.1, window=100, key_ranges=True, tree_mask=True),
-        hal.MLA(16, 128, 64, 128, 128, 0.1, tree_mask=True),
+        hal.MLA(16, 128, 64, 128, 128, 0.1, cache_dtype="fp8_per_tensor", tree_mask=True, fp8_q=True),
     ],
     HYBRID: [hal.Attention(2, 1, 256, 0.0625), hal.KDA(4, 128, key_heads=2, head_gate=True), hal.Conv(1024, 4)],
     COMPRESSED: [

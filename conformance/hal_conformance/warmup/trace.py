@@ -248,6 +248,9 @@ class _Step:
             yield _call("sparse_mla", *absorbed, cache, positions, self.batch, **options)
         elif is_absorbed:
             tree_mask = self._tree_mask(layer.tree_mask and self.decodes)
+            if layer.fp8_q and cache.is_fp8 and cache.tile_scales is None and self._chance(0.5):
+                absorbed = self._rows(heads, latent + rope, dtype=cache.dtype).split([latent, rope], -1)
+                options["out"] = None
             yield _call("mla_decode", *absorbed, cache, self.batch, tree_mask=tree_mask, **options)
         else:
             weight = self.arena.view(self.spec.dtype, heads * (layer.nope_size + layer.value_size), latent)
@@ -420,7 +423,8 @@ class _Step:
             norm, qk, output_norm = (self.arena.view(self.spec.dtype, size) for _ in range(3))
             tensors = self._rows(size), self._rows(size) if has_delta else None, blocks, norm, qk
             scalars = num_blocks, write, layer.eps, layer.eps
-            yield _call("attn_res", *tensors, output_norm if has_norm else None, *scalars, out=self._out(size))
+            options = {"out": self._out(size), "batch_invariant": self._chance(0.1)}
+            yield _call("attn_res", *tensors, output_norm if has_norm else None, *scalars, **options)
 
 
 class _Linear:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.models.kimi_k3.nvidia import model
 from vllm.models.kimi_k3.nvidia.mla import MultiHeadLatentAttention
@@ -75,7 +76,8 @@ def attn_res(
     output_norm_eps: float,
 ) -> torch.Tensor:
     tensors = prefix, delta, blocks, norm_weight, qk_weight, output_norm_weight
-    return _backend().attn_res(*tensors, num_blocks, block_write_idx, eps, output_norm_eps)
+    scalars = num_blocks, block_write_idx, eps, output_norm_eps
+    return _backend().attn_res(*tensors, *scalars, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
 
 
 REPLACEMENTS: list[tuple[Any, Callable[..., Any]]] = [

@@ -103,7 +103,7 @@ def _reasons_to_leave(layer: Any, config: Any) -> Iterator[str]:
             yield f"{option}={kernel} asks for them"
     yield from (f"{variable} is set" for variable in family.variables if variable in os.environ)
     if envs.VLLM_BATCH_INVARIANT:
-        yield "hal's delta rule is not batch invariant"
+        yield "hal's delta rule gives a token other bits in a prefill than in a decode"
     if config.cache_config.use_replayssm:
         yield "hal has no ReplaySSM"
     if family is QWEN and layer.beta_scale != 1:

@@ -5,6 +5,7 @@ metadata says. Decodes and short chunks go to `forward_mqa`, with `kv_b_proj` ab
 the cached latents as they are. Longer chunks go to `forward_mha`, where hal expands the latents to keys and values.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -185,6 +186,7 @@ class QuantizedProjection:
 
 class MLAImpl(base.Impl, MLAAttentionImpl):
     supports_pcp = False
+    is_sparse = False
 
     def __init__(
         self,
@@ -218,6 +220,7 @@ class MLAImpl(base.Impl, MLAAttentionImpl):
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         sharding.check_merge(kv_lora_rank, self.dcp_world_size)
         self.vllm_config = config = get_current_vllm_config()
+        self.supports_quant_query_input = refusals.wants_fp8_queries(config, kv_cache_dtype, self.is_sparse)
         self.exchanged_bytes = self._exchanged_bytes(config) if self.dcp_world_size > 1 else 0
         if (kimi := _kimi(config)) is not None:
             kimi.take_over()
@@ -229,7 +232,7 @@ class MLAImpl(base.Impl, MLAAttentionImpl):
     def describe(self, layer: Any) -> hal.MLA:
         sizes = self.latent_size, self.rope_size, self.nope_size, self.value_size
         stored = "fp8_per_tensor" if self.kv_cache_dtype in caches.FP8_WITH_SCALE else self.kv_cache_dtype
-        return hal.MLA(self.num_heads, *sizes, self.scale, cache_dtype=stored)
+        return hal.MLA(self.num_heads, *sizes, self.scale, cache_dtype=stored, fp8_q=self.supports_quant_query_input)
 
     def _wrap_cache(self, tensor: torch.Tensor, scale: torch.Tensor) -> hal.MLACache:
         return caches.mla_cache(tensor, self.latent_size, self.rope_size, self.kv_cache_dtype, scale)
@@ -283,14 +286,20 @@ class MLAImpl(base.Impl, MLAAttentionImpl):
     def forward_mqa(self, q: Queries, kv_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Result:
         """Attend from the decodes' absorbed queries and their rope parts."""
         cache = self.cache.of(kv_cache, layer._k_scale)
-        return self.attend_absorbed(self.backend.mla_decode, q, cache, attn_metadata.decode.batch)
+        attend = functools.partial(self.attend_absorbed, self.backend.mla_decode, q, cache, attn_metadata.decode.batch)
+        if not self.supports_quant_query_input:
+            return attend()
+        out, lse = attend(q_scale=layer._q_scale_float)
+        return out.to(self.vllm_config.model_config.dtype), lse  # FP8 queries give bf16
 
-    def attend_absorbed(self, operation: Callable[..., Any], q: Queries, *arguments: Any) -> Result:
+    def attend_absorbed(
+        self, operation: Callable[..., Any], q: Queries, *arguments: Any, q_scale: float = 1.0
+    ) -> Result:
         """Return `[T, H, Dc]`. Under DCP, H is the whole group's heads, and vLLM merges the ranks by the LSE."""
         parts = q if isinstance(q, tuple) else q.split([self.latent_size, self.rope_size], -1)
         sharded = self.dcp_world_size > 1
         result = operation(
-            *parts, *arguments, scale=self.scale, batch_invariant=self.batch_invariant, return_lse=sharded
+            *parts, *arguments, scale=self.scale * q_scale, batch_invariant=self.batch_invariant, return_lse=sharded
         )
         return result if sharded else (result, None)
 

@@ -16,6 +16,9 @@ from hal_vllm import OUR_V4, V4
 VERSIONS = ("0.35", "0.36")
 """The releases of vLLM that are tested. Its attention interface changes in most releases."""
 
+FP8_QUERIES = "hal_mla_fp8_queries"
+"""The option in `--additional-config` with which vLLM rounds the absorbed queries to FP8."""
+
 V4_PAGE_TOKENS = 256
 """The tokens that a page of DeepSeek-V4's entries stands for, as vLLM's backends for that model have it."""
 
@@ -56,6 +59,20 @@ def is_kimi(config: Any) -> bool:
 def additional_option(config: Any, name: str) -> Any:
     """Return an option in `--additional-config`."""
     return config.additional_config.get(name, "auto") if isinstance(config.additional_config, dict) else "auto"
+
+
+def wants_fp8_queries(config: Any, kv_cache_dtype: str, is_sparse: bool) -> bool:
+    """Return whether the user has opted in to FP8 queries, and raise if this MLA layer cannot take them."""
+    wanted = additional_option(config, FP8_QUERIES)
+    if wanted is False or wanted == "auto":
+        return False
+    if wanted is not True:
+        raise ValueError(f"{FP8_QUERIES} must be true or false, got {wanted!r}")
+    if is_sparse or is_kimi(config) or kv_cache_dtype not in ("fp8", "fp8_e4m3"):
+        raise ValueError(
+            f"{FP8_QUERIES} needs HAL_MLA with --kv-cache-dtype fp8, and a model other than Kimi's hybrids"
+        )
+    return True
 
 
 def _of_kimi(config: Any) -> Iterator[str]:
