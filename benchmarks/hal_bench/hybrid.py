@@ -45,7 +45,7 @@ class Stateful(InPlace):
 
     def _last_sequence(self, arguments: dict[str, Any], length: int) -> dict[str, Any]:
         """Return its indices, and a state of only the null slot and its own."""
-        slots = {name: torch.tensor([1]) for name in ("state_indices", "initial_indices") if name in arguments}
+        slots = dict.fromkeys(arguments.keys() & {"state_indices", "initial_indices"}, torch.tensor([1]))
         state = arguments["state"][[0, int(arguments["state_indices"][-1])]]
         return {"cu_seqlens": torch.tensor([0, length]), **slots, "state": state}
 
@@ -124,7 +124,7 @@ class ChunkedConv(Conv):
     op = "chunked_conv"
     example = "channels=8192,batch=1,tokens=8192"
     grids: ClassVar = {
-        "accelerator": [ConvShape(*sizes) for sizes in [(8192, 1, 512), (8192, 1, 8192), (2048, 16, 512, 3)]],
+        "accelerator": [ConvShape(8192, 1, 512), ConvShape(8192, 1, 8192), ConvShape(2048, 16, 512, 3)],
         "cpu": [ConvShape(1024, 2, 64)],
     }
 

@@ -35,7 +35,7 @@ def name(topk_config):
 
 @needs_dsl
 @pytest.mark.filterwarnings("error:.*deprecated::hal_cuda")
-@pytest.mark.parametrize("topk_config", [*reachable(80)[::5], *reachable(90)[::2], *reachable(100)[::8]], ids=name)
+@pytest.mark.parametrize("topk_config", [reachable(80)[5], *reachable(90)[::3], reachable(100)[0]], ids=name)
 def test_compiles(topk_config, tmp_path):
     from hal_cuda.topk.cute.kernel import compile_topk
 

@@ -1,5 +1,6 @@
 """Batch invariance outside attention: a sequence has the same bits in a batch as in a call of its own."""
 
+import copy
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -45,5 +46,6 @@ def _same_alone(ctx: RunContext, problems: Sequence[Problem], per_token: Collect
 
 
 def _run(ctx: RunContext, problem: Problem) -> Tensors:
+    problem = copy.copy(problem)  # the next kernel gets the same problem
     problem.inputs = {**problem.inputs, "batch_invariant": True}
     return ctx.guarded_call(problem).run()

@@ -26,6 +26,7 @@ step, and describes the step's sequences in a `hal.Batch`. The *impl* belongs to
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 BACKENDS = {
@@ -77,11 +78,18 @@ def _choose_our_v4(config: Any) -> None:
     """Name our model class in the config, which every worker gets, or raise with the reasons."""
     from hal_vllm import refusals
 
-    if reasons := list(refusals.of_installation()) or list(refusals.of_v4(config)):
+    if reasons := list(refusals.of_installation()) or [*_other_class(config.model_config), *refusals.of_v4(config)]:
         raise ValueError(f"hal cannot serve this DeepSeek-V4: {'; '.join(reasons)}")
     config.model_config.model_class_overrides = config.model_config.model_class_overrides | {V4: OUR_V4}
     if loader := sys.modules.get("vllm.model_executor.model_loader.utils"):
         loader._MODEL_ARCH_BY_HASH.clear()  # or it would reuse the class of an earlier engine in this process
+
+
+def _other_class(model: Any) -> Iterator[str]:
+    if model.architecture != V4:
+        yield f"hal has the layers of {V4}, and this is {model.architecture}"
+    if model.model_class_overrides.get(V4, OUR_V4) != OUR_V4:
+        yield "model_class_overrides names another class than hal's"
 
 
 def _unpickle(name: str) -> object:

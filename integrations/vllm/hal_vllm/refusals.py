@@ -11,8 +11,6 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-from hal_vllm import OUR_V4, V4
-
 VERSIONS = ("0.35", "0.36")
 """The releases of vLLM that are tested. Its attention interface changes in most releases."""
 
@@ -95,16 +93,12 @@ def of_indexer(config: Any) -> Iterator[str]:
 
 def of_v4(config: Any) -> Iterator[str]:
     """Yield the reasons why hal cannot serve DeepSeek-V4, whose layers never ask a backend."""
-    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    cache, parallel = config.cache_config, config.parallel_config
     backend, drafts = config.attention_config.backend, config.speculative_config
     if getattr(backend, "name", None) != "HAL_MLA_SPARSE":
         yield "it needs --attention-backend HAL_MLA_SPARSE"
     if drafts is not None and drafts.attention_backend not in (None, backend):
         yield f"its drafts use the same backend, and theirs is {drafts.attention_backend.name}"
-    if model.architecture != V4:
-        yield f"hal has the layers of {V4}, and this is {model.architecture}"
-    if model.model_class_overrides.get(V4, OUR_V4) != OUR_V4:
-        yield "model_class_overrides names another class than hal's"
     if cache.cache_dtype not in ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla"):
         yield f"its cache has FP8 rows of 584 bytes, and kv_cache_dtype is {cache.cache_dtype}"
     if cache.user_specified_block_size and cache.block_size != V4_PAGE_TOKENS:

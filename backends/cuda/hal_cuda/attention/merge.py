@@ -37,34 +37,43 @@ def _stacks(call: hal.MergeAttentionCall) -> list[Stack]:
     return list(map(_single, outs, lses))
 
 
-def _arguments(call: hal.MergeAttentionCall) -> tuple[object, ...]:
+def _is_aligned(call: hal.MergeAttentionCall) -> bool:
+    return is_aligned(call.out, *(stack.out for stack in _stacks(call))) and call.out.shape[-1] % 8 == 0
+
+
+def _count_stacks(call: hal.MergeAttentionCall) -> int:
+    """Return how many stacks the call's kernel takes. The slow, unaligned kernels serve both lists and tensors."""
+    if isinstance(call.outs, torch.Tensor):
+        return 1 if _is_aligned(call) else FEW_STACKS
+    return FEW_STACKS if len(call.outs) <= FEW_STACKS else MOST_STACKS
+
+
+def _arguments(call: hal.MergeAttentionCall, count: int) -> tuple[object, ...]:
     stacks = _stacks(call)
-    if not isinstance(call.outs, torch.Tensor):
-        spare = (FEW_STACKS if len(stacks) <= FEW_STACKS else MOST_STACKS) - len(stacks)
-        stacks += [stacks[0]._replace(parts=0)] * spare
     tokens, heads, size = call.out.shape
-    return tuple(stacks), _single(call.out, call.lse), tokens, divisor(heads), size
+    padded = *stacks, *[stacks[0]._replace(parts=0)] * (count - len(stacks))
+    return padded, _single(call.out, call.lse), tokens, divisor(heads), size
 
 
 def specialization(call: hal.MergeAttentionCall) -> Specialization:
     """For a call of at most `MOST_STACKS` stacks."""
     from hal_cuda.attention.triton.merge import merge_rows
 
-    aligned = is_aligned(call.out, *(stack.out for stack in _stacks(call))) and call.out.shape[-1] % 8 == 0
+    aligned = _is_aligned(call)
     constants = {
         "ROWS": ROWS,
         "CHUNK": CHUNK,
-        "LISTED": not isinstance(call.outs, torch.Tensor),
+        "LISTED": aligned and not isinstance(call.outs, torch.Tensor),
         "ALIGNED": aligned,
         "OVERLAP": platform.gpu(call.device).overlaps_launches,
     }
-    return Specialization.of(merge_rows, _arguments(call), constants, warps=WARPS)
+    return Specialization.of(merge_rows, _arguments(call, _count_stacks(call)), constants, warps=WARPS)
 
 
 def _bind(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:
     run = launch.launcher(specialization(call), call.device)
-    grid = math.ceil(call.lse.numel() / ROWS), 1, 1
-    return lambda call: run(grid, *_arguments(call))
+    grid, count = (math.ceil(call.lse.numel() / ROWS), 1, 1), _count_stacks(call)
+    return lambda call: run(grid, *_arguments(call, count))
 
 
 @torch.no_grad()
