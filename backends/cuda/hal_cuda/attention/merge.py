@@ -9,6 +9,7 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import divisor, is_aligned
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
@@ -89,14 +90,6 @@ def _stack_and_merge(call: hal.MergeAttentionCall) -> None:
         del outs, lses, piece  # or two pieces would be held at once
 
 
-@hal.kernel(
-    "merge_attention",
-    backend="cuda",
-    name="triton",
-    requires=platform.needs_triton,
-    specializes=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+@triton_kernel("merge_attention")
 def merge_attention(call: hal.MergeAttentionCall) -> Callable[[hal.MergeAttentionCall], None]:
     return _bind(call) if len(_stacks(call)) <= MOST_STACKS else _stack_and_merge

@@ -4,7 +4,6 @@ They are specialized on the dtypes of `x` and the state, on W, and on whether th
 value: the counts, the strides, the activation, which optional arguments are given, and the other dtypes.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from hal_cuda import platform
 from hal_cuda.common import state_slots
 from hal_cuda.common.arguments import Divisor, Int32, Vector, divisor, field, int32, is_aligned, vector_of
 from hal_cuda.common.arrays import Array, Matrix, array_of, matrix_of
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
 
@@ -21,17 +21,6 @@ CHANNELS = 256  # of a program, which is one warp: 16 bytes of bf16 for each lan
 PREFILL_TOKENS, DECODE_TOKENS = 8, 4  # that a warp loads at a time
 LONGEST_SPAN = 64  # a span reads W - 1 rows that another has read too
 WARPS_PER_SM = 16  # spans are shortened until there are this many
-
-kernel = functools.partial(
-    hal.kernel,
-    backend="cuda",
-    name="triton",
-    requires=platform.needs_triton,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
 
 
 class Tensors(NamedTuple):
@@ -72,7 +61,7 @@ def _is_dense(call: Any) -> bool:
     return bool(channels % 8 == 0 and is_packed and is_aligned(call.x, call.state, call.out))
 
 
-@kernel("chunked_conv", options=("bias", "activation", "initial_indices", "checkpoints"))
+@triton_kernel("chunked_conv", options=("bias", "activation", "initial_indices", "checkpoints"), any_size=True)
 def chunked_conv(call: hal.ChunkedConvCall) -> Planner[hal.ChunkedConvCall]:
     from hal_cuda.conv.triton_conv import conv_prefill
 
@@ -88,7 +77,7 @@ def chunked_conv(call: hal.ChunkedConvCall) -> Planner[hal.ChunkedConvCall]:
     return plan
 
 
-@kernel("recurrent_conv", options=("bias", "activation", "cu_seqlens", "num_accepted_tokens"))
+@triton_kernel("recurrent_conv", options=("bias", "activation", "cu_seqlens", "num_accepted_tokens"), any_size=True)
 def recurrent_conv(call: hal.RecurrentConvCall) -> Planner[hal.RecurrentConvCall]:
     from hal_cuda.conv.triton_conv import conv_step
 

@@ -16,6 +16,7 @@ from hal_cuda import platform
 from hal_cuda.common import state_slots
 from hal_cuda.common.arguments import Int32, Vector, field, int32, is_aligned, pointer_to, power_of_two, vector_of
 from hal_cuda.common.arrays import Array, Matrix, array_of, matrix_of
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Launch, Plan, Planner, Stage
 
@@ -193,17 +194,11 @@ def _declines(call: hal.ChunkedKDACall) -> Iterator[str]:
         yield f"needs keys of at most {MAX_KEY_SIZE} channels, got {size}"
 
 
-@hal.kernel(
+@triton_kernel(
     "chunked_kda",
-    backend="cuda",
-    name="triton",
     options=("dt_bias", "lower_bound", "grouped", "head_gate", "initial_indices", "checkpoints"),
-    requires=platform.needs_triton,
     declines=_declines,
-    specializes=True,
     any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
 )
 def chunked_kda(call: hal.ChunkedKDACall) -> Planner[hal.ChunkedKDACall]:
     return Prefill(call).plan

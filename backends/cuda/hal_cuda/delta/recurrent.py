@@ -16,6 +16,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import Divisor, Int32, Vector, divisor, is_aligned, power_of_two, vector
 from hal_cuda.common.arrays import Array, Matrix, array, matrix
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
@@ -107,15 +108,8 @@ def specialization(call: hal.RecurrentKDACall, gpu: platform.Gpu) -> Specializat
     return Specialization.of(kda_step, (*_tensors(call), _sizes(call, gpu)), constants, warps)
 
 
-@hal.kernel(
-    "recurrent_kda",
-    backend="cuda",
-    name="triton",
-    options=("dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens"),
-    requires=platform.needs_triton,
-    specializes=True,
-    graph_safe=True,
-    batch_invariant=True,
+@triton_kernel(
+    "recurrent_kda", options=("dt_bias", "lower_bound", "grouped", "head_gate", "cu_seqlens", "num_accepted_tokens")
 )
 def recurrent_kda(call: hal.RecurrentKDACall) -> Callable[[hal.RecurrentKDACall], None]:
     gpu = platform.gpu(call.device)

@@ -8,6 +8,7 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import leaves, power_of_two
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.common.sequences import UNBOUNDED, batch_sizes
 from hal_cuda.compile import driver, launch
 from hal_cuda.compile.binding import Binder, BoundKernel, Launch, Planner, data_ptr
@@ -73,17 +74,7 @@ def _declines(call: Call) -> Iterator[str]:
         yield f"needs a head size of at most {MAX_HEAD_SIZE}, got {call.cache.head_size}"
 
 
-declare = functools.partial(
-    hal.kernel,
-    backend="cuda",
-    name="triton",
-    requires=platform.needs_triton,
-    declines=_declines,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+declare = functools.partial(triton_kernel, declines=_declines, any_size=True)
 
 
 @declare("indexer_scores", options=OPTIONS)

@@ -12,6 +12,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import VECTOR_BYTES, field, is_aligned, power_of_two
 from hal_cuda.common.arrays import Array, Matrix, array_of, matrix_of
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.common.sequences import batch_sizes, describe_sequences
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
@@ -60,18 +61,7 @@ def _declines(call: hal.CompressKVCall) -> list[str]:
     return [f"needs entries of at most {most} channels, got {size}"] if size > most else []
 
 
-@hal.kernel(
-    "compress_kv",
-    backend="cuda",
-    name="triton",
-    options=("unpaged", "table_rows", "bias", "overlap"),
-    requires=platform.needs_triton,
-    declines=_declines,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+@triton_kernel("compress_kv", options=("unpaged", "table_rows", "bias", "overlap"), declines=_declines, any_size=True)
 def compress_kv(call: hal.CompressKVCall) -> Planner[hal.CompressKVCall]:
     from hal_cuda.pooling.triton_pool import pool_entries
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 import hal
-from hal_cuda import platform
 from hal_cuda.common.arguments import Int32, Vector, field, int32, int64, pointer_to, vector_of
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.common.sequences import Matrix, matrix
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
@@ -32,15 +32,7 @@ class Found(NamedTuple):
     sharers: torch.Tensor  # the sequences of its group that have at least as many
 
 
-@hal.kernel(
-    "find_prefixes",
-    backend="cuda",
-    name="triton",
-    requires=platform.needs_triton,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-)
+@triton_kernel("find_prefixes", any_size=True, batch_invariant=False)
 def find_prefixes(call: hal.FindPrefixesCall) -> Planner[hal.FindPrefixesCall]:
     from hal_cuda.prefixes.triton_find import choose_prefixes, compare_with_leaders, count_sharers
 

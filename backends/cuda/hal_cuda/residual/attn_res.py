@@ -16,6 +16,7 @@ import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import Int32, Vector, is_aligned, power_of_two, vector
 from hal_cuda.common.arrays import Array, array
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
@@ -100,16 +101,7 @@ def specialization(call: hal.AttnResCall, gpu: platform.Gpu) -> Specialization:
     )
 
 
-@hal.kernel(
-    "attn_res",
-    backend="cuda",
-    name="triton",
-    options=("delta", "block_write", "output_norm"),
-    requires=platform.needs_triton,
-    specializes=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+@triton_kernel("attn_res", options=("delta", "block_write", "output_norm"))
 def attn_res(call: hal.AttnResCall) -> Callable[[hal.AttnResCall], None]:
     run = launch.launcher(specialization(call, platform.gpu(call.device)), call.device)
     grid, scalars = (len(call.prefix), 1, 1), _scalars(call)

@@ -6,8 +6,8 @@
 from collections.abc import Callable
 
 import hal
-from hal_cuda import platform
 from hal_cuda.common.arguments import Int32, divisor
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 from hal_cuda.topk import per_row, persistent
@@ -42,17 +42,7 @@ def specialization(call: hal.MergeTopkCall) -> Specialization:
     return Specialization.of(merge_rows, _arguments(call), per_row.SEARCH, per_row.WARPS)
 
 
-@hal.kernel(
-    "merge_topk",
-    backend="cuda",
-    name="triton",
-    preference=hal.Preference.PORTABLE,
-    options=("order",),
-    requires=platform.needs_triton,
-    specializes=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+@triton_kernel("merge_topk", options=("order",))
 def triton_merge_topk(call: hal.MergeTopkCall) -> Callable[[hal.MergeTopkCall], None]:
     run, grid = launch.launcher(specialization(call), call.device), (len(call.out), 1, 1)
     return lambda call: run(grid, *_arguments(call))

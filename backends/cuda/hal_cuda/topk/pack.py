@@ -7,6 +7,7 @@ from typing import NamedTuple
 import hal
 from hal_cuda import platform
 from hal_cuda.common.arguments import Divisor, Int32, divisor, vector
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.specialization import Specialization
 
@@ -45,16 +46,7 @@ def specialization(call: hal.PackTopkCall, gpu: platform.Gpu) -> Specialization:
     return Specialization.of(pack_rows, _arguments(call, _layout(call)), constants, WARPS)
 
 
-@hal.kernel(
-    "pack_topk",
-    backend="cuda",
-    name="triton",
-    options=("starts",),
-    requires=platform.needs_triton,
-    specializes=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+@triton_kernel("pack_topk", options=("starts",))
 def pack_topk(call: hal.PackTopkCall) -> Callable[[hal.PackTopkCall], None]:
     run, layout = launch.launcher(specialization(call, platform.gpu(call.device)), call.device), _layout(call)
     grid = len(call.indices) * layout.blocks.value, 1, 1

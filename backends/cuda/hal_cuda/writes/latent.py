@@ -2,13 +2,16 @@
 
 import hal
 from hal_cuda.common.arguments import field
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile.binding import Planner
-from hal_cuda.writes.rows import Writer, kernel, own_scales
+from hal_cuda.writes.rows import Writer, own_scales
 
 FLOOR = 1e-4  # of a latent's fp32 scale, and of the largest magnitude behind a key's scale or an exponent byte
 
 
-@kernel("write_mla", options=("unpaged", "fp8", "fp8_tiles", "fp8_exponents", "int8", "fp32_scales"))
+@triton_kernel(
+    "write_mla", options=("unpaged", "fp8", "fp8_tiles", "fp8_exponents", "int8", "fp32_scales"), any_size=True
+)
 def write_mla(call: hal.WriteMLACall) -> Planner[hal.WriteMLACall]:
     parts = ["latent", "rope"] if call.cache.rope_size else ["latent"]
     if call.cache.tile_scales is None:
@@ -17,7 +20,7 @@ def write_mla(call: hal.WriteMLACall) -> Planner[hal.WriteMLACall]:
     return Writer(call, dict.fromkeys(parts), own=own_scales(call, least_value, least_scale)).plan
 
 
-@kernel("write_indexer", options=("unpaged", "fp8", "fp32_scales"))
+@triton_kernel("write_indexer", options=("unpaged", "fp8", "fp32_scales"), any_size=True)
 def write_indexer(call: hal.WriteIndexerCall) -> Planner[hal.WriteIndexerCall]:
     own = own_scales(call, least_value=FLOOR, least_scale=0.0) if call.cache.is_fp8 else None
     return Writer(call, {"keys": None}, own=own).plan

@@ -1,13 +1,11 @@
 """What the three writers share: a call as parts of a cache, and its one launch. `triton_rows` has the device code."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-import hal
 from hal import FP8_TILE
 from hal_cuda import platform
 from hal_cuda.common.arguments import Divisor, Field, Int32, Vector, divisor, field, int64, is_aligned, vector_of
@@ -15,17 +13,6 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Stage
 
 ROWS, WARPS = 8, 2
-
-kernel = functools.partial(
-    hal.kernel,
-    backend="cuda",
-    name="triton",
-    requires=platform.needs_triton,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
 
 
 class Part(NamedTuple):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 import torch
 
 import hal
-from hal_cuda import platform
 from hal_cuda.attention import compressed, mla, mla_sequences, paged
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import keys_per_accumulator
 from hal_cuda.attention.triton import mla_prefill as rounds
 from hal_cuda.attention.triton import tiling
 from hal_cuda.attention.triton.schedules import QTiled, Queued, SplitKV
+from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.common.sequences import BatchSizes, batch_sizes
 from hal_cuda.compile.binding import Plan, Planner, Stage
 
@@ -84,47 +84,43 @@ def _declines_decode(call: hal.MLACall) -> Iterator[str]:
 
 
 _declines_paged = functools.partial(paged.declines, max_head_size=MAX_HEAD_SIZE)
-_declare = functools.partial(
-    hal.kernel,
-    backend="cuda",
-    name="triton",
-    requires=platform.needs_triton,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
 
 
-@_declare("chunked_prefill", options=PAGED_OPTIONS, declines=_declines_paged)
+@triton_kernel("chunked_prefill", options=PAGED_OPTIONS, declines=_declines_paged, any_size=True)
 def chunked_prefill(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("decode", options=PAGED_OPTIONS, declines=_declines_paged)
+@triton_kernel("decode", options=PAGED_OPTIONS, declines=_declines_paged, any_size=True)
 def decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("mla_decode", options=(*MLA_OPTIONS, "noncausal", "ragged", "fp8_q", "tree_mask"), declines=_declines_decode)
+@triton_kernel(
+    "mla_decode",
+    options=(*MLA_OPTIONS, "noncausal", "ragged", "fp8_q", "tree_mask"),
+    declines=_declines_decode,
+    any_size=True,
+)
 def mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Absorbed(call).plan
 
 
-@_declare("sparse_mla", options=(*MLA_OPTIONS, "sinks"), declines=mla.declines_sizes)
+@triton_kernel("sparse_mla", options=(*MLA_OPTIONS, "sinks"), declines=mla.declines_sizes, any_size=True)
 def sparse_mla(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Absorbed(call).plan
 
 
-@_declare("mla_prefill", options=(*MLA_OPTIONS, "layer", "noncausal"), declines=rounds.declines)
+@triton_kernel("mla_prefill", options=(*MLA_OPTIONS, "layer", "noncausal"), declines=rounds.declines, any_size=True)
 def mla_prefill(call: hal.MLAPrefillCall) -> Planner[hal.MLAPrefillCall]:
     return rounds.MLAPrefill(call, QTiled).plan
 
 
-@_declare(
+@triton_kernel(
     "compressed_attention",
     options=(*compressed.OPTIONS, "tensor_scale"),
     declines=functools.partial(compressed.declines, multiple=16),
+    any_size=True,
 )
 def compressed_attention(call: hal.CompressedAttentionCall) -> Planner[hal.CompressedAttentionCall]:
     return compressed.Compressed(call, _schedule_lists).plan

@@ -1,0 +1,17 @@
+"""The declaration that the Triton kernels share."""
+
+import functools
+
+import hal
+from hal_cuda import platform
+
+triton_kernel = functools.partial(
+    hal.kernel,
+    backend="cuda",
+    name="triton",
+    requires=platform.needs_triton,
+    specializes=True,
+    graph_safe=True,
+    batch_invariant=True,
+)
+"""Declares a kernel as `hal.kernel` does. One that is not graph safe or not batch invariant must say so."""
