@@ -20,8 +20,8 @@ MIN_KEYS_TO_SPLIT = 1024
 BAND = 8
 """The tiles of this many KV heads run side by side, so that their keys stay in L2."""
 
-EXPONENT_TILE = 64
-"""The channels of a listed FP8 key that share an exponent byte."""
+MAX_SOFTCAP = 1e30
+"""The largest softcap that the wrappers and `hopper` take: it and its inverse stay normal in fp32."""
 
 FP16_BOOST = 7
 """fp16 weights of the softmax are scaled by 2^7. Without that, those below 2^-25 of the largest would round to 0."""

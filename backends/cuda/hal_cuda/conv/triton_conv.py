@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from hal_cuda.common.arguments import power_of_two
 from hal_cuda.common.triton_language import (
     await_previous_kernel,
     divide,
@@ -33,9 +34,7 @@ class Tile(NamedTuple):
     bias: tl.tensor
 
 
-@triton.constexpr_function
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+_power_of_two = triton.constexpr_function(power_of_two)
 
 
 @triton.jit

@@ -8,14 +8,13 @@ import torch
 
 import hal
 from hal_cuda import libraries, platform
-from hal_cuda.attention.params import keys_per_accumulator, needs_biased
+from hal_cuda.attention.params import MAX_SOFTCAP, keys_per_accumulator, needs_biased
 from hal_cuda.common.arguments import is_aligned
 from hal_cuda.libraries import Library
 
 # No wrapper takes a window. The libraries mask a key by a weight of 0, so a NaN in a slot before the window would
 # reach the result.
 OPTIONS = ("table_rows", "lse", "noncausal")
-MAX_SOFTCAP = 1e30  # so that it and its inverse stay normal in fp32
 # For the partial results of split-KV: up to two CTAs for each SM, each with 128 rows of 256 channels in fp32.
 SPLIT_BYTES = 64 << 20
 

@@ -8,7 +8,7 @@ import torch
 import hal
 from hal_cuda import platform
 from hal_cuda.attention import compressed, mla, paged
-from hal_cuda.attention.params import Traits, needs_biased
+from hal_cuda.attention.params import MAX_SOFTCAP, Traits, needs_biased
 from hal_cuda.attention.sm90.configs import CHUNK
 from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse, schedule_lists
 from hal_cuda.attention.sm90.schedules import Persistent
@@ -18,7 +18,6 @@ from hal_cuda.compile.binding import Planner
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "lse")
 PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks", "key_ranges", "tree_mask")
 MAX_HEAD_SIZE = 256
-MAX_SOFTCAP = 1e30  # so that it and its inverse stay normal in fp32
 
 
 def needs_hopper(device: torch.device) -> Iterator[str]:

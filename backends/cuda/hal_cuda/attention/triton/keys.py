@@ -11,6 +11,7 @@ from `nan_key` instead, and only an int64 table is scanned, for its upper halves
 import triton
 import triton.language as tl
 
+import hal
 from hal_cuda.attention import params
 from hal_cuda.common.triton_language import add_offset, narrow, offset, padded, spread, steps, widen_fp8
 from hal_cuda.common.triton_sequences import (
@@ -253,7 +254,7 @@ def read_listed(p: tl.tuple, cursor: tl.tuple, dtype: tl.constexpr, TRAITS: tl.c
     chunks: tl.tuple = ()
     for index in tl.static_range(len(stored)):
         if TRAITS.fp8:
-            exponents = (cursor[2] >> 8 * (index * TRAITS.block_d // params.EXPONENT_TILE)).to(tl.int32) & 0xFF
+            exponents = (cursor[2] >> 8 * (index * TRAITS.block_d // hal.EXPONENT_TILE)).to(tl.int32) & 0xFF
             scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)  # 2^-127 is subnormal
             chunks += (narrow(convert(stored[index], tl.float32, TRAITS) * scales[:, None], dtype),)
         else:
