@@ -5,7 +5,6 @@ metadata says. Decodes and short chunks go to `forward_mqa`, with `kv_b_proj` ab
 the cached latents as they are. Longer chunks go to `forward_mha`, where hal expands the latents to keys and values.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -285,11 +284,10 @@ class MLAImpl(base.Impl, MLAAttentionImpl):
 
     def forward_mqa(self, q: Queries, kv_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Result:
         """Attend from the decodes' absorbed queries and their rope parts."""
-        cache = self.cache.of(kv_cache, layer._k_scale)
-        attend = functools.partial(self.attend_absorbed, self.backend.mla_decode, q, cache, attn_metadata.decode.batch)
+        cache, batch = self.cache.of(kv_cache, layer._k_scale), attn_metadata.decode.batch
         if not self.supports_quant_query_input:
-            return attend()
-        out, lse = attend(q_scale=layer._q_scale_float)
+            return self.attend_absorbed(self.backend.mla_decode, q, cache, batch)
+        out, lse = self.attend_absorbed(self.backend.mla_decode, q, cache, batch, q_scale=layer._q_scale_float)
         return out.to(self.vllm_config.model_config.dtype), lse  # FP8 queries give bf16
 
     def attend_absorbed(

@@ -11,6 +11,8 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
+from hal_vllm import caches
+
 VERSIONS = ("0.35", "0.36")
 """The releases of vLLM that are tested. Its attention interface changes in most releases."""
 
@@ -66,7 +68,7 @@ def wants_fp8_queries(config: Any, kv_cache_dtype: str, is_sparse: bool) -> bool
         return False
     if wanted is not True:
         raise ValueError(f"{FP8_QUERIES} must be true or false, got {wanted!r}")
-    if is_sparse or is_kimi(config) or kv_cache_dtype not in ("fp8", "fp8_e4m3"):
+    if is_sparse or is_kimi(config) or kv_cache_dtype not in caches.FP8_WITH_SCALE:
         raise ValueError(
             f"{FP8_QUERIES} needs HAL_MLA with --kv-cache-dtype fp8, and a model other than Kimi's hybrids"
         )
