@@ -55,9 +55,8 @@ class Slot:
 
     launch: Launch | None = None
     bound: Bound | None = None
-    by_bucket: "Callable[[Bucket], Slot] | None" = (
-        None  # of a layout whose kernel depends on the sizes: in place of `bound`
-    )
+    # Takes the place of `bound` in a layout whose kernel depends on the sizes.
+    by_bucket: "Callable[[Bucket], Slot] | None" = None
 
 
 def _new_cache() -> "functools._lru_cache_wrapper[Slot]":

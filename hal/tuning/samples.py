@@ -26,13 +26,8 @@ CHUNKS = (256, 2048, 8192)  # the tokens of a prompt, alone or beside decodes
 BESIDE_A_CHUNK = (0, 63)  # decodes
 MAX_KEYS = 1 << 18  # of all the sequences that are not the longest
 MAX_BYTES = 3 << 29  # of one call's tensors
-PROMPTLESS = (
-    "decode",
-    "mla_decode",
-    "find_prefixes",
-    "recurrent_kda",
-    "recurrent_conv",
-)  # operations that get no prompts
+# The operations that get no prompts.
+PROMPTLESS = ("decode", "mla_decode", "find_prefixes", "recurrent_kda", "recurrent_conv")
 
 META = torch.device("meta")
 

@@ -52,7 +52,7 @@ GPUS = {
     ]
 }
 
-RUN_ON = (90,)  # the architectures on which our own kernels have passed the suite; for the others they only compile
+RUN_ON = (90,)  # the architectures that our own kernels are tested and tuned on; for the others they only compile
 
 _target: contextvars.ContextVar[Gpu | None] = contextvars.ContextVar("hal_cuda.target", default=None)
 

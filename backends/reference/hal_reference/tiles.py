@@ -52,9 +52,8 @@ class Attention(NamedTuple):
     positions: torch.Tensor | None = None  # for sparse attention, where a tile has one query
     key_ranges: torch.Tensor | None = None
     tree_mask: torch.Tensor | None = None
-    earlier: tuple[torch.Tensor, torch.Tensor] | None = (
-        None  # the fp32 output and LSE of other keys in the same softmax
-    )
+    # The fp32 output and LSE of other keys in the same softmax.
+    earlier: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @property
     def device(self) -> torch.device:

@@ -95,7 +95,10 @@ def traits_of(call: Call) -> Traits:
 
 
 def declines(call: Call, multiple: int) -> Iterator[str]:
-    """A kernel's chunks of channels have `multiple` or more, and none may hold parts of both halves of a row."""
+    """Yield why a kernel cannot take `call`, if it loads a row in chunks of at least `multiple` channels.
+
+    A chunk must not reach from the latent into the rope part.
+    """
     cache, other = _caches(call)[0], _caches(call)[-1]
     if call.q.shape[2] > mla.MAX_LATENT_SIZE:
         yield f"needs rows of at most {mla.MAX_LATENT_SIZE} channels, got {call.q.shape[2]}"

@@ -32,9 +32,8 @@ class Layout:
         self.binder = binder or Binder(call.device, (params, self.prefix_lens), (*SCRATCH, NAN_KEY, *buffers))
         self.kv_heads, self.group = int(params.kv_heads), int(params.group.value)
         self.partial_bytes = 4 * traits.partial_width  # of one row's partial result
-        self.scaled = traits.fp8 and not (
-            params.tile_scales or traits.keys == "listed"
-        )  # `k_scale` and `v_scale` apply
+        # Whether the cache's `k_scale` and `v_scale` apply.
+        self.scaled = traits.fp8 and not (params.tile_scales or traits.keys == "listed")
         self.is_ragged = bool(params.batch.q_starts.kind)
 
 

@@ -42,7 +42,11 @@ class Gate(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """The buffers of one round of heads."""
+    """The buffers of one round of heads.
+
+    A gate per head in bf16 sets the kernels' `FACTORS`. The scan then reads q and k where they lie and scales each
+    token by a stored factor, so their decayed copies are not stored.
+    """
 
     solvers: torch.Tensor  # [heads, T, CHUNK], in q's dtype
     scores: torch.Tensor  # [heads, T, CHUNK], likewise

@@ -6,7 +6,7 @@ the one entry by an online softmax down the tokens. Each token's row is read whe
 the history, so nothing is copied first, and no value is read by two programs.
 
 An entry pools `GROUPS` groups of tokens: 2 with `overlap`, of which the earlier gives the first `SIZE` channels.
-`OVERLAP` is something else: it lets launches overlap, as in all our kernels.
+The constant `OVERLAP` is unrelated to that option: it turns on programmatic dependent launch.
 """
 
 import triton
