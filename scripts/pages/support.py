@@ -89,7 +89,7 @@ def _architectures(kernels: Sequence[hal.Kernel]) -> Iterator[list[str]]:
 
 
 def _family(kernel: hal.Kernel) -> str:
-    if kernel.op in ("chunked_prefill", "decode", "mla_prefill", "mla_decode", "sparse_mla"):
+    if kernel.op in ("chunked_prefill", "decode", "mla_prefill", "mla_decode", "sparse_mla", "compressed_attention"):
         return "attention"
     return "top-k" if kernel.op in ("topk", "merge_topk") else "the rest"
 
@@ -99,7 +99,7 @@ def _names(kernels: Iterable[hal.Kernel]) -> str:
 
 
 def _is_automatic(kernel: hal.Kernel, gpu: str) -> bool:
-    """A preference that is a function is asked about a top-k of one long row. A library's reads only the device."""
+    """Ask about a top-k of one long row. Other operations' preferences look only at the call's device."""
     call = OPERATIONS["topk"].prepare(
         1 << 20, **OPERATIONS["topk"].defaults, scores=torch.empty(1, 1 << 17, device=META), k=1
     )
