@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hal_conformance.attention.bounds import score_error
-from hal_conformance.harness.tolerance import U32, Bounded, rounding
+from hal_conformance.harness.tolerance import U32, Bounded
 
 TINY = torch.finfo(torch.float32).smallest_normal
 
@@ -51,7 +51,7 @@ def oracle(
         if output_norm_weight is not None:
             mixed = _normalize(mixed, output_norm_weight.double(), output_norm_eps)
         out.value[token], out.error[token] = mixed
-    return Answer(Bounded(out.value, out.error + rounding(out.value.abs() + out.error, prefix.dtype)), prefix, blocks)
+    return Answer(out.rounded(prefix.dtype), prefix, blocks)
 
 
 def _mix(sources: torch.Tensor, query: torch.Tensor, eps: float) -> Bounded:

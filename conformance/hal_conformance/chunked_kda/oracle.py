@@ -16,7 +16,7 @@ import torch
 
 from hal_conformance.harness.tolerance import U32, Bounded, roundoff
 from hal_conformance.recurrent_kda.oracle import decays, unit_vectors
-from hal_conformance.state_slots.oracle import Answer, prompts, stacked, stored
+from hal_conformance.state_slots.oracle import Answer, prompts, stacked
 
 ROUNDINGS = 8
 
@@ -44,4 +44,4 @@ def oracle(
             largest = largest.maximum(sizes.amax((1, 2), keepdim=True))
             out.value[token], out.error[token] = scale * result[..., 0], scale * share * largest[..., 0]
             written |= {slot: (rows, share * largest) for slot, offset in prompt.stores.items() if offset == count}
-    return Answer(stored(out, q.dtype), list(written), stored(stacked(written, state), state.dtype))
+    return Answer(out.rounded(q.dtype), list(written), stacked(written, state).rounded(state.dtype))

@@ -14,7 +14,7 @@ from hal_conformance.attention.bounds import score_error
 from hal_conformance.attention.marks import Marks
 from hal_conformance.attention.oracle import exact, stored
 from hal_conformance.attention.spans import Span, cells_of, is_ordered, is_stored, spans
-from hal_conformance.harness.tolerance import U32, Bounded, rounding
+from hal_conformance.harness.tolerance import U32, Bounded
 
 
 def oracle(call: Mapping[str, Any], rows: Sequence[int] | None = None) -> tuple[Bounded, Marks]:
@@ -60,4 +60,4 @@ def _pool(call: Mapping[str, Any], span: Span, positions: torch.Tensor, first: i
     sizes = (gates.abs() + bias.abs()).nan_to_num(posinf=0)
     moved = weights * (score_error(sizes, None, 1, torch.float32) + (16 + 2 * len(values) ** 0.5) * U32)
     error = (moved * values.abs()).sum(0) + moved.sum(0) * out.abs()
-    return Bounded(out, error + rounding(out.abs() + error, call["kv"].dtype))
+    return Bounded(out, error).rounded(call["kv"].dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hal_conformance.harness.tolerance import U32, Bounded
-from hal_conformance.state_slots.oracle import Answer, prompts, sequences_in_order, stacked, stored
+from hal_conformance.state_slots.oracle import Answer, prompts, sequences_in_order, stacked
 
 UNDERFLOW = 1e-30  # a sigmoid may be 0 where the exponential passes the range of fp32
 
@@ -24,7 +24,7 @@ def chunked(x: torch.Tensor, state: torch.Tensor, **others: Any) -> Answer:
         z = torch.cat([before.double(), x[rows].double()])
         out.value[rows], out.error[rows] = _convolved(z, others)
         written |= {slot: z[offset : offset + history] for slot, offset in stores.items()}
-    return _answer(stored(out, x.dtype), written, state)
+    return _answer(out.rounded(x.dtype), written, state)
 
 
 def recurrent(x: torch.Tensor, state: torch.Tensor, **others: Any) -> Answer:
@@ -41,7 +41,7 @@ def recurrent(x: torch.Tensor, state: torch.Tensor, **others: Any) -> Answer:
             z = torch.cat([state[slot, accepted - 1 :][:history].double(), x[rows].double()])
             out.value[rows], out.error[rows] = _convolved(z, others)
             written[slot] = z[1:]
-    return _answer(stored(out, x.dtype), written, state)
+    return _answer(out.rounded(x.dtype), written, state)
 
 
 def _convolved(z: torch.Tensor, arguments: Mapping[str, Any]) -> Bounded:

@@ -71,6 +71,10 @@ class Bounded(NamedTuple):
         """Return these bounds centred on another project's fp32 result, and widened by that result's own error."""
         return Bounded(golden.double(), self.error + 1e-6 * (1 + golden.abs().nan_to_num(posinf=0)))
 
+    def rounded(self, dtype: torch.dtype) -> "Bounded":
+        """Return these bounds widened by one rounding of the result to `dtype`."""
+        return Bounded(self.value, self.error + rounding(self.value.abs() + self.error, dtype))
+
     def compare(self, name: str, result: torch.Tensor, rows: Sequence[int] | None = None) -> None:
         """Raise a `Violation` of clause `name` unless `result` is within bounds. `rows` labels its rows in messages."""
         got = result.detach().cpu().double()

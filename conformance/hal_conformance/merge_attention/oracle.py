@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 
 from hal_conformance.attention.oracle import Answer
-from hal_conformance.harness.tolerance import U32, Bounded, rounding
+from hal_conformance.harness.tolerance import U32, Bounded
 
 
 def oracle(outs: Iterable[torch.Tensor], lses: Iterable[torch.Tensor]) -> Answer:
@@ -24,4 +24,4 @@ def oracle(outs: Iterable[torch.Tensor], lses: Iterable[torch.Tensor]) -> Answer
 
     moved = torch.where(counts, weights * U32 * (4 * (logs.abs() + lse.abs()) + 16 + len(logs)), 0)
     error = (moved[..., None] * (values.abs() + out.abs())).sum(0)
-    return Answer(Bounded(out, error + rounding(out.abs() + error, parts.dtype)), Bounded(lse, moved.sum(0)))
+    return Answer(Bounded(out, error).rounded(parts.dtype), Bounded(lse, moved.sum(0)))

@@ -18,7 +18,7 @@ import math
 import torch
 
 from hal_conformance.harness.tolerance import U32, Bounded
-from hal_conformance.state_slots.oracle import Answer, sequences_in_order, stacked, stored
+from hal_conformance.state_slots.oracle import Answer, sequences_in_order, stacked
 
 
 def oracle(
@@ -65,7 +65,7 @@ def oracle(
             elif slot > 0:
                 written[slot] = rows, error.expand_as(rows)
 
-    return Answer(stored(out, q.dtype), list(written), stored(stacked(written, state), state.dtype))
+    return Answer(out.rounded(q.dtype), list(written), stacked(written, state).rounded(state.dtype))
 
 
 def unit_vectors(q: torch.Tensor, k: torch.Tensor, heads: int) -> list[torch.Tensor]:

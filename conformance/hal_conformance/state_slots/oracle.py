@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hal_conformance.harness.tolerance import Bounded, rounding
+from hal_conformance.harness.tolerance import Bounded
 
 
 class Answer(NamedTuple):
@@ -62,8 +62,3 @@ def stacked(written: Mapping[int, Sequence[torch.Tensor]], state: torch.Tensor) 
     for index, after in enumerate(written.values()):
         states.value[index], states.error[index] = after
     return states
-
-
-def stored(exact: Bounded, dtype: torch.dtype) -> Bounded:
-    """Widen the bounds by one rounding to `dtype`."""
-    return Bounded(exact.value, exact.error + rounding(exact.value.abs() + exact.error, dtype))
