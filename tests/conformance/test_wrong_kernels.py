@@ -279,8 +279,6 @@ FIND_PREFIXES = [
     ("compares_past_the_lengths", "known/padding-is-not-shared", "out"),
     ("ignores_table_rows", "layout/table-rows", "out"),
 ]
-
-# For each operation, its faults and a case that is too plain to show them.
 COMPRESSED_ATTENTION = [
     ("window_one_too_short", "window/64", "out"),
     ("drafts_see_each_other", "known/drafts-across-a-group", "out"),
@@ -301,6 +299,8 @@ COMPRESS_KV = [
     ("leaves_padding_unwritten", "length/padding", "output written"),
     ("clamps_pages", "broken/pages", "broken bounds"),
 ]
+
+# For each operation, its faults and a case that is too plain to show them.
 FAULTS = {
     "topk": (TOPK, "value/negative-fp32-unstable"),
     "chunked_prefill": (CHUNKED_PREFILL, "option/none"),
