@@ -12,7 +12,9 @@ from hal.errors import BackendUnavailable, CompileAfterWarmup, Error, InvalidInp
 from hal.kernels.choice import Explanation
 from hal.kernels.declarations import CONTRACT_VERSION, Kernel, Platform, Preference, hookimpl, kernel
 from hal.kernels.graphs import Graph, Recording
-from hal.model.layers import KDA, MLA, Attention, AttnRes, CompressedAttention, Compressor, Conv, Indexer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer
+from hal.model.layers.compressed_attention import CompressedAttention
+from hal.model.layers.compressor import Compressor
 from hal.model.spec import ModelSpec
 from hal.ops.attention import AttentionCall
 from hal.ops.attn_res import AttnResCall

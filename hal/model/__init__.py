@@ -1,1 +1,1 @@
-"""What a warmup must know of a model: the shapes of its layers on one rank, and how it is served."""
+"""What a warmup and tuning must know of a model: its layers on one rank, how it is served, and the calls it makes."""

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 from hal.errors import InvalidInput
 from hal.model.fields import Fields
-from hal.model.layers import KDA, MLA, Attention, AttnRes, CompressedAttention, Compressor, Conv, Indexer, Layer
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer
+from hal.model.layers.base import Layer
+from hal.model.layers.compressed_attention import CompressedAttention
+from hal.model.layers.compressor import Compressor
 
 FULL, SLIDING, LINEAR, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
 SELECTED, COMPRESSED = "compressed_sparse_attention", "heavily_compressed_attention"

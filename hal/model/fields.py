@@ -8,9 +8,13 @@ from typing import Any
 import torch
 
 from hal.errors import InvalidInput
-from hal.model.layers import FP8_FORMATS
 from hal.model.presets import PRESETS
 from hal.validation import FP8, INT8, as_path, flag, integer, real
+
+Dtype = torch.dtype | str
+
+FP8_FORMATS = ("fp8_ds_mla", "fp8_per_tensor")
+"""The FP8 formats of an MLA cache: a scale for each 128 channels of each token, or one scale for the whole cache."""
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float8_e4m3fn": FP8}
 DTYPES["int8"] = INT8
@@ -101,3 +105,10 @@ def dtype_of(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> torc
         names = [text for text, dtype in DTYPES.items() if dtype in allowed]
         raise InvalidInput(f"{name} must be one of {', '.join(names)}, got {value!r}")
     return dtype
+
+
+def cache_dtype_of(
+    name: str, value: Dtype | None, activations: torch.dtype, quantized: tuple[torch.dtype, ...] = (FP8, INT8)
+) -> torch.dtype:
+    """Return the dtype of a cache, which is one of `quantized` or that of the activations."""
+    return activations if value in (None, "auto") else dtype_of(name, value, (activations, *quantized))

@@ -9,25 +9,32 @@ import torch
 from hal.errors import InvalidInput
 from hal.model import config as reader
 from hal.model import fields, implied, presets
-from hal.model.checks import cache_dtype_of, checked_layer
-from hal.model.fields import Fields, dtype_of
-from hal.model.layers import KDA, MLA, Attention, AttnRes, CompressedAttention, Conv, Dtype, Indexer, Layer
+from hal.model.fields import Dtype, Fields, cache_dtype_of, dtype_of
+from hal.model.layers import KDA, MLA, Attention, AttnRes, Conv, Indexer
+from hal.model.layers.base import Layer, Sampler
+from hal.model.serving import Serving
 from hal.validation import FLOATS, FP8, integer
 
 Kind = TypeVar("Kind", bound=Layer)
 
-_FIELD_OF = {Attention: "attention", MLA: "mla", Indexer: "indexer", KDA: "kda", Conv: "conv", AttnRes: "attn_res"}
+_FIELD_OF: dict[type, str] = {
+    Attention: "attention",
+    MLA: "mla",
+    Indexer: "indexer",
+    KDA: "kda",
+    Conv: "conv",
+    AttnRes: "attn_res",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelSpec:
+class ModelSpec(Serving):
     """The model that `Backend.warmup` compiles for. `from_config` or `from_layers` makes one."""
 
     PRESETS: ClassVar[tuple[str, ...]] = tuple(presets.PRESETS)
 
     model_type: str
     layers: int
-    hidden_size: int
     # The model's first layer of each type, with the heads of one rank.
     attention: Attention | None = None
     mla: MLA | None = None
@@ -36,18 +43,6 @@ class ModelSpec:
     conv: Conv | None = None
     attn_res: AttnRes | None = None
     other_layers: tuple[Layer, ...] = ()  # all further distinct layers, also those of a type without a field above
-
-    tp: int
-    dcp: int
-    speculative_tokens: int
-    page_size: int | None
-    dtype: torch.dtype
-    cache_dtype: torch.dtype
-    indexer_dtypes: tuple[torch.dtype, ...]
-    state_dtype: torch.dtype
-    max_batch: int
-    max_tokens: int
-    max_context: int
 
     @classmethod
     def from_config(
@@ -136,7 +131,7 @@ class ModelSpec:
         stored = cache_dtype_of("cache_dtype", cache_dtype, dtype)
         if not isinstance(layers, Iterable) or isinstance(layers, Layer):
             raise InvalidInput(f"layers must be a list of layers, got {type(layers).__name__}")
-        checked = [checked_layer(f"layers[{n}]", layer, dtype, cache_dtype) for n, layer in enumerate(layers)]
+        checked = [_checked(f"layers[{n}]", layer, dtype, cache_dtype) for n, layer in enumerate(layers)]
         if not checked:
             raise InvalidInput("layers must hold at least one layer, got none")
         if integer("dcp", dcp, 1) > 1 and any(getattr(layer, "ratio", 1) != 1 for layer in checked):
@@ -169,17 +164,21 @@ class ModelSpec:
 
     def layers_of(self, kind: type[Kind]) -> list[Kind]:
         """Return the model's distinct layers of one type, such as `hal.Attention`."""
-        return [
-            layer
-            for layer in (getattr(self, _FIELD_OF.get(kind, ""), None), *self.other_layers)
-            if isinstance(layer, kind)
-        ]
+        return [layer for layer in self._distinct_layers() if isinstance(layer, kind)]
 
-    def cache_dtype_of(self, layer: Attention | MLA | CompressedAttention) -> torch.dtype:
-        """Return the dtype of the keys that a layer attends to."""
-        if isinstance(layer.cache_dtype, torch.dtype):
-            return layer.cache_dtype
-        return self.dtype if isinstance(layer, Attention) and not layer.paged else self.cache_dtype
+    def samplers(self) -> list[dict[str, Sampler]]:
+        """Return the samplers of each distinct layer."""
+        layers = self._distinct_layers()
+        return [layer.samplers(self, layers) for layer in layers]
+
+    def _distinct_layers(self) -> list[Layer]:
+        return [*filter(None, (getattr(self, field) for field in _FIELD_OF.values())), *self.other_layers]
+
+
+def _checked(name: str, layer: object, dtype: torch.dtype, cache_dtype: Dtype | None) -> Layer:
+    if not isinstance(layer, Layer):
+        raise InvalidInput(f"{name} must be a hal.Attention, hal.MLA or other layer, got {type(layer).__name__}")
+    return layer.checked(name, dtype, cache_dtype)
 
 
 def _is_auto(dtype: Dtype | None) -> bool:

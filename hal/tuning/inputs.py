@@ -1,4 +1,4 @@
-"""Builds a call's arguments on a device, with seeded random values, through the warmup's samplers."""
+"""Builds a call's arguments on a device, with seeded random values, through the layers' samplers."""
 
 import functools
 import itertools
@@ -11,12 +11,11 @@ import torch
 from hal.batch import Batch
 from hal.caches import Cache, IndexerCache, KVCache, MLACache, indexer, mla
 from hal.kernels.declarations import Platform
-from hal.model.layers import MLA, Attention, CompressedAttention, Indexer
-from hal.model.spec import ModelSpec
+from hal.model.choices import LAYOUT, Choices, Value
+from hal.model.meta_inputs import MetaInputs
+from hal.model.serving import Serving
 from hal.shard import UNSHARDED
 from hal.validation import INT8
-from hal.warmup.meta_inputs import MetaInputs, Value
-from hal.warmup.search import LAYOUT, Choices
 
 PERIOD = 262147  # random values repeat after this many, a prime so that no two rows are alike
 # Queries that are larger than the keys give a few keys most of the weight, so that a lost key changes the result.
@@ -39,7 +38,7 @@ class Step(NamedTuple):
 class Inputs(MetaInputs):
     """Takes the sizes from `step`, keeps tensors aligned, and leaves the other choices to `choices`."""
 
-    def __init__(self, spec: ModelSpec, platform: Platform, choices: Choices, step: Step, device: torch.device) -> None:
+    def __init__(self, spec: Serving, platform: Platform, choices: Choices, step: Step, device: torch.device) -> None:
         super().__init__(spec, platform, choices)
         self.choose = functools.partial(_choose, choices)
         self._step, self._device, self._generator = step, device, torch.Generator().manual_seed(0)
@@ -120,35 +119,41 @@ class Inputs(MetaInputs):
             )
         return self._batches[page_size, ratio], self.tokens() + self._step.padding
 
-    def kv_cache(self, layer: Attention) -> KVCache:
-        like = super().kv_cache(layer)
-        rows = (self._page_count(like.page_size),) if layer.paged else (self.tokens(),)
+    def kv_cache(
+        self, sizes: tuple[int, int, int], dtype: torch.dtype, page_size: int | None, paged: bool = True
+    ) -> KVCache:
+        like = super().kv_cache(sizes, dtype, page_size, paged)
+        rows = (self._page_count(like.page_size),) if paged else (self.tokens(),)
         k, v = (torch.empty(*rows, *x.shape[1:], dtype=x.dtype, device=self._device) for x in (like.k, like.v))
         scale = INT8_SCALE if like.is_int8 else 0.5 if like.is_fp8 else None
         return self._filled(KVCache(k, v, scale, scale))
 
-    def mla_cache(self, layer: MLA) -> MLACache:
-        like = super().mla_cache(layer)
+    def mla_cache(
+        self, sizes: tuple[int, int], dtype: torch.dtype, page_size: int | None, fp8_format: str | None
+    ) -> MLACache:
+        like = super().mla_cache(sizes, dtype, page_size, fp8_format)
         tokens, scale = self._page_count(like.page_size) * like.page_size, None
         if like.is_fp8 and like.tile_scales is None:
             scale = 0.5
-        sizes = tokens, like.page_size, like.latent_size, like.rope_size
-        return self._filled(mla.allocate(*sizes, like.dtype, scale, self._device, self.platform.packs_mla_cache))
+        shape = tokens, like.page_size, *sizes
+        return self._filled(mla.allocate(*shape, like.dtype, scale, self._device, self.platform.packs_mla_cache))
 
-    def compressed_cache(self, layer: CompressedAttention, *, entries: bool) -> MLACache:
-        like, ratio = super().compressed_cache(layer, entries=entries), (layer.ratio or 1) if entries else 1
+    def compressed_cache(
+        self, name: str, sizes: tuple[int, int], dtype: torch.dtype, page_size: int | None, ratio: int
+    ) -> MLACache:
+        like = super().compressed_cache(name, sizes, dtype, page_size, ratio)
         pages, size = self._page_count(like.page_size, ratio), like.page_size
-        if like.has_exponents and (like.latent_size, like.rope_size) != (mla.V4_LATENT, mla.V4_ROPE):
+        if like.has_exponents and sizes != (mla.V4_LATENT, mla.V4_ROPE):
             parts = (part.new_empty(pages, *part.shape[1:], device=self._device) for part in like.stored().values())
             return self._filled(MLACache(*parts), ratio)
-        sizes = pages * size, size, like.latent_size, like.rope_size
-        return self._filled(mla.allocate(*sizes, like.dtype, None, self._device, self.platform.packs_mla_cache), ratio)
+        shape = pages * size, size, *sizes
+        return self._filled(mla.allocate(*shape, like.dtype, None, self._device, self.platform.packs_mla_cache), ratio)
 
-    def indexer_cache(self, layer: Indexer) -> IndexerCache:
-        like = super().indexer_cache(layer)
-        tokens = self._page_count(like.page_size, layer.ratio) * like.page_size
+    def indexer_cache(self, head_size: int, page_size: int | None, ratio: int) -> IndexerCache:
+        like = super().indexer_cache(head_size, page_size, ratio)
+        tokens = self._page_count(like.page_size, ratio) * like.page_size
         cache = indexer.allocate(tokens, like.page_size, like.head_size, like.dtype, self._device)
-        return self._filled(cache, layer.ratio)
+        return self._filled(cache, ratio)
 
     def positions(self, tokens: int, count: int, ratio: int = 1) -> torch.Tensor:
         """Return for each query up to `count` of the keys that it may see, evenly spread from a random start."""

@@ -12,13 +12,13 @@ import torch
 from hal.caches import Cache
 from hal.kernels.declarations import Platform
 from hal.kernels.tuned import Size, bucket, signature, size_of
+from hal.model.choices import Choices
+from hal.model.layers.base import Sampler
 from hal.model.spec import ModelSpec
 from hal.ops import OPERATIONS
 from hal.ops.mla_prefill import Layer
 from hal.replay.compact import tensors_in
 from hal.tuning.inputs import Inputs, Step
-from hal.warmup import sample_inputs
-from hal.warmup.search import Choices
 
 SEQUENCES = (1, 8, 64, 256)
 CONTEXTS = (512, 4096, 32768)
@@ -40,7 +40,7 @@ class Sample:
     """The calls of one signature."""
 
     op: str
-    sampler: sample_inputs.Sampler
+    sampler: Sampler
     spec: ModelSpec
     platform: Platform
     workspace_bytes: int
@@ -104,7 +104,7 @@ class Sample:
 
 def of_model(spec: ModelSpec, platform: Platform, workspace_bytes: int) -> list[Sample]:
     found: dict[str, Sample] = {}
-    for samplers in sample_inputs.samplers(spec):
+    for samplers in spec.samplers():
         for op, sampler in samplers.items():
             for sample in Sample(op, sampler, spec, platform, workspace_bytes).by_signature():
                 found.setdefault(sample.signature, sample)

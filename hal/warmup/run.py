@@ -14,12 +14,14 @@ import torch
 from hal.kernels.choice import choose
 from hal.kernels.declarations import Kernel, Platform, Preference
 from hal.kernels.settings import Settings
+from hal.model.choices import Choices
+from hal.model.layers.base import Sampler
+from hal.model.meta_inputs import MetaInputs
 from hal.model.spec import ModelSpec
 from hal.ops import OPERATIONS, Call
 from hal.validation import as_path, check_instance, integer
-from hal.warmup import sample_inputs, search, watch
+from hal.warmup import search, watch
 from hal.warmup.fingerprint import fingerprint
-from hal.warmup.meta_inputs import MetaInputs
 from hal.warmup.records import Key, Prepared, WarmupCall, WarmupReport
 
 
@@ -74,9 +76,7 @@ class WarmupRunner:
     ) -> list[Key]:
         numbers: dict[Key, int] = {}  # a number for each key, as numbers are quicker to compare
 
-        def outcome(
-            op: str, sampler: sample_inputs.Sampler, kernels: Sequence[Kernel], choices: search.Choices
-        ) -> list[Hashable]:
+        def outcome(op: str, sampler: Sampler, kernels: Sequence[Kernel], choices: Choices) -> list[Hashable]:
             call = self._record(op, sampler(MetaInputs(spec, self.platform, choices)))
             forced = next((k.name for k in kernels if (op, k.name) in self.settings.forced), None)
             choice = choose(call, self.platform.name, kernels, name=forced, fallback=None, capturing=False)
@@ -86,7 +86,7 @@ class WarmupRunner:
             refusals = ((op, name, len(reasons)) for name, reasons in choice.reasons.items())
             return [(op, choice.kernel), *refusals, *(numbers.setdefault(key, len(numbers)) for key in keys)]
 
-        for samplers in sample_inputs.samplers(spec):
+        for samplers in spec.samplers():
             # A layer's operations share what they have seen, as one may run the kernels of another. Layers do not:
             # the search would stop at once on a layer that differs from an earlier one only in a few rare keys.
             seen: set[Hashable] = set()
@@ -108,11 +108,11 @@ class WarmupRunner:
     def _examples(self, spec: ModelSpec, op: str) -> list[Call]:
         calls: list[Call] = []
 
-        def note(sampler: sample_inputs.Sampler, choices: search.Choices) -> list[str]:
+        def note(sampler: Sampler, choices: Choices) -> list[str]:
             calls.append(self._record(op, sampler(MetaInputs(spec, self.platform, choices))))
             return [op]
 
-        for samplers in sample_inputs.samplers(spec):
+        for samplers in spec.samplers():
             if op in samplers:
                 search.explore(functools.partial(note, samplers[op]), set())
         return calls

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import hal
-from hal.warmup import sample_inputs
 from hal_conformance.outcome import Status
 from hal_conformance.plan import Selection, plan
 from hal_conformance.warmup import cases, wrong
@@ -47,7 +46,7 @@ def test_a_triton_compilation_that_its_plugin_does_not_report_fails(acme):
 def test_the_trace_has_every_operation_and_the_awkward_sizes(preset):
     spec, platform = cases.spec_of(preset), hal.get_backend("reference").platform
     calls = list(cases.calls_of(preset, spec, platform, torch.device("meta"), cases.CALLS))
-    assert {call.op for call in calls} == set().union(*sample_inputs.samplers(spec))
+    assert {call.op for call in calls} == set().union(*spec.samplers())
     batches = [argument for call in calls for argument in call.args if isinstance(argument, hal.Batch)]
     assert {len(batch) for batch in batches} >= {1, 2, 15, 16, 17, 65, 512}
     assert {batch.page_table.shape[1] for batch in batches} >= {1, 2, 15, 16, 17, 65}

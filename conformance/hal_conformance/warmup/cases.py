@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import hal
-from hal.model.layers import Layer
+from hal.model.layers.base import Layer
 from hal.ops import OPERATIONS
 from hal_conformance.harness.case import Case, seed_of
 from hal_conformance.harness.context import TOO_SLOW, RunContext

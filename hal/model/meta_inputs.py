@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,16 +12,14 @@ from hal.batch import Batch
 from hal.caches import IndexerCache, KVCache, MLACache
 from hal.caches.mla import FP8_TILE, V4_LATENT, V4_ROPE, V4_ROW_BYTES, exponent_bytes
 from hal.kernels.declarations import Platform
-from hal.model.layers import FP8_FORMATS, MLA, Attention, CompressedAttention, Indexer
-from hal.model.spec import ModelSpec
+from hal.model.choices import LAYOUT, OPTION, Choices, Value
+from hal.model.fields import FP8_FORMATS
+from hal.model.serving import Serving
 from hal.shard import UNSHARDED, Shard
 from hal.validation import FP8, INDICES, INT8, Scale
-from hal.warmup.search import LAYOUT, OPTION, Choices
 
 LAYOUTS = ("aligned", "offset", "strided")
 POOLS = (64, 1 << 20)  # the pages of a cache or the slots of a state: the second has offsets past 2^31
-
-Value = TypeVar("Value")
 
 
 @functools.cache
@@ -47,7 +45,7 @@ def _meta(shape: tuple[int, ...], dtype: torch.dtype, layout: str) -> torch.Tens
 class MetaInputs:
     """Builds the arguments of one sample call. Each method takes its variant from `choices`."""
 
-    def __init__(self, spec: ModelSpec, platform: Platform, choices: Choices) -> None:
+    def __init__(self, spec: Serving, platform: Platform, choices: Choices) -> None:
         self.spec, self.platform, self.choose = spec, platform, choices.of
 
     def either(self, name: str) -> bool:
@@ -144,37 +142,45 @@ class MetaInputs:
         )
         return batch, tokens
 
-    def kv_cache(self, layer: Attention) -> KVCache:
-        dtype, sizes = self.spec.cache_dtype_of(layer), {"k": layer.head_size, "v": layer.value_size or layer.head_size}
-        if layer.paged:
-            pages = self._pages(layer.page_size, self.platform.page_size)
-            k, v = (self._stored(f"cache.{x}", (*pages, layer.kv_heads, sizes[x]), dtype) for x in "kv")
+    def kv_cache(
+        self, sizes: tuple[int, int, int], dtype: torch.dtype, page_size: int | None, paged: bool = True
+    ) -> KVCache:
+        """`sizes` are the heads, and the head sizes of K and V."""
+        heads, widths = sizes[0], {"k": sizes[1], "v": sizes[2]}
+        if paged:
+            pages = self._pages(page_size, self.platform.page_size)
+            k, v = (self._stored(f"cache.{x}", (*pages, heads, widths[x]), dtype) for x in "kv")
         else:
             tokens = self.sequences() * self._unpaged_context()
-            k, v = (self.tensor(f"cache.{x}", tokens, layer.kv_heads, sizes[x], dtype=dtype) for x in "kv")
-        scale = self._scale([(layer.kv_heads,)]) if dtype in (FP8, INT8) else None
+            k, v = (self.tensor(f"cache.{x}", tokens, heads, widths[x], dtype=dtype) for x in "kv")
+        scale = self._scale([(heads,)]) if dtype in (FP8, INT8) else None
         return KVCache(k, v, scale, scale)
 
-    def mla_cache(self, layer: MLA) -> MLACache:
-        pages, dtype = self._pages(layer.page_size, self.platform.mla_page_size), self.spec.cache_dtype_of(layer)
-        sizes: dict[str, Any] = {"latent_size": layer.latent_size, "rope_size": layer.rope_size}
-        tiles, rest = divmod(layer.latent_size, FP8_TILE)
-        formats = [layer.fp8_format] if layer.fp8_format else FP8_FORMATS
+    def mla_cache(
+        self, sizes: tuple[int, int], dtype: torch.dtype, page_size: int | None, fp8_format: str | None
+    ) -> MLACache:
+        """`sizes` are those of the latent and the rope part."""
+        pages, (latent_size, rope_size) = self._pages(page_size, self.platform.mla_page_size), sizes
+        tiles, rest = divmod(latent_size, FP8_TILE)
+        formats = [fp8_format] if fp8_format else FP8_FORMATS
         tiled = dtype == FP8 and not rest and self.choose("FP8 format", formats) == "fp8_ds_mla"
         tiled = tiled or dtype == INT8
         scale = self._scale([]) if dtype == FP8 and not tiled else None
         if self.either("the other packing") != self.platform.packs_mla_cache:
-            width = layer.latent_size + (4 * tiles + 2 * layer.rope_size if tiled else layer.rope_size)
-            return MLACache.from_packed(_meta((*pages, width), dtype, "aligned"), scale, **sizes)
-        latent = self._stored("cache.latent", (*pages, layer.latent_size), dtype)
-        rope = self._stored("cache.rope", (*pages, layer.rope_size), torch.bfloat16 if tiled else dtype)
+            width = latent_size + (4 * tiles + 2 * rope_size if tiled else rope_size)
+            return MLACache.from_packed(
+                _meta((*pages, width), dtype, "aligned"), scale, latent_size=latent_size, rope_size=rope_size
+            )
+        latent = self._stored("cache.latent", (*pages, latent_size), dtype)
+        rope = self._stored("cache.rope", (*pages, rope_size), torch.bfloat16 if tiled else dtype)
         return MLACache(latent, rope, _meta((*pages, tiles), torch.float32, "aligned") if tiled else scale)
 
-    def compressed_cache(self, layer: CompressedAttention, *, entries: bool) -> MLACache:
-        """Return the cache of the layer's entries, or that of its window."""
-        name, page_size = ("compressed", layer.entry_page_size) if entries else ("cache", layer.page_size)
-        pages, dtype = self._pages(page_size, self.platform.mla_page_size), self.spec.cache_dtype_of(layer)
-        latent_size, rope_size, is_packed = layer.latent_size, layer.rope_size, not self.either("unpacked")
+    def compressed_cache(
+        self, name: str, sizes: tuple[int, int], dtype: torch.dtype, page_size: int | None, ratio: int
+    ) -> MLACache:
+        """Return a cache of `compressed_attention`, with a row for each `ratio` tokens."""
+        pages, (latent_size, rope_size) = self._pages(page_size, self.platform.mla_page_size), sizes
+        is_packed = not self.either("unpacked")
         if is_packed and dtype != FP8:
             rows = self._stored(name, (*pages, latent_size + rope_size), dtype)
             return MLACache.from_packed(rows, latent_size=latent_size, rope_size=rope_size)
@@ -189,15 +195,13 @@ class MetaInputs:
         """Return the keys that each query selects. With a ratio they are entries."""
         return self.indices("positions", tokens, count)
 
-    def indexer_cache(self, layer: Indexer) -> IndexerCache:
-        pages, dtype = (
-            self._pages(layer.page_size, self.platform.mla_page_size),
-            self.choose("cache", self.spec.indexer_dtypes),
-        )
-        if dtype == FP8 and layer.head_size % 4 == 0 and not self.either("unpacked"):
-            packed = _meta((*pages, layer.head_size + 4), torch.uint8, "aligned")
-            return IndexerCache.from_packed(packed, head_size=layer.head_size)
-        keys = self._stored("cache.keys", (*pages, layer.head_size), dtype)
+    def indexer_cache(self, head_size: int, page_size: int | None, ratio: int) -> IndexerCache:
+        pages = self._pages(page_size, self.platform.mla_page_size)
+        dtype = self.choose("cache", self.spec.indexer_dtypes)
+        if dtype == FP8 and head_size % 4 == 0 and not self.either("unpacked"):
+            packed = _meta((*pages, head_size + 4), torch.uint8, "aligned")
+            return IndexerCache.from_packed(packed, head_size=head_size)
+        keys = self._stored("cache.keys", (*pages, head_size), dtype)
         return IndexerCache(keys, self._stored("cache.scales", pages, torch.float32) if dtype == FP8 else None)
 
     def state(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
