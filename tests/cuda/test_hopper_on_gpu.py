@@ -54,7 +54,13 @@ CASES = {
         "fp8-q/128-heads",
         "tree/16-heads",
     ],
-    "compressed_attention": ["model/flash", "model/flash-584-chunk", "model/pro-584", "broken/entry-pages-listed"],
+    "compressed_attention": [
+        "model/flash",
+        "model/flash-584-chunk",
+        "model/pro-584",
+        "prompt/584-listed",
+        "broken/entry-pages-listed",
+    ],
     "sparse_mla": [
         "split/2048",
         "split/2048-of-128-heads",

@@ -3,6 +3,8 @@
 The Triton attention kernels stand in for Hopper's, and read the widened copy.
 """
 
+import ctypes
+import types
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +15,18 @@ import hal
 from hal.ops import OPERATIONS
 from hal_conformance.attention.paging import Paged
 from hal_conformance.attention.recipe import Recipe
+from hal_conformance.compressed_attention.cases import BYTES
 from hal_conformance.mla import recipe as latent
-from hal_cuda.attention import mla, paged, widening
+from hal_cuda.attention import compressed, mla, paged, records, widening
 from hal_cuda.attention.triton import schedules, tiling
 from hal_cuda.common.sequences import batch_sizes
-from hal_cuda.compile.binding import Plan
+from hal_cuda.compile.binding import Plan, Stage
 
 pytest.importorskip("triton")
 
 
 def test_attention_on_the_widened_keys(interpreting_python):
-    assert interpreting_python(Path(__file__)).split() == ["selected", "missing", "sparse"]
+    assert interpreting_python(Path(__file__)).split() == ["selected", "missing", "sparse", "listed"]
 
 
 def prepare(op, recipe):
@@ -71,6 +74,42 @@ def check_sparse():
     return "sparse"
 
 
+def read(address, count, dtype):
+    return torch.frombuffer(bytearray(ctypes.string_at(address, count * dtype.itemsize)), dtype=dtype)
+
+
+def attend_to_widened_lists(call):
+    """Return the results of the queries whose lists point to widened rows, by their tokens. Torch computes them."""
+    results, first = {}, [0]
+
+    def schedule(layout, batch_invariant):
+        def attend(grid, stream, values, sizes):
+            scratch = dict(zip(reversed(layout.binder.per_call), reversed(values), strict=False))
+            for query, length in enumerate(read(scratch["kv_lens"], sizes.sequences, torch.int32).tolist()):
+                words = read(scratch["words"] + query * sizes.table_stride, max(length, 1), torch.int64)[:length]
+                if length and (words & records.WIDENED).all():
+                    rows = torch.stack([read(word - 1, 512, torch.bfloat16) for word in words.tolist()]).float()
+                    token = first[0] + query
+                    results[token] = (call.q[token].float() @ rows.T * call.scale).softmax(1) @ rows
+            first[0] += sizes.sequences
+
+        return lambda sizes, spare: Stage([(types.SimpleNamespace(launch=attend), None, sizes)], {})
+
+    compressed.Compressed(call, schedule, may_widen=True).plan(call)(call)
+    return results
+
+
+def check_listed():
+    """The second sequence has too few queries, the third too many rows, and the last starts with keyless queries."""
+    recipe = BYTES.but(kv_lens=[200, 90, 900, 9], q_lens=[14, 1, 8, 11], heads=2, sinks=None, listed=True, k=24)
+    problem, call = prepare("compressed_attention", recipe)
+    expected = hal.get_backend("reference").compressed_attention(**problem.arguments | {"out": None})
+    results = attend_to_widened_lists(call)
+    assert [*results] == [*range(14), *range(25, 34)]
+    torch.testing.assert_close(torch.stack([*results.values()]), expected[[*results]].float(), atol=0.02, rtol=0.01)
+    return "listed"
+
+
 if __name__ == "__main__":
     with np.errstate(all="ignore"):  # the interpreter computes masked rows too
-        print(check_selection(), check_missing_page(), check_sparse())
+        print(check_selection(), check_missing_page(), check_sparse(), check_listed())

@@ -117,6 +117,11 @@ PROMPTS = {
     "all-entries": ALL.but(kv_lens=[140, 9], q_lens=[140, 1], window=128),
     "listed": LISTED.but(kv_lens=[70, 400], q_lens=[70, 35], k=40, picks=[picks.top, picks.holes]),
     "ratio-128": ALL.but(kv_lens=[1100], q_lens=[90], window=128, pattern=patterns.tally, **HEAVY),
+    "584": BYTES.but(kv_lens=[420, 900, 200], q_lens=[40, 1, 9], heads=4),
+    "584-listed": BYTES.but(kv_lens=[900, 60], q_lens=[50, 70], heads=4, listed=True, k=100, gain=64.0),
+    "584-window-only": BYTES.but(kv_lens=[300], q_lens=[24], entry_ratio=None),
+    "584-ratio-128": BYTES.but(kv_lens=[1100], q_lens=[30], pattern=patterns.tally, **HEAVY),
+    "exponents-unpacked": ALL.but(kv_lens=[140], q_lens=[90], window=64, fp8="exponents", packed=False),
 }
 SPLITS = {
     "small": ALL.but(kv_lens=[2400], q_lens=1, pattern=patterns.tally),
@@ -146,6 +151,7 @@ BAD_PAGES = Paged(8, bad=[BadPage(0, -1, -1), BadPage(2, 0, "past the end")])
 BROKEN = {
     "entry-pages": SOUND.but(entry_paging=BAD_PAGES),
     "entry-pages-listed": SOUND.but(entry_paging=BAD_PAGES, listed=True),
+    "entry-pages-584-prompts": BYTES.but(kv_lens=[150, 70, 90], q_lens=30, heads=4, entry_paging=BAD_PAGES),
     "entry-pages-int64": SOUND.but(entry_paging=Paged(8, bad=[BadPage(3, 9, "plus 2^32")]), indices=torch.int64),
     "entries-beyond-the-table": SOUND.but(kv_lens=[132, 37, 131, 200, 90], entry_paging=Paged(8, width=4)),
     "entries-beyond-the-table-listed": SOUND.but(entry_paging=Paged(8, width=4), listed=True),

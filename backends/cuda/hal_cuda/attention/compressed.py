@@ -3,6 +3,10 @@
 A first launch, `list_rows`, looks up the window and the entries in their two caches. The split-KV kernel of
 `sparse_mla` then needs to know of neither. Each query is a sequence whose "page table" is its list, without gaps, and a
 row's latent and rope part together are its key and its value.
+
+A prompt's queries read the same FP8 rows many times. For the Hopper kernel, `list_rows` therefore also widens them once
+into scratch memory, and lists the copies. Each query brings room for a fixed number of rows. A sequence is widened if
+its rows fit into the room of its queries, so the device decides that with no prefix sum.
 """
 
 import functools
@@ -45,6 +49,7 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, BoundKernel, Plan, Stage
 
 OPTIONS = ("unpaged", "table_rows", "fp8_exponents", "lse", "sinks", "compressed", "positions")
+MIN_READS_TO_WIDEN = 8  # of each row, on average
 Call = hal.CompressedAttentionCall
 PlanAttention = Callable[[BatchSizes, int], Stage]
 """Plans split-KV for sequences of one query, given their sizes and the workspace that is left."""
@@ -74,6 +79,14 @@ class Lists(NamedTuple):
     words: torch.Tensor
     q_starts: torch.Tensor
     kv_lens: torch.Tensor
+
+
+class Widened(NamedTuple):
+    """The 16-bit copies of FP8 rows."""
+
+    rows: torch.Tensor  # [queries * room, D], each a latent and then its rope part
+    room: Int32  # the rows that each query brings
+    min_queries: Int32
 
 
 def _caches(call: Call) -> list[hal.MLACache]:
@@ -159,13 +172,15 @@ def _describe(call: Call, recent: Source) -> AttentionParams:
 
 
 class Compressed:
-    """Plans the calls of one layout. `schedule` makes the planner of the attention kernel."""
+    """Plans the calls of one layout."""
 
-    def __init__(self, call: Call, schedule: Callable[[Layout, bool], PlanAttention]) -> None:
-        batch = describe_sequences(call)
+    def __init__(self, call: Call, schedule: Callable[[Layout, bool], PlanAttention], may_widen: bool = False) -> None:
+        """`schedule` makes the planner of the attention kernel. `may_widen` says that it can read widened rows."""
+        batch, self._widens = describe_sequences(call), may_widen and call.cache.is_fp8
         self._recent, self._entries = _source(call, "cache", batch), _entries(call, batch)
         params = _describe(call, self._recent)
-        binder = Binder(call.device, (params, self._recent, self._entries), (*SCRATCH, NAN_KEY, *Lists._fields))
+        buffers = *SCRATCH, NAN_KEY, *Lists._fields, "widened"
+        binder = Binder(call.device, (params, self._recent, self._entries), buffers)
         self._layout = Layout(call, params, traits_of(call), binder)
         self._plan_attention, self._window = schedule(self._layout, call.batch_invariant), Int32(call.window)
 
@@ -174,9 +189,12 @@ class Compressed:
         from hal_cuda.attention.list_rows import list_rows
 
         lists = Lists._make(pointer_to(name, torch.int64 if name == "words" else torch.int32) for name in Lists._fields)
-        arguments = self._recent, self._window, self._entries, lists, int32("first_token"), int32("width")
         layout = self._layout
-        return launch.bind(layout.binder, list_rows, arguments, {"OVERLAP": layout.gpu.overlaps_launches}, warps=8)
+        widened = Widened(pointer_to("widened", layout.dtype), int32("room"), Int32(MIN_READS_TO_WIDEN))
+        sources = self._recent, self._window, self._entries
+        arguments = *sources, lists, widened if self._widens else (), int32("first_token"), int32("width")
+        constants = {"TRAITS": layout.traits if self._widens else None, "OVERLAP": layout.gpu.overlaps_launches}
+        return launch.bind(layout.binder, list_rows, arguments, constants, warps=8)
 
     def plan(self, call: Call) -> Callable[[Call], None]:
         """The queries go in rounds, so that their lists take at most half of the workspace."""
@@ -190,16 +208,26 @@ class Compressed:
         values["width"] = width = min(max(width, 1), UNBOUNDED - 1)
         tokens, list_bytes = len(call.q), 8 * (2 + call.cache.is_fp8) * width
         step = max(1, call.workspace_bytes // 2 // (list_bytes + 8))
+        values["room"] = self._room(call, min(step, tokens), width)
         rounds = {
             first: self._plan_round(values | {"first_token": first}, min(step, tokens - first), list_bytes)
             for first in range(0, tokens, step)
         }
         return rounds[0].run if len(rounds) == 1 else functools.partial(_run_rounds, rounds, step)
 
+    def _room(self, call: Call, queries: int, width: int) -> int:
+        """Return how many widened rows each query has room for, in a quarter of the workspace."""
+        longest = call.batch.max_q_len or len(call.q) // (len(call.batch) if call.batch.q_starts is None else 1)
+        if not self._widens or longest < MIN_READS_TO_WIDEN:
+            return 0
+        most = min(call.workspace_bytes // 4 // (2 * call.q.shape[2]), UNBOUNDED)
+        return min(width // MIN_READS_TO_WIDEN, most // queries)
+
     def _plan_round(self, values: dict[str, Any], queries: int, list_bytes: int) -> Plan:
         scratch = {"words": queries * list_bytes, "q_starts": 4 * (queries + 1), "kv_lens": 4 * queries}
+        scratch["widened"] = queries * values["room"] * 2 * self._layout.traits.key_size
         sizes = BatchSizes(queries, queries, 1, queries, list_bytes, values["width"], UNBOUNDED, UNBOUNDED)
-        attention = self._plan_attention(sizes, self._layout.workspace_bytes // 2)
+        attention = self._plan_attention(sizes, self._layout.workspace_bytes // 4)
         return Plan(self._layout.binder, Stage([self._list_rows.at((queries, 1, 1), values)], scratch), attention)
 
 

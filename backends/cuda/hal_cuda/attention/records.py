@@ -32,3 +32,7 @@ class WorkTile(NamedTuple):
 
 WORK_TILE_BYTES = 4 * len(WorkTile._fields)  # a multiple of 16, as it moves in vectors
 SPLIT_RECORD_WORDS = 7  # in the record of one KV split of a tile; see `triton.combine_tiles`
+
+
+WIDENED = 1
+"""This bit is set in a listed key's address if that points to a 16-bit copy of the whole row."""

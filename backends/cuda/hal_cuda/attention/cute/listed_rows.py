@@ -5,14 +5,14 @@
 
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from hal_cuda.attention.cute import lookups
 from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.memory import load_or, uniform
 from hal_cuda.attention.params import AttentionParams
-from hal_cuda.attention.records import WorkTile
-from hal_cuda.common.ptx import below, minimum
+from hal_cuda.attention.records import WIDENED, WorkTile
+from hal_cuda.common.ptx import below, minimum, where
 
 LATENT, ROPE, EXPONENTS = range(3)  # a key's three words in the lists
 
@@ -30,6 +30,18 @@ class Cursor(NamedTuple):
 
     def word(self, which: int) -> Int64:
         return Int64(self.halves[2 * which + 1]) << 32 | Int64(Uint32(self.halves[2 * which]))
+
+    def is_widened(self) -> Boolean:
+        """Return whether the key is a 16-bit copy. It has only its first word then, as do all keys of its list."""
+        return self.halves[0] & WIDENED != 0
+
+    def widened_row(self) -> Int64:
+        return self.word(LATENT) & ~WIDENED
+
+    def fp8_row(self) -> tuple[Int64, tuple[Int32, ...]]:
+        """Return the latent's address and its exponent bytes. They are 0 for a key that is widened or not wanted."""
+        exponents = tuple(where(self.is_widened(), Int32(0), half) for half in self.halves[2 * EXPONENTS :])
+        return where(self.is_widened(), Int64(0), self.word(LATENT)), exponents
 
 
 def start(p: AttentionParams, work: WorkTile, config: CuteConfig) -> tuple[Source, Cursor]:

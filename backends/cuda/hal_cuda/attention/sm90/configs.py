@@ -64,6 +64,11 @@ class Sm90Config(CuteConfig):
         return self.tile_m < WGMMA_ROWS or self.stores_fp8
 
     @property
+    def dequantizes(self) -> bool:
+        """Whether the producer converts FP8 keys on their way to shared memory; see `dequantize`."""
+        return self.traits.fp8 and not self.stores_fp8
+
+    @property
     def consumers(self) -> int:
         """The number of consumer warpgroups."""
         is_divided = self.latent or self.stores_fp8
@@ -118,7 +123,7 @@ class Sm90Config(CuteConfig):
     @property
     def registers(self) -> tuple[int, int]:
         """The registers per thread of the producer and of each of two consumers. They average the 168 at launch."""
-        if self.traits.fp8 and not self.stores_fp8:
+        if self.dequantizes:
             return 88, 208
         return (56, 224) if self.latent and not self.stores_fp8 else (40, 232)
 

@@ -125,4 +125,4 @@ def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Planner[hal.MLAPrefillCall]:
 
 @_declare("compressed_attention", options=compressed.OPTIONS, declines=_declines_compressed)
 def hopper_compressed_attention(call: hal.CompressedAttentionCall) -> Planner[hal.CompressedAttentionCall]:
-    return compressed.Compressed(call, schedule_lists).plan
+    return compressed.Compressed(call, schedule_lists, may_widen=True).plan

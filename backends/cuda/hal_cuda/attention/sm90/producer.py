@@ -13,13 +13,13 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import listed_rows, lookups, memory, work_tiles
 from hal_cuda.attention.cute.config import GROUP
-from hal_cuda.attention.cute.listed_rows import EXPONENTS, LATENT, ROPE
+from hal_cuda.attention.cute.listed_rows import LATENT, ROPE
 from hal_cuda.attention.cute.lookups import Cursor, Source
 from hal_cuda.attention.cute.schedulers import Progress
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, Pages
 from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, USES_TMA, WorkTile
-from hal_cuda.attention.sm90 import copies, pipeline
+from hal_cuda.attention.sm90 import copies, dequantize, pipeline
 from hal_cuda.attention.sm90.configs import CHUNK_BYTES, Pipeline, Sm90Config, chunks
 from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.load_policy import NORMAL, LoadPolicy
@@ -92,7 +92,7 @@ def _copy_group(
 def _gather(
     args: ProducerArgs, work: WorkTile, cursor: Cursor, iteration: Int32, is_value: bool, config: Sm90Config
 ) -> None:
-    """Gather a block of K or V row by row, and commit it."""
+    """Gather a block of K or V row by row, except for a latent that must be dequantized."""
     p, pipe = args.params, _pipeline(is_value, config)
     target = pipeline.buffer(pipe, iteration)
     for tensor in cache_tensors(p, config):
@@ -105,34 +105,52 @@ def _gather(
                 tensor.size * config.cache_itemsize,
                 args.load_policy.policy,
             )
-    if p.tile_scales:
-        scales = lookups.key_address(p.tile_scales, work.kv_head, cursor, 4)
-        copies.copy_dequantized(
-            target,
-            lookups.key_address(p.k, work.kv_head, cursor, 1),
-            scales,
-            copies.load_scales(config.value_chunks),
-            config,
-        )
     if p.sparse_batch:
         flags = memory.shared(config.memory.flags + 16 * pipeline.stage(pipe, iteration) + 4 * warp_in_warpgroup())
         memory.store(flags, [cute.arch.vote_ballot_sync(cursor.page >= 0)], lane() == 0)
-    pipeline.producer_commit_cp_async(pipe, iteration)
 
 
 def _gather_listed(args: ProducerArgs, cursor: listed_rows.Cursor, iteration: Int32, config: Sm90Config) -> None:
-    """Gather a block of listed keys, and commit it. The rope part goes into the chunks after the latent's."""
-    pipe, latent, policy = config.memory.keys, config.traits.listed_latent, args.load_policy.policy
-    target, rope = pipeline.buffer(pipe, iteration), config.traits.key_size - latent
+    """Do the same for listed keys. The rope part goes into the chunks after the latent's."""
+    latent, policy = config.traits.listed_latent, args.load_policy.policy
+    target, rope = pipeline.buffer(config.memory.keys, iteration), config.traits.key_size - latent
     if rope:
         rope_target = target + chunks(latent) * config.tile_n * CHUNK_BYTES
         copies.copy_cp_async(rope_target, cursor.word(ROPE), config.tile_n, 2 * rope, policy)
-    if config.traits.fp8:
-        read_scales = copies.decode_exponents(chunks(latent))
-        copies.copy_dequantized(target, cursor.word(LATENT), cursor.word(EXPONENTS), read_scales, config)
-    else:
+    if not config.traits.fp8:
         copies.copy_cp_async(target, cursor.word(LATENT), config.tile_n, 2 * latent, policy)
-    pipeline.producer_commit_cp_async(pipe, iteration)
+
+
+def _fp8_row(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Config) -> dequantize.Row:
+    if config.traits.keys == "listed":
+        return dequantize.Row(*cursor.fp8_row())
+    address, scales = (lookups.key_address(t, work.kv_head, cursor, size) for t, size in [(p.k, 1), (p.tile_scales, 4)])
+    return dequantize.with_scales_at(address, scales, config)
+
+
+@cute.jit
+def _load_dequantized(
+    args: ProducerArgs,
+    work: WorkTile,
+    cursors: tuple[Any, Any],
+    block: dequantize.Block,
+    iteration: Int32,
+    config: Sm90Config,
+) -> dequantize.Block:
+    """Do what `_load_block` does, for FP8 latents with tile scales. `cursors` are this block's and the next one's."""
+    cursor, following = cursors[0], _fp8_row(args.params, work, cursors[1], config)
+    target = pipeline.producer_acquire(config.memory.keys, iteration)
+    if const_expr(config.traits.keys != "listed"):
+        _gather(args, work, cursor, iteration, False, config)
+        block = dequantize.store(target, block, following, config)
+    elif cute.arch.vote_any_sync(cursor.is_widened()):
+        row_bytes = 2 * config.traits.key_size
+        copies.copy_cp_async(target, cursor.widened_row(), config.tile_n, row_bytes, args.load_policy.policy)
+    else:
+        _gather_listed(args, cursor, iteration, config)
+        block = dequantize.store(target, block, following, config)
+    pipeline.producer_commit_cp_async(config.memory.keys, iteration)
+    return block
 
 
 def _tma_blocks(args: ProducerArgs, source: Source, config: Sm90Config) -> tuple[Int32, Int32]:
@@ -156,20 +174,24 @@ def _load_block(
     config: Sm90Config,
 ) -> None:
     """Acquire the next stage of the K or V pipeline, and load a block into it."""
-    pipeline.producer_acquire(_pipeline(is_value, config), iteration)
-    if const_expr(config.traits.keys == "listed"):
-        _gather_listed(args, cursor, iteration, config)
-    elif const_expr(not config.can_use_tma):
-        _gather(args, work, cursor, iteration, is_value, config)
+    pipe = _pipeline(is_value, config)
+    pipeline.producer_acquire(pipe, iteration)
+    if const_expr(not config.can_use_tma):
+        if const_expr(config.traits.keys == "listed"):
+            _gather_listed(args, cursor, iteration, config)
+        else:
+            _gather(args, work, cursor, iteration, is_value, config)
+        pipeline.producer_commit_cp_async(pipe, iteration)
     elif use_tma:
         groups = config.tile_n // GROUP  # the four warps take them in turn
         for first in cutlass.range_constexpr(0, groups - groups % 4, 4):
             _copy_group(args, work, cursor, first + warp_in_warpgroup(), iteration, is_value, config)
         if warp_in_warpgroup() < groups % 4:
             _copy_group(args, work, cursor, groups - groups % 4 + warp_in_warpgroup(), iteration, is_value, config)
-        pipeline.producer_commit_tma(_pipeline(is_value, config), iteration)
+        pipeline.producer_commit_tma(pipe, iteration)
     else:
         _gather(args, work, cursor, iteration, is_value, config)
+        pipeline.producer_commit_cp_async(pipe, iteration)
 
 
 def _for_consumers(work: WorkTile, policy: LoadPolicy, config: Sm90Config) -> WorkTile:
@@ -205,7 +227,7 @@ def _prefetch(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Confi
         copies.prefetch_row(lookups.key_address(p.k, work.kv_head, cursor, 1), config.traits.key_size)
         copies.prefetch_row(lookups.key_address(p.tile_scales, work.kv_head, cursor, 4), 1)
     elif config.traits.keys == "listed" and config.traits.fp8:
-        copies.prefetch_row(cursor.word(LATENT), config.traits.listed_latent)
+        copies.prefetch_row(cursor.fp8_row()[0], config.traits.listed_latent)
 
 
 def _start_lookups(p: AttentionParams, work: WorkTile, work_index: Int32, config: Sm90Config) -> tuple[Any, Any]:
@@ -233,9 +255,15 @@ def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config
     _prefetch(p, work, cursor, config)
     _prefetch(p, work, ahead, config)
     previous = cursor
+    in_flight: Any = (
+        dequantize.start(_fp8_row(p, work, cursor, config), config) if const_expr(config.dequantizes) else ()
+    )
     for block in cutlass.range(work.block_begin, work.block_end, unroll=1):
         further = _look_ahead(p, source, ahead, config)
-        _load_block(args, work, cursor, _is_in(block, by_tma), iteration, False, config)
+        if const_expr(config.dequantizes):
+            in_flight = _load_dequantized(args, work, (cursor, ahead), in_flight, iteration, config)
+        else:
+            _load_block(args, work, cursor, _is_in(block, by_tma), iteration, False, config)
         if block == work.block_begin:
             _load_queries(args, work, work_index, config)
         elif const_expr(not config.latent):
