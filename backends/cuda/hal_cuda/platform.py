@@ -119,6 +119,14 @@ def needs_triton(device: torch.device) -> Iterator[str]:
         yield from list(needs_gpu(device, 80)) or needs_ptxas(gpu(device).arch)
 
 
+def needs_hopper(device: torch.device) -> Iterator[str]:
+    yield from needs_packages("cuda", "triton")
+    yield from needs_dsl()
+    yield from (reasons := list(needs_gpu(device, 90)))
+    if not reasons and (arch := gpu(device).arch) != 90:
+        yield f"needs sm90, got sm{arch}"
+
+
 def needs_ptxas(arch: int) -> Iterator[str]:
     """Yield a reason if the assembler that Triton uses does not know `arch`."""
     is_old = (libraries.version("triton") or "").startswith("3.6.") and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ

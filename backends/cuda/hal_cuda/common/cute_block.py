@@ -6,6 +6,8 @@ from cutlass import Int32, const_expr, cute
 
 from hal_cuda.common import ptx
 
+WARPGROUP_THREADS = 128
+
 
 def thread() -> Int32:
     return cute.arch.thread_idx()[0]

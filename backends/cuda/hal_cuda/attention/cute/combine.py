@@ -14,14 +14,16 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import memory, output, work_tiles
+from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
-from hal_cuda.attention.cute.numerics import NEG_INF, exp2, finite, pack
+from hal_cuda.attention.cute.numerics import NEG_INF, exp2, finite
 from hal_cuda.attention.cute.params import SplitKVParams
 from hal_cuda.attention.cute.sequences import clamp, inspect, query_start, starts_ascend
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import WorkTile
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane, thread
+from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import ceil_div, minimum, quotient, where
 from hal_cuda.common.sequences import Sequences
 

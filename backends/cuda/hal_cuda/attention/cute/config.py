@@ -8,7 +8,6 @@ import torch
 
 from hal_cuda.attention.params import Traits
 
-WARPGROUP_THREADS = 128
 GROUP = 16  # rows that the producer copies in one step, and the keys of one TMA copy
 WORK_TILE_SLOTS = 4  # work tiles that shared memory holds at a time
 

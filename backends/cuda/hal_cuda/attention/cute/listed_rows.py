@@ -9,9 +9,9 @@ from cutlass import Boolean, Int32, Int64, Uint32
 
 from hal_cuda.attention.cute import lookups
 from hal_cuda.attention.cute.config import CuteConfig
-from hal_cuda.attention.cute.memory import load_or, uniform
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import WIDENED, WorkTile
+from hal_cuda.common.cute_memory import load_or, uniform
 from hal_cuda.common.ptx import below, minimum, where
 
 LATENT, ROPE, EXPONENTS = range(3)  # a key's three words in the lists

@@ -12,13 +12,13 @@ from cutlass import Int32, Int64, Uint32
 
 from hal_cuda.attention.cute.config import GROUP, CuteConfig
 from hal_cuda.attention.cute.masks import least_start
-from hal_cuda.attention.cute.memory import load_or, mul_wide, uniform
 from hal_cuda.attention.cute.sequences import divide, inspect, key_at, sequence_of, visible
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.cute.work_tiles import report_fault
 from hal_cuda.attention.params import AttentionParams, Pages
 from hal_cuda.attention.records import WorkTile
 from hal_cuda.common.cute_block import lane
+from hal_cuda.common.cute_memory import load_or, mul_wide, uniform
 from hal_cuda.common.ptx import below, maximum, minimum, where
 from hal_cuda.common.sequences import Sequences
 

@@ -3,10 +3,11 @@
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from hal_cuda.attention.cute import memory, work_tiles
+from hal_cuda.attention.cute import work_tiles
 from hal_cuda.attention.cute.sequences import keys_before, position_of, read_index
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import WorkTile
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.ptx import below, maximum, minimum, where
 from hal_cuda.common.sequences import UNBOUNDED

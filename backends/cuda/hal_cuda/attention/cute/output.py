@@ -3,11 +3,12 @@
 import cutlass
 from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, cute
 
-from hal_cuda.attention.cute import memory, work_tiles
+from hal_cuda.attention.cute import work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, exp2, finite
 from hal_cuda.attention.cute.sequences import query_start
 from hal_cuda.attention.params import AttentionParams, Scale
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import Vector
 from hal_cuda.common.ptx import where
 

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from hal_cuda.attention.cute import combine, masks, memory, work_tiles
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS, CuteConfig
+from hal_cuda.attention.cute import combine, masks, work_tiles
+from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.params import SplitKVParams, WorkQueue
 from hal_cuda.attention.cute.sequences import locate, visible
 from hal_cuda.attention.cute.warpgroups import sync_producer, warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, SplitRule
 from hal_cuda.attention.records import WORK_TILE_BYTES, WorkTile
-from hal_cuda.common.cute_block import lane, thread, warp_scan, warp_sum
+from hal_cuda.common import cute_memory as memory
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread, warp_scan, warp_sum
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 
 

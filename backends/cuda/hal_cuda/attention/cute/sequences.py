@@ -3,12 +3,11 @@
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS
-from hal_cuda.attention.cute.memory import load_or, mul_wide
 from hal_cuda.attention.cute.warpgroups import any_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.common.arguments import Divisor, Vector
-from hal_cuda.common.cute_block import lane, thread
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread
+from hal_cuda.common.cute_memory import load_or, mul_wide
 from hal_cuda.common.ptx import below, ceil_div, maximum, minimum, where
 from hal_cuda.common.sequences import UNBOUNDED, Absent, Sequences, ShardParams
 

@@ -13,14 +13,15 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from hal_cuda.attention.cute import combine, lookups, memory, schedulers, work_tiles
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS, CuteConfig
+from hal_cuda.attention.cute import combine, lookups, schedulers, work_tiles
+from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, SplitKVParams
 from hal_cuda.attention.cute.schedulers import Load, Progress
 from hal_cuda.attention.cute.sequences import divide, locate, read_index
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, WorkTile
-from hal_cuda.common.cute_block import lane, thread, warp_scan
+from hal_cuda.common import cute_memory as memory
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread, warp_scan
 from hal_cuda.common.ptx import below, maximum, minimum, quotient, where
 from hal_cuda.common.sequences import Sequences
 

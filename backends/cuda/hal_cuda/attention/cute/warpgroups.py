@@ -2,9 +2,8 @@
 
 from cutlass import Boolean, Int32, cute
 
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS
-from hal_cuda.attention.cute.memory import run_if, uniform
-from hal_cuda.common.cute_block import thread
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
+from hal_cuda.common.cute_memory import run_if, uniform
 
 PRODUCER_BARRIER, BOTH_CONSUMERS_BARRIER = 1, 2
 TURN_BARRIERS, CONSUMER_BARRIERS = 3, 5  # and the next: one for each consumer

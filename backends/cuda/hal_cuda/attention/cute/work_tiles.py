@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64
 
-from hal_cuda.attention.cute import memory
 from hal_cuda.attention.cute.config import WORK_TILE_SLOTS, CuteConfig
 from hal_cuda.attention.cute.sequences import divide
 from hal_cuda.attention.params import AttentionParams, Rows
 from hal_cuda.attention.records import WORK_TILE_BYTES, WorkTile
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import thread
 
 

@@ -15,26 +15,10 @@ from hal_cuda import platform
 from hal_cuda.attention.cute.config import WORK_TILE_SLOTS, CuteConfig, SchedulerMemory
 from hal_cuda.attention.params import FP16_BOOST, keys_per_accumulator
 from hal_cuda.attention.records import WORK_TILE_BYTES
+from hal_cuda.common.sm90.layout import CHUNK_BYTES, WGMMA_ROWS, Pipeline, chunks
 
-WGMMA_ROWS = 64  # M of one WGMMA
-CHUNK = 64  # channels. Shared memory holds a tile as one chunk of channels after another
-CHUNK_BYTES = 128  # of one row of a chunk
 COMBINE_CTAS_PER_SM = 4
 SMALL_BYTES = 1 << 10  # for barriers and the like
-
-
-def chunks(channels: int) -> int:
-    return math.ceil(channels / CHUNK)
-
-
-class Pipeline(NamedTuple):
-    """A circular buffer that the producer fills and the consumers read. Each stage has a full and an empty mbarrier."""
-
-    offset: int
-    size: int  # bytes per stage
-    stages: int
-    barriers: int  # the offset of the mbarriers
-    released_by_threads: bool  # and not by one thread of each warp
 
 
 class Memory(NamedTuple):

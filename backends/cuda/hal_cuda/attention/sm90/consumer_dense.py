@@ -12,8 +12,10 @@ from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.cute.numerics import magnitude
 from hal_cuda.attention.cute.warpgroups import pass_turn, wait_for_turn
 from hal_cuda.attention.params import AttentionParams
-from hal_cuda.attention.sm90 import accumulators, epilogue, masks, mma, pipeline, softmax
-from hal_cuda.attention.sm90.configs import CHUNK, WGMMA_ROWS, Sm90Config
+from hal_cuda.attention.sm90 import accumulators, barriers, epilogue, masks, mma, softmax
+from hal_cuda.attention.sm90.configs import Sm90Config
+from hal_cuda.common.sm90 import pipeline, wgmma
+from hal_cuda.common.sm90.layout import CHUNK, WGMMA_ROWS
 
 
 def _with_key_scale(p: AttentionParams, kv_head: Int32, config: Sm90Config) -> AttentionParams:
@@ -24,7 +26,7 @@ def _with_key_scale(p: AttentionParams, kv_head: Int32, config: Sm90Config) -> A
 
 
 def _finish_pv(iteration: Int32, config: Sm90Config) -> None:
-    mma.wait_wgmma()
+    wgmma.wait_wgmma()
     pipeline.consumer_release(config.memory.values, iteration)
 
 
@@ -44,12 +46,12 @@ def _run_work_tile(
     p = _with_key_scale(params, work.kv_head, config)
     if const_expr(config.q_in_registers):
         pipeline.consumer_release(config.memory.queries, work_index)
-    acc = softmax.new_accumulator(mma.new_fragment_c(config.value_chunks * CHUNK))
-    probs = mma.new_fragment_a(config.tile_n)
+    acc = softmax.new_accumulator(wgmma.new_fragment_c(config.value_chunks * CHUNK))
+    probs = wgmma.new_fragment_a(config.tile_n)
 
     first_scores = mma.gemm_qk(queries, pipeline.consumer_wait_operand(config.memory.keys, iteration), config)
     unmasked = masks.unmasked_keys(p, work, first_row)
-    mma.wait_wgmma()
+    wgmma.wait_wgmma()
     pipeline.consumer_release(config.memory.keys, iteration)
     softmax.apply_softcap(p, first_scores)
     masks.mask(p, work_index, first_row, work.block_begin, unmasked, first_scores, config)
@@ -67,7 +69,7 @@ def _run_work_tile(
         )
         if const_expr(config.consumers == 2):
             pass_turn(consumer)
-        mma.wait_wgmma(pending=1)
+        wgmma.wait_wgmma(pending=1)
         pipeline.consumer_release(config.memory.keys, iteration + 1)
         softmax.apply_softcap(p, scores)
         masks.mask(p, work_index, first_row, block, unmasked, scores, config)
@@ -91,7 +93,7 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
     if const_expr(config.consumers == 2):
         pass_turn(consumer, consumer == 1)
     carry = accumulators.new_carry(config)
-    while pipeline.wait_work_tile(work_index, config):
+    while barriers.wait_work_tile(work_index, config):
         work_index, iteration = (
             work_index + 1,
             _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config),

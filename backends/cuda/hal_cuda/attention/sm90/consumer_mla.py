@@ -10,14 +10,16 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import memory, work_tiles
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS
+from hal_cuda.attention.cute import work_tiles
 from hal_cuda.attention.cute.warpgroups import sync_both_consumers
 from hal_cuda.attention.params import AttentionParams
-from hal_cuda.attention.sm90 import accumulators, epilogue, masks, mma, pipeline, softmax
-from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, Sm90Config
+from hal_cuda.attention.sm90 import accumulators, barriers, epilogue, masks, mma, softmax
+from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import Accumulator
-from hal_cuda.common.cute_block import thread
+from hal_cuda.common import cute_memory as memory
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
+from hal_cuda.common.sm90 import pipeline, wgmma
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES
 
 
 def _message_vectors(count: int, config: Sm90Config) -> list[tuple[Int32, int]]:
@@ -47,7 +49,7 @@ def _send_probs(probs: cute.Tensor, rescales: Sequence[Float32], config: Sm90Con
 
 
 def _receive_probs(config: Sm90Config) -> tuple[cute.Tensor, list[Float32]]:
-    probs = mma.new_fragment_a(config.tile_n)
+    probs = wgmma.new_fragment_a(config.tile_n)
     words = _receive(cute.size(probs) + 2, config)
     for i, word in enumerate(words[:-2]):
         probs[i] = word
@@ -64,7 +66,7 @@ def _accumulate_block(
     acc: Accumulator, probs: cute.Tensor, values: Int32, iteration: Int32, config: Sm90Config
 ) -> None:
     mma.gemm_pv(acc.acc_o, probs, values, config)
-    mma.wait_wgmma()
+    wgmma.wait_wgmma()
     pipeline.consumer_release(config.memory.keys, iteration)
 
 
@@ -78,17 +80,17 @@ def _run_first_consumer(
 ) -> Int32:
     """Run a work tile. Send P to the second consumer for each KV block, and the row max and row sum at the end."""
     work, queries = work_tiles.fetch(work_index, config), mma.q_operand(0, config)
-    acc = softmax.new_accumulator(mma.new_fragment_c(_first_consumer_chunks(config) * CHUNK))
+    acc = softmax.new_accumulator(wgmma.new_fragment_c(_first_consumer_chunks(config) * CHUNK))
     unmasked = masks.unmasked_keys(p, work, 0)
     cute.arch.fence_view_async_shared()  # for Q, as in `pipeline.consumer_wait_operand`
     for block in cutlass.range(work.block_begin, work.block_end, unroll=1):
         keys = pipeline.consumer_wait_operand(
             config.memory.keys, iteration, masks.may_be_gathered(work, block, unmasked, config)
         )
-        scores, probs = mma.gemm_qk(queries, keys, config), mma.new_fragment_a(config.tile_n)
+        scores, probs = mma.gemm_qk(queries, keys, config), wgmma.new_fragment_a(config.tile_n)
         sync_both_consumers()
         seen = masks.sparse_columns(iteration, config) if const_expr(config.traits.keys == "sparse") else None
-        mma.wait_wgmma()
+        wgmma.wait_wgmma()
         if block == work.block_end - 1:
             pipeline.consumer_release(config.memory.queries, work_index)
         if const_expr(config.traits.keys == "sparse"):
@@ -112,7 +114,7 @@ def _run_second_consumer(
     """Run the PV GEMMs and the epilogue for the later channels of a work tile, with the first consumer's P."""
     work, first = work_tiles.fetch(work_index, config), _first_consumer_chunks(config)
     pipeline.consumer_release(config.memory.queries, work_index)
-    acc = softmax.new_accumulator(mma.new_fragment_c((config.value_chunks - first) * CHUNK))
+    acc = softmax.new_accumulator(wgmma.new_fragment_c((config.value_chunks - first) * CHUNK))
     for _ in cutlass.range(work.block_begin, work.block_end, unroll=1):
         keys = pipeline.consumer_wait_operand(config.memory.keys, iteration)
         probs, rescales = _receive_probs(config)
@@ -131,13 +133,13 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
     work_index, iteration = Int32(0), Int32(0)
     carry = accumulators.new_carry(config)
     if consumer == 0:
-        while pipeline.wait_work_tile(work_index, config):
+        while barriers.wait_work_tile(work_index, config):
             work_index, iteration = (
                 work_index + 1,
                 _run_first_consumer(p, scratch, carry, work_index, iteration, config),
             )
     else:
-        while pipeline.wait_work_tile(work_index, config):
+        while barriers.wait_work_tile(work_index, config):
             work_index, iteration = (
                 work_index + 1,
                 _run_second_consumer(p, scratch, carry, work_index, iteration, config),

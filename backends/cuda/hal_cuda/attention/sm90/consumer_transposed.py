@@ -7,18 +7,22 @@ does, for the reasons in `fp8`. With two consumers, each has half of the tile's 
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import memory, output, work_tiles
+from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.cute.masks import is_hidden_by_tree
-from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, magnitude, pack
+from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, magnitude
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import BEFORE_SEGMENT, WorkTile
-from hal_cuda.attention.sm90 import accumulators, epilogue, fp8, masks, mma, pipeline, softmax, softmax_transposed
-from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, WGMMA_ROWS, Sm90Config
+from hal_cuda.attention.sm90 import accumulators, barriers, epilogue, fp8, masks, mma, softmax, softmax_transposed
+from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import Accumulator
 from hal_cuda.attention.sm90.softmax_transposed import Factors, elements, own_rows
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
+from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import where
+from hal_cuda.common.sm90 import pipeline
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS
 
 
 def _mask_block(
@@ -186,6 +190,6 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
     """Run work tiles until the producer has no more."""
     work_index, iteration = Int32(0), Int32(0)
     carry = accumulators.new_carry(config)
-    while pipeline.wait_work_tile(work_index, config):
+    while barriers.wait_work_tile(work_index, config):
         iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)
         work_index += 1

@@ -6,16 +6,17 @@ from typing import NamedTuple
 from cutlass import AddressSpace, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from hal_cuda.attention.cute import memory
 from hal_cuda.attention.cute.config import GROUP
-from hal_cuda.attention.cute.numerics import element
 from hal_cuda.attention.params import Pages
-from hal_cuda.attention.sm90 import pipeline
-from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, Sm90Config, chunks
-from hal_cuda.attention.sm90.mma import SWIZZLE, tile
+from hal_cuda.attention.sm90.configs import Sm90Config
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane, thread
+from hal_cuda.common.cute_dtypes import element
 from hal_cuda.common.ptx import where
 from hal_cuda.common.sequences import UNBOUNDED
+from hal_cuda.common.sm90 import pipeline
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, chunks
+from hal_cuda.common.sm90.wgmma import SWIZZLE, tile
 
 
 class TmaDescriptor(NamedTuple):

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from hal_cuda.attention.cute import memory
 from hal_cuda.attention.cute.config import GROUP
-from hal_cuda.attention.cute.numerics import pack
-from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, Sm90Config, chunks
+from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.copies import from_owner, own_piece
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import thread
+from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import maximum
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, chunks
 
 SCALED_CHUNKS = 2  # chunks that have one fp32 scale
 

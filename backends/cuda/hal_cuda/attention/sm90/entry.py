@@ -1,18 +1,17 @@
 """The host function that the CuTe DSL compiles: it makes the TMA descriptors and launches the kernels."""
 
-from typing import Any
-
 import cutlass
-from cutlass import AddressSpace, Float32, Int32, Int64, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS
 from hal_cuda.attention.sm90 import producer
 from hal_cuda.attention.sm90.arguments import Key
 from hal_cuda.attention.sm90.configs import COMBINE_CTAS_PER_SM
 from hal_cuda.attention.sm90.kernel import hal_attention, hal_combine
-from hal_cuda.common.arguments import leaves, rebuilt
+from hal_cuda.common.arguments import rebuilt
+from hal_cuda.common.cute_block import WARPGROUP_THREADS
 from hal_cuda.compile import driver
+from hal_cuda.compile.cute_arguments import read_arguments
 
 
 def compile_key(key: Key) -> driver.Submit:
@@ -20,16 +19,6 @@ def compile_key(key: Key) -> driver.Submit:
     stream, grid, options = make_fake_stream(), (Int32(1), Int32(1), Int32(1)), "--enable-tvm-ffi --gpu-arch sm_90a"
     compiled: driver.Submit = cute.compile(_launch, key, Int64(0), stream, *grid, options=options)
     return compiled
-
-
-def read_arguments(types: Any, table: Int64) -> tuple[cute.Numeric, ...]:
-    """Load the leaves of the arguments from a `BoundKernel`'s table. Passing each from Python takes microseconds."""
-    kinds = [{"i32": Int32, "fp32": Float32}.get(name, Int64) for name in leaves(types, [])]
-    return tuple(_load(kind, _load(Int64, table + 8 * index)) for index, kind in enumerate(kinds))
-
-
-def _load(kind: type[cute.Numeric], address: Int64) -> cute.Numeric:
-    return kind(cute.make_tensor(cute.make_ptr(kind, address, AddressSpace.generic), 1)[0])
 
 
 @cute.jit

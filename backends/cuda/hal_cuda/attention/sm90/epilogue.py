@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import memory, output, work_tiles
-from hal_cuda.attention.cute.numerics import pack
+from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import BEFORE_SEGMENT, WorkTile
 from hal_cuda.attention.sm90 import accumulators, mma
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import Accumulator, elements
+from hal_cuda.common import cute_memory as memory
+from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import where
 
 

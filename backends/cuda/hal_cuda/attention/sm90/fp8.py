@@ -19,15 +19,19 @@ from collections.abc import Iterable, Iterator, Sequence
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from hal_cuda.attention.cute import memory, output
-from hal_cuda.attention.cute.numerics import magnitude, pack, unpack
+from hal_cuda.attention.cute import output
+from hal_cuda.attention.cute.numerics import magnitude
 from hal_cuda.attention.cute.warpgroups import sync_consumer, warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90 import mma
-from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, WGMMA_ROWS, Sm90Config, chunks
+from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax_transposed import own_rows
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
+from hal_cuda.common.cute_dtypes import pack, unpack
 from hal_cuda.common.ptx import maximum, where
+from hal_cuda.common.sm90 import wgmma
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS, chunks
 
 FP32_BIAS, FP32_MANTISSA = 127, 23
 ROW_MAX_EXPONENT = 14  # of a row's largest element in fp16
@@ -130,7 +134,7 @@ def _pv_steps(values: Int32, acc_o: cute.Tensor, config: Sm90Config) -> Iterator
         for m in range(config.value_chunks):
             own = memory.swizzled(lane(), 4 * (m % 2) + warp_in_warpgroup())
             words = memory.load_fragment(values + own + (m // 2 * config.tile_n + key) * CHUNK_BYTES, transposed=True)
-            yield words, [mma.Step(acc_o, m, key // mma.WGMMA_K + i, True) for i in (0, 1)]
+            yield words, [mma.Step(acc_o, m, key // wgmma.WGMMA_K + i, True) for i in (0, 1)]
 
 
 def gemm_qk(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:

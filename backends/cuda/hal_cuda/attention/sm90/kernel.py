@@ -1,10 +1,10 @@
 """One persistent, warp-specialized kernel for all attention on sm90.
 
 The producer warpgroup (`producer`) takes work tiles from a scheduler (`cute.schedulers`), and loads their Q, K and V
-into pipelines in shared memory (`pipeline`) with TMA or `cp.async`. One or two consumer warpgroups (`consumer_dense`,
-`consumer_mla` or `consumer_transposed`) run the WGMMAs (`mma`), the masks and the softmax, and write the output
-(`epilogue`). The producer is already loading the next work tile while the consumers finish one. After a split-KV
-launch, `hal_combine` merges the partial results.
+into pipelines in shared memory (`common.sm90.pipeline`) with TMA or `cp.async`. One or two consumer warpgroups
+(`consumer_dense`, `consumer_mla` or `consumer_transposed`) run the WGMMAs (`mma`), the masks and the softmax, and write
+the output (`epilogue`). The producer is already loading the next work tile while the consumers finish one. After a
+split-KV launch, `hal_combine` merges the partial results.
 """
 
 import functools
@@ -14,10 +14,11 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from hal_cuda.attention.cute import combine, memory, schedulers, shared_prefixes
-from hal_cuda.attention.sm90 import consumer_dense, consumer_mla, consumer_transposed, pipeline, producer
+from hal_cuda.attention.cute import combine, schedulers, shared_prefixes
+from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, producer
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import rebuilt
 from hal_cuda.common.cute_block import thread
 
@@ -59,7 +60,7 @@ def _consumer(arguments: Arguments, consumer: Int32, config: Sm90Config) -> None
 def hal_attention(key: cutlass.Constexpr, scalars: Any, descriptors: tuple[Any, ...]) -> None:
     arguments, config = rebuilt(key.types, iter(scalars)), key.config
     if thread() == 0:
-        pipeline.init_barriers(config)
+        barriers.init(config)
     cute.arch.sync_threads()
     consumer = (memory.uniform(thread()) >> 7) - 1
     if consumer < 0:

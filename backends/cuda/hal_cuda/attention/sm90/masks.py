@@ -3,15 +3,18 @@
 import cutlass
 from cutlass import Boolean, Int32, cute
 
-from hal_cuda.attention.cute import masks, memory, work_tiles
+from hal_cuda.attention.cute import masks, work_tiles
 from hal_cuda.attention.cute.numerics import NEG_INF
 from hal_cuda.attention.cute.sequences import clamp, visible
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import USES_TMA, WorkTile
-from hal_cuda.attention.sm90 import mma, pipeline
-from hal_cuda.attention.sm90.configs import WGMMA_ROWS, Sm90Config
+from hal_cuda.attention.sm90 import mma
+from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import elements
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.ptx import minimum, where
+from hal_cuda.common.sm90 import pipeline
+from hal_cuda.common.sm90.layout import WGMMA_ROWS
 
 
 def _mask_row(scores: cute.Tensor, row: int, seen: Int32) -> None:

@@ -1,8 +1,4 @@
-"""The consumers' WGMMAs. `gemm_qk` and `gemm_pv` only issue theirs, and `wait_wgmma` waits for them.
-
-Of each 8 columns of an accumulator, a thread has two in each of its two rows: element `4j + 2h + e` is column `8j + 2 *
-lane_in_quad + e` of its row h. Packed in pairs, that is also the register layout of an A operand.
-"""
+"""The consumers' WGMMAs. `gemm_qk` and `gemm_pv` only issue theirs, and `wait_wgmma` waits for them."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,29 +8,28 @@ from cutlass import AddressSpace, Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack.sm90_utils import make_tiled_mma
 
-from hal_cuda.attention.cute import memory
-from hal_cuda.attention.cute.numerics import element
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
-from hal_cuda.attention.sm90.configs import CHUNK, CHUNK_BYTES, WGMMA_ROWS, Sm90Config
+from hal_cuda.attention.sm90.configs import Sm90Config
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
+from hal_cuda.common.cute_dtypes import element
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS
+from hal_cuda.common.sm90.wgmma import (
+    SWIZZLE,
+    WGMMA_K,
+    from_registers,
+    issue,
+    new_fragment_a,
+    new_fragment_c,
+    operand_a,
+    operand_b,
+    tile,
+    transposed,
+    wait_wgmma,
+)
 
-SWIZZLE = 3, 4, 3
-WGMMA_K = 16  # K of one WGMMA
-FP8_K = 32  # and of one in FP8
+FP8_K = 32  # K of one WGMMA in FP8
 STEPS = CHUNK // WGMMA_K
-
-
-def tile(address: Int32, rows: int, chunks: int, config: Sm90Config, stored_rows: int | None = None) -> cute.Tensor:
-    """Return a swizzled `[rows, channels]` tensor in shared memory."""
-    pointer = cute.make_ptr(element(config), address, AddressSpace.smem, assumed_align=1024)
-    pointer = cute.recast_ptr(pointer, cute.make_swizzle(*SWIZZLE), dtype=element(config))
-    shape, stride = ((CHUNK, chunks), (1, (stored_rows or rows) * CHUNK)) if chunks > 1 else (CHUNK, 1)
-    return cute.make_tensor(pointer, cute.make_layout((rows, shape), stride=(CHUNK, stride)))
-
-
-def new_fragment_c(columns: int) -> cute.Tensor:
-    """Return registers for an fp32 accumulator of 64 rows."""
-    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
 def own_rows(first: Int32 | int) -> tuple[Int32, Int32]:
@@ -43,33 +38,9 @@ def own_rows(first: Int32 | int) -> tuple[Int32, Int32]:
     return row, row + 8
 
 
-def new_fragment_a(columns: int) -> cute.Tensor:
-    """Return registers for an A operand of 64 rows, with two elements packed in each word."""
-    return cute.make_rmem_tensor(columns // 4, Int32)
-
-
-def _from_registers(words: cute.Tensor, step: int, config: Sm90Config) -> cute.Tensor:
-    return cute.make_tensor(cute.recast_ptr(words.iterator + 4 * step, dtype=element(config)), ((2, 2, 2), 1))
-
-
 def _by_channels(values: Int32, chunks: int, config: Sm90Config) -> cute.Tensor:
     """Return a block of V as `[channels, keys]`."""
-    by_keys = tile(values, config.tile_n, chunks, config)
-    return cute.make_tensor(by_keys.iterator, cute.select(by_keys.layout, [1, 0]))
-
-
-def _operand_a(mma: cute.TiledMma, operand: cute.Tensor) -> cute.Tensor:
-    return mma.make_fragment_A(mma.get_slice(0).partition_A(operand))
-
-
-def _operand_b(mma: cute.TiledMma, operand: cute.Tensor) -> cute.Tensor:
-    return mma.make_fragment_B(mma.get_slice(0).partition_B(operand))
-
-
-def _step(mma: cute.TiledMma, fragment: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: bool) -> None:
-    atom = cute.make_mma_atom(mma.op)
-    atom.set(warpgroup.Field.ACCUMULATE, accumulate)
-    cute.gemm(atom, fragment, a, b, fragment)
+    return transposed(tile(values, config.tile_n, chunks, config))
 
 
 def q_operand(first_row: Int32 | int, config: Sm90Config) -> cute.Tensor:
@@ -89,15 +60,15 @@ def gemm_qk(queries: cute.Tensor, keys: Int32, config: Sm90Config) -> cute.Tenso
     """Issue `S = Q @ K.T`, and return S."""
     mma = make_tiled_mma(element(config), "K", "K", config.tile_n, "RS" if config.q_in_registers else "SS")
     scores = new_fragment_c(config.tile_n)
-    b = _operand_b(mma, tile(keys, config.tile_n, config.key_chunks, config))
+    b = operand_b(mma, tile(keys, config.tile_n, config.key_chunks, config))
     warpgroup.fence()
     for step in range(config.key_chunks * STEPS):
         a = (
-            _from_registers(queries, step, config)
+            from_registers(queries, step, config)
             if config.q_in_registers
-            else _operand_a(mma, queries)[None, None, step]
+            else operand_a(mma, queries)[None, None, step]
         )
-        _step(mma, scores, a, b[None, None, step], step > 0)
+        issue(mma, scores, a, b[None, None, step], step > 0)
     warpgroup.commit_group()
     return scores
 
@@ -106,10 +77,10 @@ def gemm_pv(acc_o: cute.Tensor, probs: cute.Tensor, values: Int32, config: Sm90C
     """Issue `acc_o += P @ V`."""
     columns = 2 * cute.size(acc_o)
     mma = make_tiled_mma(element(config), "K", "MN", columns, "RS")
-    b = _operand_b(mma, _by_channels(values, columns // CHUNK, config))
+    b = operand_b(mma, _by_channels(values, columns // CHUNK, config))
     warpgroup.fence()
     for step in range(config.tile_n // WGMMA_K):
-        _step(mma, acc_o, _from_registers(probs, step, config), b[None, None, step], True)
+        issue(mma, acc_o, from_registers(probs, step, config), b[None, None, step], True)
     warpgroup.commit_group()
 
 
@@ -124,11 +95,11 @@ def gemm_qk_transposed(queries: Int32, keys: Int32, config: Sm90Config) -> cute.
     """
     mma = make_tiled_mma(element(config), "K", "K", config.tile_m)
     partials = [new_transposed_fragment(1, config) for _ in range(STEPS)]
-    a = _operand_a(mma, tile(keys, config.tile_n, config.key_chunks, config))
-    b = _operand_b(mma, tile(queries, config.tile_m, config.key_chunks, config))
+    a = operand_a(mma, tile(keys, config.tile_n, config.key_chunks, config))
+    b = operand_b(mma, tile(queries, config.tile_m, config.key_chunks, config))
     warpgroup.fence()
     for step in range(config.key_chunks * STEPS):
-        _step(mma, partials[step % STEPS], a[None, None, step], b[None, None, step], step >= STEPS)
+        issue(mma, partials[step % STEPS], a[None, None, step], b[None, None, step], step >= STEPS)
     warpgroup.commit_group()
     wait_wgmma()
     scores = new_transposed_fragment(1, config)
@@ -151,14 +122,14 @@ def gemm_qk_fp8(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:
     """
     mma = make_tiled_mma(Float8E4M3FN, "K", "K", config.consumer_rows)
     key_chunks, rope_chunks = map(config.stored_chunks, sizes := (config.traits.key_size, config.traits.rope_size))
-    a = _operand_a(mma, _fp8_tile(keys, config.tile_n, key_chunks + rope_chunks, config.tile_n))
-    b = _operand_b(mma, _fp8_tile(queries, config.consumer_rows, key_chunks + rope_chunks, config.tile_m))
+    a = operand_a(mma, _fp8_tile(keys, config.tile_n, key_chunks + rope_chunks, config.tile_n))
+    b = operand_b(mma, _fp8_tile(queries, config.consumer_rows, key_chunks + rope_chunks, config.tile_m))
     starts = 0, key_chunks * CHUNK_BYTES
     steps = [k // FP8_K for at, size in zip(starts, sizes, strict=True) for k in range(at, at + size, FP8_K)]
     scores, *others = partials = [new_transposed_fragment(1, config) for _ in range(64 // config.consumer_rows)]
     warpgroup.fence()
     for i, step in enumerate(steps):
-        _step(mma, partials[i % len(partials)], a[None, None, step], b[None, None, step], i >= len(partials))
+        issue(mma, partials[i % len(partials)], a[None, None, step], b[None, None, step], i >= len(partials))
     warpgroup.commit_group()
     wait_wgmma()
     for other in others:
@@ -169,11 +140,11 @@ def gemm_qk_fp8(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:
 def gemm_pv_transposed(acc_o: cute.Tensor, probs: Int32, values: Int32, config: Sm90Config) -> None:
     """Compute `acc_o += V.T @ P.T`, and wait for it."""
     mma = make_tiled_mma(element(config), "MN", "K", config.tile_m)
-    a = _operand_a(mma, _by_channels(values, config.value_chunks, config))
-    b = _operand_b(mma, tile(probs, config.tile_m, 1, config))
+    a = operand_a(mma, _by_channels(values, config.value_chunks, config))
+    b = operand_b(mma, tile(probs, config.tile_m, 1, config))
     warpgroup.fence()
     for step in range(config.tile_n // WGMMA_K):
-        _step(mma, acc_o, a[None, None, step], b[None, None, step], True)
+        issue(mma, acc_o, a[None, None, step], b[None, None, step], True)
     warpgroup.commit_group()
     wait_wgmma()
 
@@ -204,7 +175,7 @@ def gemm_from_registers(
     """
     operands = config.of_operands
     mma = make_tiled_mma(element(operands), "K", "K", config.consumer_rows, "RS")
-    b = _operand_b(mma, tile(b_start, config.consumer_rows, b_chunks, operands, config.tile_m))
+    b = operand_b(mma, tile(b_start, config.consumer_rows, b_chunks, operands, config.tile_m))
     batch = list(itertools.islice(pairs, config.wgmma_batch // 2))
     while batch:
         steps, held = [step for _, both in batch for step in both], new_fragment_a(2 * WGMMA_K * len(batch))
@@ -214,11 +185,6 @@ def gemm_from_registers(
         warpgroup.fence()
         for i, step in enumerate(steps):
             acc = cute.make_tensor(step.acc[None, step.m, 0].iterator, ((2, 2, config.consumer_rows // 8), 1, 1))
-            _step(mma, acc, _from_registers(held, i, operands), b[None, None, step.k], step.accumulate)
+            issue(mma, acc, from_registers(held, i, operands), b[None, None, step.k], step.accumulate)
         warpgroup.commit_group()
         wait_wgmma(pending=1 if batch else 0)
-
-
-def wait_wgmma(pending: int = 0) -> None:
-    """Wait until at most `pending` of the issued GEMMs are still running."""
-    warpgroup.wait_group(pending)

@@ -9,23 +9,15 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import compressed, mla, paged
 from hal_cuda.attention.params import MAX_SOFTCAP, Traits, needs_biased
-from hal_cuda.attention.sm90.configs import CHUNK
 from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse, schedule_lists
 from hal_cuda.attention.sm90.schedules import Persistent
 from hal_cuda.attention.triton import mla_prefill
+from hal_cuda.common.sm90.layout import CHUNK
 from hal_cuda.compile.binding import Planner
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "lse")
 PAGED_OPTIONS = (*OPTIONS, "noncausal", "window", "softcap", "sinks", "key_ranges", "tree_mask")
 MAX_HEAD_SIZE = 256
-
-
-def needs_hopper(device: torch.device) -> Iterator[str]:
-    yield from platform.needs_packages("cuda", "triton")
-    yield from platform.needs_dsl()
-    yield from (reasons := list(platform.needs_gpu(device, 90)))
-    if not reasons and (arch := platform.gpu(device).arch) != 90:
-        yield f"needs sm90, got sm{arch}"
 
 
 def _declines_traits(
@@ -81,7 +73,7 @@ _declare = functools.partial(
     backend="cuda",
     name="hopper",
     preference=hal.Preference.TUNED,
-    requires=needs_hopper,
+    requires=platform.needs_hopper,
     specializes=True,
     any_size=True,
     graph_safe=True,

@@ -10,11 +10,11 @@ import hal
 from hal_cuda.attention import compressed, mla, mla_sequences, paged, widening
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT
-from hal_cuda.attention.sm90.configs import WGMMA_ROWS
 from hal_cuda.attention.sm90.schedules import Persistent, SplitKV
 from hal_cuda.attention.triton.queue_schedule import Selection
 from hal_cuda.common.arguments import Int32, scratch_vector
 from hal_cuda.common.sequences import BatchSizes, batch_sizes
+from hal_cuda.common.sm90.layout import WGMMA_ROWS
 from hal_cuda.compile.binding import Plan, Stage
 
 MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves

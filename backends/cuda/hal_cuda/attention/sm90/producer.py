@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import listed_rows, lookups, memory, work_tiles
+from hal_cuda.attention.cute import listed_rows, lookups, work_tiles
 from hal_cuda.attention.cute.config import GROUP
 from hal_cuda.attention.cute.listed_rows import LATENT, ROPE
 from hal_cuda.attention.cute.lookups import Cursor, Source
@@ -19,12 +19,15 @@ from hal_cuda.attention.cute.schedulers import Progress
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, Pages
 from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, USES_TMA, WorkTile
-from hal_cuda.attention.sm90 import copies, dequantize, pipeline
-from hal_cuda.attention.sm90.configs import CHUNK_BYTES, Pipeline, Sm90Config, chunks
+from hal_cuda.attention.sm90 import copies, dequantize
+from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.load_policy import NORMAL, LoadPolicy
+from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
+from hal_cuda.common.sm90 import pipeline
+from hal_cuda.common.sm90.layout import CHUNK_BYTES, Pipeline, chunks
 
 
 class ProducerArgs(NamedTuple):

@@ -1,4 +1,4 @@
-"""The mbarrier pipelines for Q, K and V, which the producer fills and every consumer reads.
+"""mbarrier pipelines, which a producer warpgroup fills and every consumer warpgroup reads.
 
 An `iteration` counts the buffers that have gone through a pipeline, and gives the stage and the phase. A stage is full
 once every producer thread's `cp.async` copies have landed, every producer warp has committed, and all TMA bytes have
@@ -8,11 +8,10 @@ thread releases them: racecheck cannot see that one lane's arrival follows the o
 
 from cutlass import AddressSpace, Boolean, Int32, Int64, Uint32, cute
 
-from hal_cuda.attention.cute import work_tiles
-from hal_cuda.attention.cute.config import WARPGROUP_THREADS, WORK_TILE_SLOTS
-from hal_cuda.attention.cute.memory import run_if, shared, store
-from hal_cuda.attention.sm90.configs import Pipeline, Sm90Config
+from hal_cuda.common.cute_block import WARPGROUP_THREADS
+from hal_cuda.common.cute_memory import run_if, shared
 from hal_cuda.common.ptx import quotient
+from hal_cuda.common.sm90.layout import Pipeline
 
 
 def stage(pipe: Pipeline, iteration: Int32) -> Int32:
@@ -93,21 +92,11 @@ def consumer_release(pipe: Pipeline, iteration: Int32) -> None:
         _arrive(full_barrier(pipe, iteration) + 8)
 
 
-def init_barriers(config: Sm90Config) -> None:
-    """Initialize the mbarriers and the fault words. One thread calls this, before a CTA barrier."""
-    for pipe in (config.memory.queries, config.memory.keys, config.memory.values):
-        for index in range(pipe.stages):
-            full = shared(pipe.barriers + 16 * index)
-            cute.arch.mbarrier_init(as_barrier(full), WARPGROUP_THREADS + 4)
-            cute.arch.mbarrier_init(
-                as_barrier(full + 8), (WARPGROUP_THREADS if pipe.released_by_threads else 4) * config.consumers
-            )
-    store(shared(config.memory.scheduler.faults), [0] * WORK_TILE_SLOTS)
-    cute.arch.mbarrier_init_fence()
-
-
-def wait_work_tile(work_index: Int32, config: Sm90Config) -> Boolean:
-    """Wait for the next work tile and its Q. Return false if the producer has no more."""
-    consumer_wait(config.memory.queries, work_index)
-    work = work_tiles.fetch(work_index, config)
-    return work.block_begin < work.block_end
+def init(pipe: Pipeline, consumers: Int32 | int) -> None:
+    """Initialize the mbarriers. One thread calls this, before `mbarrier_init_fence` and a CTA barrier."""
+    for index in range(pipe.stages):
+        full = shared(pipe.barriers + 16 * index)
+        cute.arch.mbarrier_init(as_barrier(full), WARPGROUP_THREADS + 4)
+        cute.arch.mbarrier_init(
+            as_barrier(full + 8), (WARPGROUP_THREADS if pipe.released_by_threads else 4) * consumers
+        )
