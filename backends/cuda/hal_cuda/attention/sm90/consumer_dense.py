@@ -12,10 +12,11 @@ from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.cute.numerics import magnitude
 from hal_cuda.attention.cute.warpgroups import pass_turn, wait_for_turn
 from hal_cuda.attention.params import AttentionParams
+from hal_cuda.attention.records import WorkTile
 from hal_cuda.attention.sm90 import accumulators, barriers, epilogue, masks, mma, softmax
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common.sm90 import pipeline, wgmma
-from hal_cuda.common.sm90.layout import CHUNK, WGMMA_ROWS
+from hal_cuda.common.sm90.layout import CHUNK, WGMMA_ROWS, Pipeline
 
 
 def _with_key_scale(p: AttentionParams, kv_head: Int32, config: Sm90Config) -> AttentionParams:
@@ -86,6 +87,26 @@ def _run_work_tile(
     return iteration + 1
 
 
+def _skip(pipe: Pipeline, iteration: Int32) -> None:
+    pipeline.consumer_wait(pipe, iteration)
+    pipeline.consumer_release(pipe, iteration)
+
+
+@cute.jit
+def _skip_work_tile(work: WorkTile, work_index: Int32, iteration: Int32, config: Sm90Config) -> Int32:
+    """As the second consumer, pass all the barriers of `_run_work_tile`, and leave the tensor cores to the first."""
+    pipeline.consumer_release(config.memory.queries, work_index)
+    _skip(config.memory.keys, iteration)
+    for _ in cutlass.range(work.block_begin + 1, work.block_end, unroll=1):
+        wait_for_turn(Int32(1))
+        pass_turn(Int32(1))
+        _skip(config.memory.keys, iteration + 1)
+        _skip(config.memory.values, iteration)
+        iteration += 1
+    _skip(config.memory.values, iteration)
+    return iteration + 1
+
+
 @cute.jit
 def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Config) -> None:
     """Run work tiles until the producer has no more."""
@@ -94,9 +115,14 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
         pass_turn(consumer, consumer == 1)
     carry = accumulators.new_carry(config)
     while barriers.wait_work_tile(work_index, config):
-        work_index, iteration = (
-            work_index + 1,
-            _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config),
-        )
+        work = work_tiles.fetch(work_index, config)
+        # With `batch_invariant`, decodes get this tile too, and give the second consumer no row.
+        if const_expr(config.consumers == 1):
+            iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)
+        elif (consumer == 0) | (work.first_row + WGMMA_ROWS < work.q_len * p.group.value):
+            iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)
+        else:
+            iteration = _skip_work_tile(work, work_index, iteration, config)
+        work_index += 1
     if const_expr(config.consumers == 2):
         wait_for_turn(consumer, consumer == 0)  # matches the last `pass_turn`, so no arrival is pending at exit

@@ -1,6 +1,6 @@
 """The producer's copy of FP8 latents that have a scale for each tile of channels. They pass through its registers.
 
-Each warp has an SM sub-partition's share of this work to itself, so nothing hides its load latency. The copy is
+Each SM sub-partition has only one producer warp, so no other warp converts while it waits for a load. The copy is
 therefore software-pipelined by groups of rows: while one group is converted, the loads of the next are in flight, also
 across KV blocks.
 """
@@ -19,6 +19,7 @@ from hal_cuda.common.ptx import maximum
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, chunks
 
 SCALED_CHUNKS = 2  # chunks that have one fp32 scale
+GROUPS_IN_FLIGHT = 2  # with more, the producer spills registers
 
 
 class Row(NamedTuple):
@@ -37,11 +38,6 @@ class Block(NamedTuple):
 
 def _chunks(config: Sm90Config) -> int:
     return chunks(config.traits.listed_latent or config.traits.key_size)
-
-
-def _groups_ahead(config: Sm90Config) -> int:
-    """Return how many groups are in flight. Beside two consumers, the producer has few registers."""
-    return 2
 
 
 def with_scales_at(address: Int64, scales: Int64, config: Sm90Config) -> Row:
@@ -78,14 +74,14 @@ def _convert(word: Int32, scale: Float32, config: Sm90Config) -> list[Int32]:
 
 def start(row: Row, config: Sm90Config) -> Block:
     """Start the loads of a work tile's first block."""
-    return Block(row, tuple(word for group in range(_groups_ahead(config)) for word in _load_group(row, group, config)))
+    return Block(row, tuple(word for group in range(GROUPS_IN_FLIGHT) for word in _load_group(row, group, config)))
 
 
 def store(target: Int32, block: Block, following: Row, config: Sm90Config) -> Block:
     """Convert a block into shared memory, and start the loads of the one that follows it."""
     target, groups, words = own_piece(target), config.tile_n // GROUP, list(block.words)
     for group in range(groups):
-        later = group + _groups_ahead(config)
+        later = group + GROUPS_IN_FLIGHT
         for chunk, scale in enumerate(_scales_of_chunks(block.row, group, config)):
             pairs = [pair for _ in range(2) for pair in _convert(words.pop(0), scale.bitcast(Float32), config)]
             memory.store(target + (chunk * config.tile_n + group * GROUP) * CHUNK_BYTES, pairs)

@@ -127,8 +127,9 @@ def _gather_listed(args: ProducerArgs, cursor: listed_rows.Cursor, iteration: In
 def _fp8_row(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Config) -> dequantize.Row:
     if config.traits.keys == "listed":
         return dequantize.Row(*cursor.fp8_row())
-    address, scales = (lookups.key_address(t, work.kv_head, cursor, size) for t, size in [(p.k, 1), (p.tile_scales, 4)])
-    return dequantize.with_scales_at(address, scales, config)
+    assert p.tile_scales
+    scales = lookups.key_address(p.tile_scales, work.kv_head, cursor, 4)
+    return dequantize.with_scales_at(lookups.key_address(p.k, work.kv_head, cursor, 1), scales, config)
 
 
 @cute.jit
