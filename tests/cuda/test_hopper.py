@@ -166,7 +166,7 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
 def test_the_host_function_reads_each_argument_from_a_bound_kernels_table():
     from cutlass import AddressSpace, Float64, Int64, cute
 
-    from hal_cuda.compile.cute_arguments import read_arguments
+    from hal_cuda.compile.cute_entry import read_arguments
 
     arguments = Int32(-7), (int64("wide"), 0.5), int32("narrow"), -(2**40)
     got = torch.zeros(5, dtype=torch.float64)

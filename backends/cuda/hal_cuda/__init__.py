@@ -23,6 +23,7 @@ from hal_cuda.attention.triton.operations import (
 from hal_cuda.conv.operations import chunked_conv, recurrent_conv
 from hal_cuda.delta.chunked import chunked_kda
 from hal_cuda.delta.recurrent import recurrent_kda
+from hal_cuda.delta.sm90.operations import hopper_chunked_kda
 from hal_cuda.indexer.scores import indexer_scores
 from hal_cuda.indexer.topk import indexer_topk
 from hal_cuda.pooling.compress_kv import compress_kv
@@ -70,6 +71,7 @@ __all__ = [
     "flashinfer_decode",
     "flashinfer_mla_decode",
     "hal_backend",
+    "hopper_chunked_kda",
     "hopper_chunked_prefill",
     "hopper_compressed_attention",
     "hopper_decode",

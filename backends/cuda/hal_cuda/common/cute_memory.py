@@ -48,10 +48,10 @@ def load_or(default: Int32 | int, wanted: Boolean, address: Int64, words: int = 
     )
 
 
-def load_byte_or(default: int, wanted: Boolean, address: Int64) -> Int32:
-    """Do what `load_or` does, for one unsigned byte."""
+def load_part_or(default: int, wanted: Boolean, address: Int64, bits: int) -> Int32:
+    """Do what `load_or` does, for 8 or 16 unsigned bits."""
     start = ".reg .pred wanted; .reg .b64 from; mov.b64 from, {$r0}; setp.ne.b32 wanted, {$r1}, 0;"
-    code = f"{{ {start} mov.b32 {{$w0}}, {default}; @wanted ld.global.u8 {{$w0}}, [from]; }}"
+    code = f"{{ {start} mov.b32 {{$w0}}, {default}; @wanted ld.global.u{bits} {{$w0}}, [from]; }}"
     return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[address, Int32(wanted)])
 
 

@@ -113,29 +113,6 @@ def find_span(slots: tl.tuple, span: tl.tensor, length: tl.tensor) -> tuple[Sequ
 
 
 @triton.jit
-def span_number(slots: tl.tuple, sequence: tl.tuple, start: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Undo `find_span`."""
-    return tl.where(start == sequence.first, sequence.number, slots.sequences - 1 + start // length)
-
-
-@triton.jit
-def next_checkpoint(
-    slots: tl.tuple, sequence: tl.tuple, row: tl.tensor, column: tl.tensor, stop: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the checkpoint after `(row, column)`, in that order. Its row is the one after its last token.
-
-    If there is none up to the row `stop`, return `stop` and the column after the last.
-    """
-    after, least = (row.to(tl.int64) << 32) + column, (stop.to(tl.int64) << 32) + slots.columns
-    for start in steps(0, slots.columns, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)
-        offsets, targets = read_checkpoints(slots, sequence.number, sequence.end - sequence.first, columns)
-        keys = ((offsets.to(tl.int64) + sequence.first) << 32) + columns
-        least = tl.minimum(least, tl.min(tl.where((targets > 0) & (keys > after), keys, least)))
-    return (least >> 32).to(tl.int32), least.to(tl.int32)
-
-
-@triton.jit
 def blank_rows(slots: tl.tuple, sequence: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """Return the rows that a sequence fills with `blank`. The first and last also take those before and after them."""
     first = tl.where(sequence.runs, sequence.end, tl.where(sequence.number == 0, 0, sequence.first))

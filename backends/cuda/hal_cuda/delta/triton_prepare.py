@@ -1,11 +1,11 @@
-"""The part of the delta rule's prefill that needs no state, for all chunks and heads side by side.
+"""The part of the delta rule's prefill that needs no state, for all parts and heads side by side.
 
-With `F[i]` the decay from a chunk's start to token i, `E[j]` that from token j to its end, and `D[i, j]` that from j to
-i, a program leaves these for `triton_scan`, with q and k after their norms:
+With `F[i]` the decay from a part's start to token i, `E[j]` that from token j to its end, and `D[i, j]` that from j to
+i, a program leaves these for the scan, with q and k after their norms:
 
     solver = inverse(I + tril(beta[i] * k[i] @ (k[j] * D[i, j]), -1)) * beta[j]
     scores = tril(q[i] @ (k[j] * D[i, j]))
-    k * F, q * F, k * E, and the decay over the whole chunk
+    k * F, q * F, k * E, and the decay over the whole part
 
 With one gate for a head, D leaves the sum over the channels, so each triangle is one product. F, E and the norms are
 then a factor for each token, and the scan reads q and k where they lie.
@@ -15,6 +15,8 @@ running sum of gates G and some token p. Neither factor can overflow if p lies b
 together from blocks that double in size, each with p in its middle. The sums of gates are products too, with a matrix
 of ones, so none is the difference of two larger sums. For the tensor cores, each gate is split into two fp16 terms.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -26,44 +28,31 @@ from hal_cuda.common.triton_language import (
     dot,
     narrow,
     read_float,
-    read_index,
     sigmoid,
     steps,
     widen,
 )
-from hal_cuda.common.triton_state_slots import clamp, find_span, next_checkpoint, row_of
-from hal_cuda.delta.triton_tokens import NORM_EPS, chunk_at, load_tile, log2_decay, scratch_tile
+from hal_cuda.common.triton_state_slots import row_of
+from hal_cuda.delta import params
+from hal_cuda.delta.triton_tokens import NORM_EPS, decays_of, load_tile, log2_decay, read_part, scratch_tile
 
 # Gates are in base 2.
-LOWEST_GATE = tl.constexpr(-48.0)  # a lower one wipes the state no better, and would swamp the others in a sum
+LOWEST_GATE = tl.constexpr(params.LOWEST_GATE)
 MILD_GATE, MILD_LEVEL = tl.constexpr(-8.0), tl.constexpr(4)  # 2^4 such gates, from their middle, stay within 2^+-64
+
+
+class Chunk(NamedTuple):
+    """One head of a part."""
+
+    tokens: tl.tensor  # [CHUNK]: its rows in the call's tensors
+    is_token: tl.tensor
+    first_row: tl.tensor  # in the scratch buffers
+    decays: tl.tensor  # the start of its row in that buffer
 
 
 @triton.constexpr_function
 def _log2(size: int) -> int:
     return size.bit_length() - 1
-
-
-@triton.jit
-def _find_part(
-    slots: tl.tuple, part: tl.tensor, CHUNK: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor, tl.tuple, tl.tensor]:
-    """Return the sequence, first row and segment that `chunk_at` numbers as `part`, and whether that part exists."""
-    checkpoint = part - (slots.sequences + (slots.tokens - 1) // CHUNK)
-    span, number, wanted = part, tl.zeros_like(part), tl.zeros_like(part) - 1
-    if checkpoint >= 0:
-        number, wanted = checkpoint // slots.columns, checkpoint % slots.columns
-        first = clamp(read_index(slots.starts, number, True, 0), 0, slots.tokens)
-        earlier = (clamp(read_index(row_of(slots.offsets, number), wanted, True, 0), 1, slots.tokens) - 1) // CHUNK
-        span = tl.where(earlier == 0, number, slots.sequences - 1 + first // CHUNK + earlier)
-    sequence, start, stop = find_span(slots, span, tl.full((), CHUNK, tl.int32))
-    position = start
-    cut, column = next_checkpoint(slots, sequence, position, slots.columns, stop)
-    while (cut < stop) & (column != wanted):
-        position = cut
-        cut, column = next_checkpoint(slots, sequence, position, slots.columns, stop)
-    exists = tl.where(checkpoint >= 0, (cut < stop) & (sequence.number == number), start < stop)
-    return sequence, start, (position, cut, column), exists
 
 
 @triton.jit
@@ -124,13 +113,13 @@ def _head_gates(gate: tl.tuple, chunk: tl.tuple, head: tl.tensor, dtype: tl.cons
 
 @triton.jit
 def _with_head_gate(
-    scratch: tl.tuple, chunk: tl.tuple, q: tl.tensor, k: tl.tensor, scales: tl.tuple, gates: tl.tensor
+    chunk: tl.tuple, q: tl.tensor, k: tl.tensor, scales: tl.tuple, gates: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store the chunk's decay and each token's three factors. Return the two triangles' products of the raw q and k."""
     CHUNK: tl.constexpr = k.shape[0]
     q_scale, k_scale = scales
     sums, total = tl.cumsum(gates, 0), tl.sum(gates)
-    factors = scratch.decays + chunk.decay_row * (4 * CHUNK) + tl.arange(0, CHUNK)
+    factors = chunk.decays + tl.arange(0, CHUNK)
     tl.store(factors, k_scale * tl.exp2(sums))
     tl.store(factors + CHUNK, q_scale * tl.exp2(sums))
     tl.store(factors + 2 * CHUNK, k_scale * tl.exp2(total - sums))
@@ -141,7 +130,7 @@ def _with_head_gate(
 
 @triton.jit
 def _store_rows(buffer: tl.tensor, chunk: tl.tuple, values: tl.tensor) -> None:
-    pointers = scratch_tile(buffer, chunk.rows, values.shape[1])
+    pointers = scratch_tile(buffer, chunk.first_row, values.shape[0], values.shape[1])
     tl.store(pointers, values, mask=chunk.is_token[:, None])
 
 
@@ -167,11 +156,9 @@ def _times(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_decay(scratch: tl.tuple, chunk: tl.tuple, gates: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _store_decay(chunk: tl.tuple, gates: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Store the chunk's decay of each channel. Return the level of the largest blocks that one pivot can serve."""
-    tl.store(
-        scratch.decays + chunk.decay_row * gates.shape[1] + tl.arange(0, gates.shape[1]), tl.exp2(tl.sum(gates, 0))
-    )
+    tl.store(chunk.decays + tl.arange(0, gates.shape[1]), tl.exp2(tl.sum(gates, 0)))
     level = tl.full((), 0, tl.int32)
     if dtype == tl.bfloat16:  # only it has the range, and with mild gates that saves four levels
         level = tl.where(tl.min(gates) >= MILD_GATE, MILD_LEVEL, level)
@@ -221,7 +208,7 @@ def _inverse(lower: tl.tensor) -> tl.tensor:
 def kda_prepare(
     inputs: tl.tuple,
     gate: tl.tuple,
-    slots: tl.tuple,
+    schedule: tl.tuple,
     scratch: tl.tuple,
     sizes: tl.tuple,
     CHUNK: tl.constexpr,
@@ -231,33 +218,31 @@ def kda_prepare(
     OVERLAP: tl.constexpr,
     HEAD_GATE: tl.constexpr,
 ) -> None:
-    """Prepare one head of one chunk, or of a part of it if checkpoints cut it.
-
-    The tuples are defined in `chunked.py`. Programs are ordered by part, and then by head.
-    """
+    """Prepare one head of one part. The tuples are those of `params`. Programs are ordered by part, then by head."""
     await_previous_kernel(OVERLAP)
     dtype: tl.constexpr = scratch.scores.dtype.element_ty
-    place = tl.program_id(0) % sizes.heads
-    head, size = sizes.first_head + place, sizes.key_size
-    sequence, start, segment, exists = _find_part(slots, tl.program_id(0) // sizes.heads, CHUNK)
+    place, number = tl.program_id(0) % sizes.heads, tl.program_id(0) // sizes.heads
+    part, head, size = read_part(schedule, number), sizes.first_head + place, sizes.key_size
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    if exists:
-        chunk = chunk_at(slots, sequence, place, start, segment, CHUNK)
+    if part.count > 0:
+        tokens, first_row = tl.arange(0, CHUNK), place.to(tl.int64) * sizes.tokens + part.first
+        decays = decays_of(scratch, schedule, place, number, 4 * CHUNK if FACTORS else WIDTH)
+        chunk = Chunk(part.first + tokens, tokens < part.count, first_row, decays)
         if not FACTORS:  # before q and k are loaded, which would not fit the registers beside the gates in fp32
             if HEAD_GATE:
                 gates = tl.broadcast_to(_head_gates(gate, chunk, head, dtype)[:, None], (CHUNK, WIDTH))
             else:
-                raw = load_tile(gate.raw_g, chunk, head, 0, size, WIDTH, DENSE)
+                raw = load_tile(gate.raw_g, part, head, 0, size, CHUNK, WIDTH, DENSE)
                 channels = tl.minimum(tl.arange(0, WIDTH), size - 1)[None, :]
                 gates = _gates(raw, chunk.is_token[:, None], gate, head, channels, dtype)
-            level, terms = _store_decay(scratch, chunk, gates, dtype), _split(gates, dtype)
-        q = load_tile(inputs.q, chunk, head // sizes.group, 0, size, WIDTH, DENSE)
-        k = load_tile(inputs.k, chunk, head // sizes.group, 0, size, WIDTH, DENSE)
+            level, terms = _store_decay(chunk, gates, dtype), _split(gates, dtype)
+        q = load_tile(inputs.q, part, head // sizes.group, 0, size, CHUNK, WIDTH, DENSE)
+        k = load_tile(inputs.k, part, head // sizes.group, 0, size, CHUNK, WIDTH, DENSE)
         beta = tl.where(chunk.is_token, sigmoid(_column(gate.raw_beta, head, chunk)), 0.0)
         q_scale, k_scale = _inverse_norm(q) * sizes.scale, _inverse_norm(k)
         if FACTORS:
             gates = _head_gates(gate, chunk, head, dtype)
-            overlaps, scores = _with_head_gate(scratch, chunk, q, k, (q_scale, k_scale), gates)
+            overlaps, scores = _with_head_gate(chunk, q, k, (q_scale, k_scale), gates)
         else:
             overlaps, scores = _with_channel_gates(scratch, chunk, q, k, (q_scale, k_scale), terms, level)
         scores = tl.where(columns <= rows, scores * q_scale[:, None] * k_scale[None, :], 0.0)

@@ -1,6 +1,6 @@
 """The serial part of the delta rule's prefill. A program keeps rows of one head's state S in fp32 registers.
 
-For each chunk, with what `triton_prepare` has left:
+For each part, with what `triton_prepare` has left:
 
     u = solver @ (v - (k * F) @ S.T)
     out = (q * F) @ S.T + scores @ u
@@ -17,10 +17,10 @@ later piece, and the second launch runs those. Only the first reads the pool, so
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import await_previous_kernel, dot, narrow, read_index, spread, steps, widen
-from hal_cuda.common.triton_state_slots import blank, blank_rows, find_span, next_checkpoint, row_of
+from hal_cuda.common.triton_language import await_previous_kernel, dot, narrow, spread, steps, widen
+from hal_cuda.delta.records import Part
 from hal_cuda.delta.triton_chain import summary_tile
-from hal_cuda.delta.triton_tokens import Chunk, chunk_at, load_tile, scratch_tile, tile_mask, tile_of
+from hal_cuda.delta.triton_tokens import decays_of, load_tile, read_part, read_piece, scratch_tile, tile_mask, tile_of
 
 
 @triton.jit
@@ -32,121 +32,99 @@ def _slot_tile(
 
 
 @triton.jit
-def _load_scratch(buffer: tl.tensor, chunk: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(scratch_tile(buffer, chunk.rows, WIDTH), mask=chunk.is_token[:, None], other=0.0)
+def _load_scratch(buffer: tl.tensor, first_row: tl.tensor, is_token: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(scratch_tile(buffer, first_row, is_token.shape[0], WIDTH), mask=is_token[:, None], other=0.0)
 
 
 @triton.jit
-def _scaled(x: tl.tensor, decays: tl.tensor, which: tl.constexpr, FACTORS: tl.constexpr) -> tl.tensor:
+def _scaled(x: tl.tensor, decays: tl.tensor, part: tl.tuple, which: tl.constexpr, FACTORS: tl.constexpr) -> tl.tensor:
     """Apply one of each token's three factors to its column, if q and k come without their norms and decays."""
     if FACTORS:
-        x *= tl.load(decays + which * x.shape[1] + tl.arange(0, x.shape[1]))[None, :]
+        x *= tl.load(decays + which * x.shape[1] + tl.arange(0, x.shape[1]), part.count > 0, 0.0)[None, :]
     return x
 
 
 @triton.jit
 def _advance(
     tile: tl.tensor,
-    inputs: tl.tuple,
-    scratch: tl.tuple,
-    sizes: tl.tuple,
-    chunk: tl.tuple,
-    head: tl.tensor,
+    scan: tl.tuple,
+    place: tl.tensor,
+    number: tl.tensor,
+    part: tl.tuple,
     v: tl.tensor,
     FACTORS: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the rows of the state after a chunk, and their outputs `[CHUNK, ROWS]`."""
+    """Return the rows of the state after the part of that number, and their outputs `[CHUNK, ROWS]`."""
     WIDTH: tl.constexpr = tile.shape[1]
     CHUNK: tl.constexpr = v.shape[0]
+    scratch, sizes = scan.scratch, scan.sizes
+    first_row, is_token = place.to(tl.int64) * sizes.tokens + part.first, tl.arange(0, CHUNK) < part.count
     if FACTORS:
-        q = load_tile(inputs.q, chunk, head // sizes.group, 0, sizes.key_size, WIDTH, DENSE)
-        k = load_tile(inputs.k, chunk, head // sizes.group, 0, sizes.key_size, WIDTH, DENSE)
-        decays = tl.multiple_of(scratch.decays + chunk.decay_row * (4 * CHUNK), 16)
-        last_k, decay = k, tl.load(decays + 3 * CHUNK)
+        key_head = (sizes.first_head + place) // sizes.group
+        q = load_tile(scan.inputs.q, part, key_head, 0, sizes.key_size, CHUNK, WIDTH, DENSE)
+        k = load_tile(scan.inputs.k, part, key_head, 0, sizes.key_size, CHUNK, WIDTH, DENSE)
+        decays = decays_of(scratch, scan.schedule, place, number, 4 * CHUNK)
+        last_k, decay = k, tl.load(decays + 3 * CHUNK, part.count > 0, 0.0)
     else:
-        q, k = _load_scratch(scratch.decayed_q, chunk, WIDTH), _load_scratch(scratch.decayed_k, chunk, WIDTH)
-        decays = tl.multiple_of(scratch.decays + chunk.decay_row * WIDTH, 16)
-        last_k, decay = _load_scratch(scratch.last_k, chunk, WIDTH), tl.load(decays + tl.arange(0, WIDTH))[None, :]
-    solver, scores = _load_scratch(scratch.solvers, chunk, CHUNK), _load_scratch(scratch.scores, chunk, CHUNK)
+        q = _load_scratch(scratch.decayed_q, first_row, is_token, WIDTH)
+        k = _load_scratch(scratch.decayed_k, first_row, is_token, WIDTH)
+        last_k = _load_scratch(scratch.last_k, first_row, is_token, WIDTH)
+        decays = decays_of(scratch, scan.schedule, place, number, WIDTH)
+        decay = tl.load(decays + tl.arange(0, WIDTH), part.count > 0, 0.0)[None, :]
+    solver = _load_scratch(scratch.solvers, first_row, is_token, CHUNK)
+    scores = _load_scratch(scratch.scores, first_row, is_token, CHUNK)
 
     rounded = narrow(tile, v.dtype)
-    residuals = widen(tl.trans(v)) - _scaled(dot(rounded, tl.trans(k)), decays, 0, FACTORS)
+    residuals = widen(tl.trans(v)) - _scaled(dot(rounded, tl.trans(k)), decays, part, 0, FACTORS)
     updates = dot(narrow(residuals, v.dtype), tl.trans(solver))
-    results = _scaled(dot(rounded, tl.trans(q)), decays, 1, FACTORS)
+    results = _scaled(dot(rounded, tl.trans(q)), decays, part, 1, FACTORS)
     results = dot(narrow(updates, v.dtype), tl.trans(scores), results)
-    tile = dot(narrow(_scaled(updates, decays, 2, FACTORS), v.dtype), last_k, tile * decay)
+    tile *= tl.where(part.count > 0, decay, 1.0)
+    tile = dot(narrow(_scaled(updates, decays, part, 2, FACTORS), v.dtype), last_k, tile)
     return tile, tl.trans(narrow(results, v.dtype))
 
 
 @triton.jit
 def kda_scan(
-    inputs: tl.tuple,
-    state: tl.tuple,
-    out: tl.tuple,
-    slots: tl.tuple,
-    scratch: tl.tuple,
-    sizes: tl.tuple,
-    pieces: tl.tuple,
+    scan: tl.tuple,
     CHUNK: tl.constexpr,
     WIDTH: tl.constexpr,
     FACTORS: tl.constexpr,
     DENSE: tl.constexpr,
     OVERLAP: tl.constexpr,
     ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
-    """Advance one tile of rows of one head's state, or of its summary, through one piece of a sequence.
-
-    The tuples are defined in `chunked.py`. Programs are ordered by piece, then by head, then by tile.
-    """
+    """Advance one tile of rows of one head's state, or of its summary, through one piece. `scan` is a `params.Scan`."""
     await_previous_kernel(OVERLAP)
-    first_row, piece_head = tl.program_id(0) % pieces.tiles * ROWS, tl.program_id(0) // pieces.tiles
-    place, span = piece_head % sizes.heads, pieces.first + piece_head // sizes.heads
-    head, rows, keys = sizes.first_head + place, first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    is_first, is_chained, has_values = span < slots.sequences, pieces.first > 0, first_row < sizes.padded_values
-    if is_first & ~has_values:  # a first piece starts from the real state, and needs no A
-        return
-    sequence, start, stop = find_span(slots, span, pieces.length)
-    writes = is_first | is_chained  # outputs and slots
-    summarizes = ~is_chained & (stop < sequence.end)
-    in_state = tile_mask(rows < sizes.value_size, 0, sizes.key_size, WIDTH, DENSE)
-
-    if is_first:
-        first_blank, last_blank = blank_rows(slots, sequence)
-        for row in steps(first_blank, last_blank, CHUNK):
-            tokens = row + tl.arange(0, CHUNK)
-            mask = tile_mask(tokens < last_blank, first_row, sizes.value_size, ROWS, DENSE)
-            values = narrow(blank(sequence, tokens), out.start.dtype.element_ty)[:, None]
-            tl.store(tile_of(out, tokens, head, first_row, ROWS, DENSE), values, mask=mask)
-
-    if (start < stop) & (writes | summarizes):
+    state, schedule, scratch, sizes, grid = scan.state, scan.schedule, scan.scratch, scan.sizes, scan.grid
+    first_row, piece_head = tl.program_id(0) % grid.tiles * ROWS, tl.program_id(0) // grid.tiles
+    place, piece_number = piece_head % sizes.heads, grid.first + piece_head // sizes.heads
+    piece, head, rows = read_piece(schedule, piece_number), sizes.first_head + place, first_row + tl.arange(0, ROWS)
+    is_first, is_chained, has_values = piece_number < sizes.sequences, grid.first > 0, first_row < sizes.padded_values
+    writes = (is_first & has_values) | is_chained  # outputs and slots
+    summarizes = ~is_chained & (piece.later > 0) & (has_values | ~is_first)  # a first piece needs no A
+    if (piece.begin < piece.end) & (writes | summarizes):
+        stretch, tokens = piece.begin // schedule.length, tl.arange(0, CHUNK)
+        in_state = tile_mask(rows < sizes.value_size, 0, sizes.key_size, WIDTH, DENSE)
         if is_first:
-            pointers = _slot_tile(state, sequence.origin, head, rows, WIDTH, DENSE)
-            tile = widen(tl.load(pointers, mask=in_state & (sequence.origin > 0), other=0.0))
+            pointers = _slot_tile(state, piece.origin, head, rows, WIDTH, DENSE)
+            tile = widen(tl.load(pointers, mask=in_state & (piece.origin > 0), other=0.0))
             tl.debug_barrier()  # another thread may store what this one has loaded
         elif is_chained:
-            tile = tl.load(summary_tile(scratch, sizes, place, start // pieces.length - 1, rows, keys, WIDTH))
+            tile = tl.load(summary_tile(scratch, sizes, place, stretch - 1, rows, WIDTH))
         else:
-            tile = tl.where(rows[:, None] - sizes.padded_values == keys[None, :], 1.0, 0.0)
+            tile = tl.where(rows[:, None] - sizes.padded_values == tl.arange(0, WIDTH)[None, :], 1.0, 0.0)
 
-        # Each turn runs up to the next checkpoint, and the last one up to the piece's end.
-        position, column = start, slots.columns
-        while (position < stop) | (column < slots.columns):
-            cut, column = next_checkpoint(slots, sequence, position, column, stop)
-            aligned = tl.where(position < cut, position - (position - start) % CHUNK, cut)
-            for row in steps(aligned, cut, CHUNK, num_stages=STAGES):
-                chunk = chunk_at(slots, sequence, place, row, (position, cut, column), CHUNK)
-                of_values = Chunk(chunk.tokens, chunk.is_token & has_values, chunk.rows, chunk.decay_row)
-                v = load_tile(inputs.v, of_values, head, first_row, sizes.value_size, ROWS, DENSE)
-                tile, results = _advance(tile, inputs, scratch, sizes, chunk, head, v, FACTORS, DENSE)
-                mask = tile_mask(chunk.is_token & writes, first_row, sizes.value_size, ROWS, DENSE)
-                tl.store(tile_of(out, chunk.tokens, head, first_row, ROWS, DENSE), results, mask=mask)
-            final = tl.where(cut == sequence.end, sequence.final, 0)
-            slot = read_index(row_of(slots.checkpoints, sequence.number), column, column < slots.columns, final)
-            if writes & (slot > 0):
-                targets = _slot_tile(state, slot, head, rows, WIDTH, DENSE)
+        for number in steps(piece.begin, piece.end):
+            part = read_part(schedule, number)
+            of_values = Part(part.first, tl.where(has_values, part.count, 0), part.slot)
+            v = load_tile(scan.inputs.v, of_values, head, first_row, sizes.value_size, CHUNK, ROWS, DENSE)
+            tile, results = _advance(tile, scan, place, number, part, v, FACTORS, DENSE)
+            mask = tile_mask((tokens < part.count) & writes, first_row, sizes.value_size, ROWS, DENSE)
+            tl.store(tile_of(scan.out, part.first + tokens, head, first_row, ROWS, DENSE), results, mask=mask)
+            if writes & (part.slot > 0):
+                targets = _slot_tile(state, part.slot, head, rows, WIDTH, DENSE)
                 tl.store(targets, narrow(tile, state.start.dtype.element_ty), mask=in_state)
-            position = cut
         if summarizes:
-            tl.store(summary_tile(scratch, sizes, place, start // pieces.length, rows, keys, WIDTH), tile)
+            tl.store(summary_tile(scratch, sizes, place, stretch, rows, WIDTH), tile)

@@ -1,24 +1,12 @@
 """Device functions that the kernels of the delta rule share: the gate, and addressing by token and head."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from hal_cuda.common.triton_language import INTERPRETED, LOG2_E, sigmoid, spread
-from hal_cuda.common.triton_state_slots import span_number
+from hal_cuda.delta import params, records
 
-NORM_EPS = tl.constexpr(1e-6)
-LINEAR_SOFTPLUS = tl.constexpr(20.0)  # above this, softplus(x) equals x in fp32
-
-
-class Chunk(NamedTuple):
-    """One head of a chunk of a prefill."""
-
-    tokens: tl.tensor  # [CHUNK]: its rows in the call's tensors
-    is_token: tl.tensor
-    rows: tl.tensor  # its rows in the scratch buffers
-    decay_row: tl.tensor  # its row in the buffer of decays
+NORM_EPS, LINEAR_SOFTPLUS = tl.constexpr(params.NORM_EPS), tl.constexpr(params.LINEAR_SOFTPLUS)
 
 
 @triton.jit
@@ -63,42 +51,41 @@ def tile_mask(
 @triton.jit
 def load_tile(
     array: tl.tuple,
-    chunk: tl.tuple,
+    part: tl.tuple,
     head: tl.tensor,
     first: tl.tensor,
     size: tl.tensor,
+    CHUNK: tl.constexpr,
     WIDTH: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> tl.tensor:
-    """Load `tile_of` for a `Chunk`, with zeros in its rows that hold no token."""
-    mask = tile_mask(chunk.is_token, first, size, WIDTH, DENSE)
-    return tl.load(tile_of(array, chunk.tokens, head, first, WIDTH, DENSE), mask=mask, other=0.0)
+    """Load `tile_of` for a `Part`, with zeros in the rows past its tokens."""
+    rows = tl.arange(0, CHUNK)
+    mask = tile_mask(rows < part.count, first, size, WIDTH, DENSE)
+    return tl.load(tile_of(array, part.first + rows, head, first, WIDTH, DENSE), mask=mask, other=0.0)
 
 
 @triton.jit
-def scratch_tile(buffer: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Return pointers to those rows of a scratch buffer, whose rows are `WIDTH` wide."""
-    return spread(buffer + rows * WIDTH, 1, WIDTH, True)
+def scratch_tile(buffer: tl.tensor, first_row: tl.tensor, CHUNK: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Return pointers to a chunk's rows of a scratch buffer, whose rows are `WIDTH` wide."""
+    return spread(buffer + first_row * WIDTH + tl.arange(0, CHUNK) * WIDTH, 1, WIDTH, True)
 
 
 @triton.jit
-def chunk_at(
-    slots: tl.tuple,
-    sequence: tl.tuple,
-    place: tl.tensor,
-    start: tl.tensor,
-    segment: tl.tuple,
-    CHUNK: tl.constexpr,
-) -> Chunk:
-    """Return the chunk from the row `start`, with only its tokens within `segment`. `place` is the head's in its round.
+def decays_of(
+    scratch: tl.tuple, schedule: tl.tuple, place: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Return the start of a part's row of `decays`."""
+    return tl.multiple_of(scratch.decays + (place.to(tl.int64) * schedule.part_count + number) * WIDTH, 16)
 
-    A segment is `(first row, end, column of the checkpoint there)`. Checkpoints inside a chunk cut it into parts. The
-    last part has the chunk's number. Each other has the number of the checkpoint that ends it, after all the chunks.
-    """
-    first, end, column = segment
-    tokens, chunks = start + tl.arange(0, CHUNK), slots.sequences + (slots.tokens - 1) // CHUNK
-    is_cut = end < tl.minimum(start + CHUNK, sequence.end)
-    of_checkpoint = chunks + sequence.number * slots.columns + column
-    part = tl.where(is_cut, of_checkpoint, span_number(slots, sequence, start, CHUNK))
-    decay_row = part + place.to(tl.int64) * (chunks + slots.sequences * slots.columns)
-    return Chunk(tokens, (tokens >= first) & (tokens < end), place.to(tl.int64) * slots.tokens + tokens, decay_row)
+
+@triton.jit
+def read_part(schedule: tl.tuple, number: tl.tensor) -> records.Part:
+    words = schedule.parts + number.to(tl.int64) * records.RECORD_WORDS
+    return records.Part(tl.load(words), tl.load(words + 1), tl.load(words + 2))
+
+
+@triton.jit
+def read_piece(schedule: tl.tuple, number: tl.tensor) -> records.Piece:
+    words = schedule.pieces + number.to(tl.int64) * records.RECORD_WORDS
+    return records.Piece(tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3))

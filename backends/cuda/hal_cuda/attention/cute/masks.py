@@ -91,4 +91,4 @@ def is_hidden_by_tree(p: AttentionParams, work: WorkTile, row: Int32, key: Int32
     (root, count), tree = _tree(p, work), p.masks.tree
     node = position_of(p.batch.shard, key) - root
     address = tree.address + Int64(_token_of(p, work, row)) * tree.row + Int64(node) * tree.column
-    return memory.load_byte_or(1, below(node, count), address) == 0
+    return memory.load_part_or(1, below(node, count), address, 8) == 0

@@ -117,7 +117,7 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
     while barriers.wait_work_tile(work_index, config):
         work = work_tiles.fetch(work_index, config)
         # With `batch_invariant`, decodes get this tile too, and give the second consumer no row.
-        if const_expr(config.consumers == 1):
+        if const_expr(config.consumers == 1):  # noqa: SIM114 - only this test is decided while compiling
             iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)
         elif (consumer == 0) | (work.first_row + WGMMA_ROWS < work.q_len * p.group.value):
             iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)

@@ -2,27 +2,17 @@
 
 import cutlass
 from cutlass import Int32, Int64, const_expr, cute
-from cutlass.cute.runtime import make_fake_stream
 
 from hal_cuda.attention.sm90 import producer
-from hal_cuda.attention.sm90.arguments import Key
 from hal_cuda.attention.sm90.configs import COMBINE_CTAS_PER_SM
 from hal_cuda.attention.sm90.kernel import hal_attention, hal_combine
 from hal_cuda.common.arguments import rebuilt
 from hal_cuda.common.cute_block import WARPGROUP_THREADS
-from hal_cuda.compile import driver
-from hal_cuda.compile.cute_arguments import read_arguments
-
-
-def compile_key(key: Key) -> driver.Submit:
-    """Compile the kernels and their host function. This needs no GPU."""
-    stream, grid, options = make_fake_stream(), (Int32(1), Int32(1), Int32(1)), "--enable-tvm-ffi --gpu-arch sm_90a"
-    compiled: driver.Submit = cute.compile(_launch, key, Int64(0), stream, *grid, options=options)
-    return compiled
+from hal_cuda.compile.cute_entry import read_arguments
 
 
 @cute.jit
-def _launch(key: cutlass.Constexpr, table: Int64, stream: object, x: Int32, y: Int32, z: Int32) -> None:
+def launch(key: cutlass.Constexpr, table: Int64, stream: object, x: Int32, y: Int32, z: Int32) -> None:
     scalars = read_arguments(key.types, table)
     descriptors = producer.make_tma_descriptors(rebuilt(key.types, iter(scalars)).params, key.config)
     hal_attention(key, scalars, descriptors).launch(

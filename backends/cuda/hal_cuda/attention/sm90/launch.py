@@ -29,6 +29,7 @@ def bind(layout: Layout, tile_m: int, schedule: SplitKVParams | WorkQueue) -> tu
 
 
 def _compile(key: Key) -> driver.Submit:
-    from hal_cuda.attention.sm90.entry import compile_key
+    from hal_cuda.attention.sm90.entry import launch
+    from hal_cuda.compile.cute_entry import compile_for_sm90
 
-    return compile_key(key)
+    return compile_for_sm90(launch, key)

@@ -1,0 +1,29 @@
+"""The records that `triton_schedule` writes for the other kernels of the prefill. This module imports no compiler.
+
+A sequence is cut into chunks, and its checkpoints cut those further. The resulting parts are numbered in order, and a
+program of the scan runs a range of them, a piece. So only the schedule looks at `cu_seqlens`, and at broken bounds.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Word: TypeAlias = Any
+"""A 32-bit integer in device code: an `Int32` of the CuTe DSL, or a Triton tensor."""
+
+RECORD_WORDS = 4
+
+
+class Part(NamedTuple):
+    """Up to a chunk of a sequence's tokens. A number that no sequence uses has no tokens and no slot."""
+
+    first: Word  # its first row in the call's tensors
+    count: Word  # 0 for one that only stores the state again, after a checkpoint
+    slot: Word  # for the state after it, or 0
+
+
+class Piece(NamedTuple):
+    """The parts `[begin, end)`. Piece n is the first of sequence n, and the later pieces follow those of all N."""
+
+    begin: Word
+    end: Word
+    origin: Word  # of a first piece: the slot that it starts from, which may be null. Of a later one: its index
+    later: Word  # how many pieces of its sequence follow it
