@@ -61,6 +61,14 @@ CASES = {
         "prompt/584-listed",
         "broken/entry-pages-listed",
     ],
+    "chunked_kda": [
+        "real/checkpoint-any-order",
+        "real/known-strong-decay-in-places",
+        "real/split-kda",
+        "real/split-gdn",
+        "real/many-prompts-gdn",
+        "real/bounds-descending",
+    ],
     "sparse_mla": [
         "split/2048",
         "split/2048-of-128-heads",

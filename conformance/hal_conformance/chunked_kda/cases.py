@@ -4,6 +4,7 @@
 - `option/`, `gdn/`, `dtype/`: both kinds of gate; grouped heads and one gate for each head; mixed dtypes.
 - `length/`, `split/`: lengths around the edges of chunks; prompts long enough for a kernel to split them.
 - `size/`, `value/`: Kimi's and odd sizes; norms near the epsilon, spikes and extreme gates.
+- `real/`: many of the others again with heads of 128, for the kernels that take only that size.
 - `layout/`, `offset/`: a leading axis; misaligned, strided and broadcast tensors; offsets past 2^31.
 - `golden/`, `property/`: other projects' results; small calls drawn by Hypothesis.
 
@@ -38,6 +39,12 @@ def strongest_decay(tensors: Tensors) -> None:
     tensors["raw_g"][..., ::2] = 50
 
 
+def strong_decay_in_places(tensors: Tensors) -> None:
+    """Hold a few channels' gates at their bound for 4, 8, 16 and then 32 tokens, each stretch in a chunk of its own."""
+    for chunk, count in enumerate((4, 8, 16, 32)):
+        tensors["raw_g"][64 * chunk + 13 : 64 * chunk + 13 + count, :, chunk::17] = 50
+
+
 def one_reset(tensors: Tensors) -> None:
     """Let one token wipe the state. A running sum of gates then loses the small ones after it."""
     tensors["raw_g"][3] = 1e6
@@ -63,6 +70,7 @@ REAL = BASE.but(lengths=[130, 3], sizes=(128, 128), fused=True, offsets=[64, 0])
 SPLIT = BASE.but(lengths=[3, 1100], pattern=long_memory, offsets=[[0, 0, 0], [512, 5, 901]])
 TABLE = {name: BASE.but(**changes) for name, changes in PROMPTS.items()} | {
     "known/strongest-decay": LONG.but(pattern=strongest_decay),
+    "known/strong-decay-in-places": BASE.but(lengths=[250], lower_bound=-9.0, pattern=strong_decay_in_places),
     "known/one-key": LONG.but(pattern=one_slow_key),
     "known/one-key-gdn": GDN.but(pattern=one_slow_key),
     "known/one-reset": EXACT.but(lengths=[20], lower_bound=None, pattern=one_reset),
@@ -102,6 +110,22 @@ TABLE = {name: BASE.but(**changes) for name, changes in PROMPTS.items()} | {
     "offset/slots": BASE.but(slots=[2, 1], pool=3, dtypes={"state": BF16}, views={"state": spread(FAR, 512, 32, 1)}),
     "offset/tokens": BASE.but(lengths=[3], views={"k": spread(FAR, 32, 1)}),
 }
+AGAIN_AT_128 = """
+    slots/null slots/past-the-end length/padding bounds/descending initial/none initial/shared-prefix
+    checkpoint/any-order checkpoint/skipped checkpoint/over-the-start known/strongest-decay known/strong-decay-in-places
+    known/one-key known/one-key-gdn known/one-reset-gdn option/softplus option/low-bound gdn/grouped gdn/checkpoints
+    gdn/bounded dtype/bf16-state length/chunk-edges-bf16 split/kda split/gdn value/spikes value/spikes-gdn
+"""
+TABLE |= {f"real/{name.replace('/', '-')}": TABLE[name].but(sizes=REAL.sizes) for name in AGAIN_AT_128.split()}
+TABLE |= {
+    "real/extreme-softplus": REAL.but(pattern=extreme_gates, lower_bound=None),
+    "real/parameters": REAL.but(heads=2, dtypes={"raw_beta": FP32, "A_log": BF16, "dt_bias": FP16}),
+    "real/values-of-256": REAL.but(lengths=[70, 3], sizes=(128, 256), heads=2),
+    "real/heads-outside": REAL.but(heads=2, views=dict.fromkeys([*PER_TOKEN, "state", "out"], swapped(0, 1))),
+    # More heads of sequences than any GPU has SMs.
+    "real/many-prompts": REAL.but(lengths=[1] * 19 + [66], heads=8, group=2, offsets=None),
+    "real/many-prompts-gdn": REAL.but(lengths=[1] * 19 + [66], heads=8, group=2, offsets=None, head_gate=True),
+}
 GOLDEN = ["gdn_prefill", "kda_prefill_bounded", "kda_prefill_softplus"]
 SAMPLE = BASE.but(lengths=2, offsets=[3, 1])
 ABOVE_WORKSPACE = BASE.but(lengths=[200, 1, 60], heads=6, group=3, sizes=(128, 128))
@@ -136,10 +160,13 @@ def _cases() -> Iterator[Case]:
             builder = functools.partial(golden_kda, name=f"next/{file}", dtype=dtype, kind=ChunkedKDAProblem)
             yield Case(f"golden/{file.replace('_', '-')}-{name}", [builder], clauses.values)
     yield from clauses.general_cases("prompts", SAMPLE, BASE.but(lengths=20))
+    yield Case("graph-replay/real", [SAMPLE.but(sizes=REAL.sizes)] * 2, clauses.graph_replay)
+    yield alone.case("real", REAL.but(lengths=[70, 0, 3], offsets=[5, 0, 2], fused=False), PER_TOKEN)
     yield alone.case("short", EXACT.but(lengths=[21, 0, 70, 3], offsets=[5, 0, 9, 0]), PER_TOKEN)
     yield alone.case("long", BASE.but(lengths=[1100, 300, 900]), PER_TOKEN)
     yield Case("size/many-programs", [], on_accelerators)
     yield Case("gdn/small-workspace", [GDN.but(heads=4)], within(1))
+    yield Case("real/small-workspace", [GDN.but(heads=4, sizes=REAL.sizes)], within(1))
     yield Case("bounded-memory/6-heads", [ABOVE_WORKSPACE], clauses.bounded_memory)
     yield property_case("property/bf16", _recipes())
 
