@@ -1,7 +1,8 @@
 """The `triton` kernels of `chunked_conv` and `recurrent_conv`, each one launch. `triton_conv` has the device code.
 
-They are specialized on the dtypes of `x` and the state, on W, and on whether the call is dense. All else is a run-time
-value: the counts, the strides, the activation, which optional arguments are given, and the other dtypes.
+They are specialized on the dtypes of `x` and the state, on W, on whether the call is dense, and on whether the state
+has rows for drafts. All else is a run-time value: the counts, the strides, the activation, which optional arguments
+are given, and the other dtypes.
 """
 
 import math
@@ -17,10 +18,11 @@ from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
 
-CHANNELS = 256  # of a program, which is one warp: 16 bytes of bf16 for each lane
-PREFILL_TOKENS, DECODE_TOKENS = 8, 4  # that a warp loads at a time
+# The channels of a program, which is one warp. A prefill has fewer, which leaves it registers for more tokens.
+PREFILL_CHANNELS, DECODE_CHANNELS = 128, 256
+PREFILL_TOKENS, DECODE_TOKENS = 16, 4  # the most that a warp loads at a time
 LONGEST_SPAN = 64  # a span reads W - 1 rows that another has read too
-WARPS_PER_SM = 16  # spans are shortened until there are this many
+WARPS_PER_SM = 32  # spans are shortened until there are this many
 
 
 class Tensors(NamedTuple):
@@ -37,14 +39,14 @@ class Tensors(NamedTuple):
 class Convolution:
     """Plans the calls of one layout. `own` are the arguments that only `function` has."""
 
-    def __init__(self, call: Any, function: Any, own: tuple[Any, ...], tokens: int) -> None:
+    def __init__(self, call: Any, function: Any, own: tuple[Any, ...], tokens: int, tile: int) -> None:
         (channels, width), self.gpu = call.weight.shape, platform.gpu(call.device)
-        self.tiles = math.ceil(channels / CHANNELS)
+        self.tiles = math.ceil(channels / tile)
         x, state, out = (array_of(field(call, name)) for name in ("x", "state", "out"))
         parameters = matrix_of(field(call, "weight")), vector_of(field(call, "bias")), Int32(call.activation == "silu")
         tensors = Tensors(x, state, out, *parameters, Int32(channels), divisor(self.tiles))
         arguments = tensors, state_slots.slots_of(call), *own
-        constants = {"WIDTH": width, "CHANNELS": CHANNELS, "TOKENS": tokens, "DENSE": _is_dense(call)}
+        constants = {"WIDTH": width, "CHANNELS": tile, "TOKENS": tokens, "DENSE": _is_dense(call)}
         constants["OVERLAP"] = self.gpu.overlaps_launches
         self._binder = Binder(call.device, arguments)
         self._kernel = launch.bind(self._binder, function, arguments, constants, warps=1)
@@ -65,7 +67,7 @@ def _is_dense(call: Any) -> bool:
 def chunked_conv(call: hal.ChunkedConvCall) -> Planner[hal.ChunkedConvCall]:
     from hal_cuda.conv.triton_conv import conv_prefill
 
-    convolution = Convolution(call, conv_prefill, (int32("length"),), PREFILL_TOKENS)
+    convolution = Convolution(call, conv_prefill, (int32("length"),), PREFILL_TOKENS, PREFILL_CHANNELS)
     shortest = call.weight.shape[1] - 1  # so that only a sequence's first span reads its history
 
     def plan(call: hal.ChunkedConvCall) -> Callable[[hal.ChunkedConvCall], None]:
@@ -82,5 +84,5 @@ def recurrent_conv(call: hal.RecurrentConvCall) -> Planner[hal.RecurrentConvCall
     from hal_cuda.conv.triton_conv import conv_step
 
     own = vector_of(field(call, "num_accepted_tokens")), Int32(call.steps)
-    convolution = Convolution(call, conv_step, own, DECODE_TOKENS)
+    convolution = Convolution(call, conv_step, own, 1 if call.steps == 1 else DECODE_TOKENS, DECODE_CHANNELS)
     return lambda call: convolution.plan(call, len(call.state_indices))

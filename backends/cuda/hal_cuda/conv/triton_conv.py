@@ -3,6 +3,8 @@
 A warp walks along the tokens of a few channels, with their weights and their last W - 1 inputs in registers. A prompt
 is cut into spans, a warp for each. The warp of a sequence's first span is the only one that reads its old state, and
 it also stores all the new ones, so a slot can be overwritten without a race.
+
+A decode is bound by latency. So a warp starts to load its inputs before its weights, and waits for them all at once.
 """
 
 from typing import NamedTuple
@@ -26,10 +28,15 @@ from hal_cuda.common.triton_state_slots import blank, blank_rows, clamp, find_sp
 
 
 class Tile(NamedTuple):
-    """A program's channels, and their parameters in fp32."""
+    """A program's channels."""
 
     channels: tl.tensor
     exists: tl.tensor
+
+
+class Filter(NamedTuple):
+    """A tile's parameters, in fp32."""
+
     taps: tl.tuple  # W vectors
     bias: tl.tensor
 
@@ -49,11 +56,15 @@ def _load_weights(
 
 
 @triton.jit
-def _load_tile(
-    tensors: tl.tuple, number: tl.tensor, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, DENSE: tl.constexpr
-) -> Tile:
-    channels, weight = number * CHANNELS + tl.arange(0, CHANNELS), tensors.weight
-    exists = channels < (tensors.channels // 8 * 8 if DENSE else tensors.channels)  # lets a vector share one mask
+def _find_tile(tensors: tl.tuple, span: tl.tensor, CHANNELS: tl.constexpr, DENSE: tl.constexpr) -> Tile:
+    channels = (tl.program_id(0) - span * tensors.tiles.value) * CHANNELS + tl.arange(0, CHANNELS)
+    count = tensors.channels // 8 * 8 if DENSE else tensors.channels  # lets a vector share one mask
+    return Tile(channels, channels < count)
+
+
+@triton.jit
+def _load_filter(tensors: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr, DENSE: tl.constexpr) -> Filter:
+    channels, exists, weight = tile.channels, tile.exists, tensors.weight
     columns = tl.arange(0, _power_of_two(WIDTH))[None, :]
     if DENSE:
         offsets = channels[:, None] * WIDTH + columns
@@ -69,7 +80,7 @@ def _load_tile(
     taps: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
         taps += (tl.sum(tl.where(columns == tap, weights, 0.0), 1),)
-    return Tile(channels, exists, taps, read_float(tensors.bias, tl.where(exists, channels, 0), 0.0))
+    return Filter(taps, read_float(tensors.bias, tl.where(exists, channels, 0), 0.0))
 
 
 @triton.jit
@@ -85,14 +96,29 @@ def _row(array: tl.tuple, row: tl.tensor, tile: tl.tuple, DENSE: tl.constexpr, s
 
 
 @triton.jit
-def _load_history(
-    array: tl.tuple, start: tl.tensor, row: tl.tensor, exists: tl.tensor, tile: tl.tuple, DENSE: tl.constexpr
+def _load_rows(
+    array: tl.tuple,
+    first: tl.tensor,
+    stop: tl.tensor,
+    tile: tl.tuple,
+    COUNT: tl.constexpr,
+    DENSE: tl.constexpr,
+    start: tl.tensor = 0,
 ) -> tl.tuple:
-    """Return the W - 1 rows from `row` on, or zeros unless `exists`."""
-    history: tl.tuple = ()
-    for step in tl.static_range(len(tile.taps) - 1):
-        history += (widen(tl.load(_row(array, row + step, tile, DENSE, start), mask=tile.exists & exists, other=0.0)),)
-    return history
+    """Start the loads of `COUNT` rows from `first` on. Those from `stop` on are zeros."""
+    rows: tl.tuple = ()
+    for step in tl.static_range(COUNT):
+        pointers = _row(array, first + step, tile, DENSE, start)
+        rows += (tl.load(pointers, mask=tile.exists & (first + step < stop), other=0.0),)
+    return rows
+
+
+@triton.jit
+def _widened(rows: tl.tuple) -> tl.tuple:
+    result: tl.tuple = ()
+    for step in tl.static_range(len(rows)):
+        result += (widen(rows[step]),)
+    return result
 
 
 @triton.jit
@@ -104,24 +130,26 @@ def _store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 def _walk(
     tensors: tl.tuple,
     tile: tl.tuple,
+    weights: tl.tuple,
     history: tl.tuple,
+    inputs: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
     slot_start: tl.tensor | None,
-    TOKENS: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> None:
-    """Write the outputs of the rows `[start, stop)`. With a `slot_start`, keep their inputs in that slot's rows."""
-    WIDTH: tl.constexpr = len(tile.taps)
+    """Write the outputs of the rows `[start, stop)`, of which `inputs` are the first few.
+
+    With a `slot_start`, keep their inputs in that slot's rows.
+    """
+    WIDTH: tl.constexpr = len(weights.taps)
+    TOKENS: tl.constexpr = len(inputs)  # loaded together, as the compiler would not move a load above a store
     for first in steps(start, stop, TOKENS):
-        inputs: tl.tuple = ()  # all are loaded first, as the compiler would not move a load above a store
-        for step in tl.static_range(TOKENS):
-            inputs += (tl.load(_row(tensors.x, first + step, tile, DENSE), mask=tile.exists & (first + step < stop)),)
         for step in tl.static_range(TOKENS):
             if first + step < stop:
-                window, y = history + (widen(inputs[step]),), tile.bias  # noqa: RUF005 (Triton cannot unpack with *)
+                window, y = history + (widen(inputs[step]),), weights.bias  # noqa: RUF005 (Triton cannot unpack with *)
                 for tap in tl.static_range(WIDTH):
-                    y = tl.fma(window[tap], tile.taps[tap], y)  # explicit, so that all steps round alike
+                    y = tl.fma(window[tap], weights.taps[tap], y)  # explicit, so that all steps round alike
                 if tensors.has_silu != 0:
                     y *= sigmoid(y)
                 _store(_row(tensors.out, first + step, tile, DENSE), y, tile.exists)
@@ -129,6 +157,8 @@ def _walk(
                     row = first + step - start + WIDTH - 2
                     _store(_row(tensors.state, row, tile, DENSE, slot_start), window[WIDTH - 1], tile.exists)
                 history = window[1:]
+        if first + TOKENS < stop:
+            inputs = _load_rows(tensors.x, first + TOKENS, stop, tile, TOKENS, DENSE)
 
 
 @triton.jit
@@ -171,12 +201,14 @@ def conv_prefill(
     """Convolve one tile of channels in one span of `length` tokens. Programs are ordered by span, and then by tile."""
     await_previous_kernel(OVERLAP)
     span = divide(tl.program_id(0), tensors.tiles)
-    tile = _load_tile(tensors, tl.program_id(0) - span * tensors.tiles.value, WIDTH, CHANNELS, DENSE)
+    tile = _find_tile(tensors, span, CHANNELS, DENSE)
     sequence, start, stop = find_span(slots, span, length.to(tl.int32))
+    inputs = _load_rows(tensors.x, start, stop, tile, TOKENS, DENSE)
     if span < slots.sequences:
         _fill_blanks(tensors, slots, sequence, tile, DENSE)
         slot_start = sequence.origin.to(tl.int64) * tensors.state.strides[0]
-        history = _load_history(tensors.state, slot_start, 0, sequence.runs & (sequence.origin > 0), tile, DENSE)
+        rows = tl.where(sequence.runs & (sequence.origin > 0), WIDTH - 1, 0)
+        history = _widened(_load_rows(tensors.state, 0, rows, tile, WIDTH - 1, DENSE, slot_start))
         tl.debug_barrier()  # another thread may store what this one has loaded
         count = sequence.end - start
         for column in steps(0, tl.where(sequence.runs, slots.columns + 1, 0)):
@@ -186,8 +218,9 @@ def conv_prefill(
             if slot > 0:
                 _store_state(tensors, tile, history, start, offset, slot.to(tl.int64), DENSE)
     else:
-        history = _load_history(tensors.x, 0, start - (WIDTH - 1), start < stop, tile, DENSE)
-    _walk(tensors, tile, history, start, stop, None, TOKENS, DENSE)
+        first = start - tl.where(start < stop, WIDTH - 1, 0)
+        history = _widened(_load_rows(tensors.x, first, start, tile, WIDTH - 1, DENSE))
+    _walk(tensors, tile, _load_filter(tensors, tile, WIDTH, DENSE), history, inputs, start, stop, None, DENSE)
 
 
 @triton.jit
@@ -206,14 +239,17 @@ def conv_step(
     await_previous_kernel(OVERLAP)
     number = divide(tl.program_id(0), tensors.tiles)
     accepted = read_index(accepted_counts, number, True, 1)
-    tile = _load_tile(tensors, tl.program_id(0) - number * tensors.tiles.value, WIDTH, CHANNELS, DENSE)
+    tile = _find_tile(tensors, number, CHANNELS, DENSE)
     sequence = read_sequence(slots, number, accepted > most_tokens)
     if sequence.runs:
         slot_start = sequence.final.to(tl.int64) * tensors.state.strides[0]
-        history = _load_history(tensors.state, slot_start, tl.maximum(accepted, 1) - 1, True, tile, DENSE)
-        tl.debug_barrier()  # another thread may store what this one has loaded
+        oldest = tl.maximum(accepted, 1) - 1
         stop = sequence.first + clamp(sequence.end - sequence.first, 0, most_tokens)
-        _walk(tensors, tile, history, sequence.first, stop, slot_start, TOKENS, DENSE)
+        stored = _load_rows(tensors.state, oldest, oldest + WIDTH, tile, WIDTH - 1, DENSE, slot_start)
+        inputs = _load_rows(tensors.x, sequence.first, stop, tile, TOKENS, DENSE)
+        weights, history = _load_filter(tensors, tile, WIDTH, DENSE), _widened(stored)
+        tl.debug_barrier()  # another thread may store what this one has loaded
+        _walk(tensors, tile, weights, history, inputs, sequence.first, stop, slot_start, DENSE)
         for row in tl.static_range(WIDTH - 2):
             _store(_row(tensors.state, row, tile, DENSE, slot_start), history[row + 1], tile.exists)
         for token in steps(stop, sequence.end):
