@@ -75,6 +75,17 @@ def sequence_of(batch: tl.tuple, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sequences_of(batch: tl.tuple, tokens: tl.tensor) -> tl.tensor:
+    """As `sequence_of` for several tokens, by bisection. That is quick once `starts_ascend` has cached the starts."""
+    b, span = tl.zeros_like(tokens), batch.size + 1
+    while span > 1:
+        half = span // 2
+        b += tl.where(query_start(batch, b + half) <= tokens, half, 0)
+        span -= half
+    return b
+
+
+@triton.jit
 def _first_tile(batch: tl.tuple, b: tl.tensor, rows_per_query: tl.tensor, M: tl.constexpr) -> tl.tensor:
     return (query_start(batch, b).to(tl.int64) * rows_per_query // M).to(tl.int32) + b
 

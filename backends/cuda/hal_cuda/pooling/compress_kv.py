@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 import hal
 from hal_cuda import platform
-from hal_cuda.common.arguments import VECTOR_BYTES, field, is_aligned, power_of_two
+from hal_cuda.common.arguments import VECTOR_BYTES, field, int32, is_aligned, power_of_two
 from hal_cuda.common.arrays import Array, Matrix, array_of, matrix_of
 from hal_cuda.common.declaring import triton_kernel
 from hal_cuda.common.sequences import batch_sizes, describe_sequences
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
 
-WARPS = 4
-BLOCK = 4096  # tokens times channels in one step of a program: each thread holds 32 values and 32 gates
-MAX_BLOCK_TOKENS = 64  # which leaves 64 channels, two cache lines of fp32
+WARP_BLOCK = 1024  # tokens times channels in one step of a warp: each thread holds 32 values and 32 gates
+MIN_CHANNELS = 32  # of a program: a cache line of fp32
+MAX_BLOCK_TOKENS = 128
+WARPS_PER_SM = 8  # that fit at once. Programs take more rows until there are no more than that
 MAX_CHANNEL_TILES = 65535  # the limit of a grid's second axis
 
 
@@ -53,7 +54,7 @@ def _is_dense(call: hal.CompressKVCall) -> bool:
 def _block(call: hal.CompressKVCall) -> tuple[int, int]:
     """Return the tokens and the channels of one step."""
     tokens = min(power_of_two(call.ratio * (1 + call.overlap)), MAX_BLOCK_TOKENS)
-    return tokens, min(power_of_two(call.out.shape[1]), BLOCK // tokens)
+    return tokens, min(power_of_two(call.out.shape[1]), max(WARP_BLOCK // tokens, MIN_CHANNELS))
 
 
 def _declines(call: hal.CompressKVCall) -> list[str]:
@@ -69,16 +70,20 @@ def compress_kv(call: hal.CompressKVCall) -> Planner[hal.CompressKVCall]:
     arguments = (
         Tensors(*sources, matrix_of(field(call, "bias")), array_of(field(call, "out"))),
         describe_sequences(call),
+        int32("count"),
     )
     size, (tokens, channels) = call.out.shape[1], _block(call)
     constants = {"RATIO": call.ratio, "GROUPS": 1 + call.overlap, "SIZE": size, "TOKENS": tokens, "CHANNELS": channels}
-    constants |= {"DENSE": _is_dense(call), "OVERLAP": platform.gpu(call.device).overlaps_launches}
+    gpu, warps, tiles = platform.gpu(call.device), math.ceil(tokens * channels / WARP_BLOCK), math.ceil(size / channels)
+    constants |= {"DENSE": _is_dense(call), "OVERLAP": gpu.overlaps_launches}
     binder = Binder(call.device, arguments)
-    kernel = launch.bind(binder, pool_entries, arguments, constants, warps=WARPS)
+    kernel = launch.bind(binder, pool_entries, arguments, constants, warps=warps)
 
     def plan(call: hal.CompressKVCall) -> Callable[[hal.CompressKVCall], None]:
         sizes = batch_sizes(call)
-        grid = sizes.tokens // call.ratio + sizes.sequences, math.ceil(size / channels), 1
-        return Plan(binder, Stage([kernel.at(grid, sizes._asdict())], {})).run
+        count = math.ceil(sizes.tokens * tiles * warps / (WARPS_PER_SM * gpu.multiprocessors))
+        count = min(count, call.ratio, tokens)  # so that a prompt gives a program one entry at most
+        launches = [kernel.at((math.ceil(sizes.tokens / count), tiles, 1), sizes._asdict() | {"count": count})]
+        return Plan(binder, Stage(launches, {})).run
 
     return plan

@@ -1,9 +1,9 @@
 """The kernel of `compress_kv`. The tuple arguments are defined in `compress_kv.py`.
 
-Any `RATIO` consecutive tokens complete exactly one entry. So each sequence's new tokens are cut into tiles of `RATIO`
-rows, whatever their positions, and a program takes one tile and some channels. It writes the tile's zeros, and pools
-the one entry by an online softmax down the tokens. Each token's row is read where it lies, in this step's tensors or in
-the history, so nothing is copied first, and no value is read by two programs.
+A program takes a few consecutive rows of the output, and some channels. It finds out for all its rows at once which of
+them complete an entry, as in a decode nearly none does, and writes the others' zeros. It then pools each entry by an
+online softmax down the tokens. Each token's row is read where it lies, in this step's tensors or in the history, so
+nothing is copied first, and no value is read by two programs.
 
 An entry pools `GROUPS` groups of tokens: 2 with `overlap`, of which the earlier gives the first `SIZE` channels.
 The constant `OVERLAP` is unrelated to that option: it turns on programmatic dependent launch.
@@ -13,15 +13,7 @@ import triton
 import triton.language as tl
 
 from hal_cuda.common.triton_language import LOG2_E, await_previous_kernel, nan, narrow, steps, widen
-from hal_cuda.common.triton_sequences import (
-    find_tile,
-    inspect,
-    lacks_page,
-    pages_of,
-    places_of,
-    query_start,
-    starts_ascend,
-)
+from hal_cuda.common.triton_sequences import inspect, lacks_page, pages_of, places_of, sequences_of, starts_ascend
 
 LOWEST = tl.constexpr(-3.0e38)  # a maximum of -inf would give exp(-inf + inf)
 
@@ -71,24 +63,11 @@ def _load_bias(bias: tl.tuple, places: tl.tensor, first: tl.tensor, mask: tl.ten
 
 
 @triton.jit
-def _fill(
-    out: tl.tuple,
-    start: tl.tensor,
-    stop: tl.tensor,
-    skipped: tl.tensor,
-    value: tl.tensor,
-    exists: tl.tensor,
-    TOKENS: tl.constexpr,
-    DENSE: tl.constexpr,
-) -> None:
-    """Write `value` to this program's channels of the rows `[start, stop)`, but for the row `skipped`."""
-    CHANNELS: tl.constexpr = exists.shape[0]
-    block = narrow(tl.zeros((TOKENS, CHANNELS), tl.float32) + value, out.start.dtype.element_ty)
-    for row in steps(start, stop, TOKENS):
-        rows = row + tl.arange(0, TOKENS)
-        starts = out.start + rows.to(tl.int64) * out.strides[0]
-        mask = ((rows < stop) & (rows != skipped))[:, None] & exists[None, :]
-        tl.store(_spread(starts, tl.program_id(1) * CHANNELS, out.strides[1], CHANNELS, DENSE), block, mask=mask)
+def _store(out: tl.tuple, rows: tl.tensor, block: tl.tensor, mask: tl.tensor, DENSE: tl.constexpr) -> None:
+    CHANNELS: tl.constexpr = mask.shape[1]
+    starts = out.start + rows.to(tl.int64) * out.strides[0]
+    pointers = _spread(starts, tl.program_id(1) * CHANNELS, out.strides[1], CHANNELS, DENSE)
+    tl.store(pointers, narrow(block, out.start.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -138,6 +117,7 @@ def _pool(
 def pool_entries(
     tensors: tl.tuple,
     batch: tl.tuple,
+    count: tl.tensor,
     RATIO: tl.constexpr,
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -146,26 +126,23 @@ def pool_entries(
     DENSE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Write one tile of a sequence's rows, and a share of the padding. The grid is tiles by blocks of channels."""
+    """Write `count` rows, which is at most `TOKENS`. The grid is tiles of rows by blocks of channels."""
     await_previous_kernel(OVERLAP)
-    out, channel = tensors.out, tl.program_id(1) * CHANNELS
-    exists = channel + tl.arange(0, CHANNELS) < SIZE
-    in_order = starts_ascend(batch)
-    b, first = find_tile(batch, tl.program_id(0), 1, RATIO)
-    q_start, q_len, kv_len, table_row, broken = inspect(batch, b)
-    if in_order & (first >= 0) & (first < q_len):
-        # `last` is the first token from `first` on to end a group. A broken sequence has no keys, and so has none.
-        first_new, stop = kv_len - q_len, tl.minimum(first + RATIO, q_len)
-        position = tl.maximum(first_new + first, 0)
-        last = position - first_new + (RATIO - 1 - position % RATIO)
-        if last < stop:
-            entry = q_start + last, first_new + last, first_new, table_row
-            pooled = _pool(tensors, batch, entry, exists, RATIO, GROUPS, SIZE, TOKENS, DENSE)
-            row = out.start + (q_start + last + tl.zeros((1,), tl.int32)).to(tl.int64) * out.strides[0]
-            pooled = narrow(pooled[None, :], out.start.dtype.element_ty)
-            tl.store(_spread(row, channel, out.strides[1], CHANNELS, DENSE), pooled, mask=exists[None, :])
-        _fill(out, q_start + first, q_start + stop, q_start + last, tl.where(broken, nan(), 0.0), exists, TOKENS, DENSE)
-    # The grid has a tile for each `RATIO` rows of `out`. If `q_starts` is out of order, all rows count as padding.
-    start, padding = tl.program_id(0).to(tl.int64) * RATIO, tl.where(in_order, query_start(batch, batch.size), 0)
-    start, stop = tl.minimum(start, batch.tokens).to(tl.int32), tl.minimum(start + RATIO, batch.tokens).to(tl.int32)
-    _fill(out, tl.maximum(start, padding), stop, -1, tl.where(in_order, 0.0, nan()), exists, TOKENS, DENSE)
+    exists = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS) < SIZE
+    first, index = tl.program_id(0) * count, tl.arange(0, TOKENS)
+    is_own, in_order = index < tl.minimum(count, batch.tokens - first), starts_ascend(batch)
+    rows = first + tl.where(is_own, index, 0)
+    sequences = sequences_of(batch, rows)
+    q_starts, q_lens, kv_lens, _, broken = inspect(batch, sequences)
+    positions = kv_lens - q_lens + (rows - q_starts)  # a broken sequence has no keys, and so none from 0 on
+    is_entry = is_own & in_order & (sequences < batch.size) & (positions % RATIO == RATIO - 1) & (positions >= 0)
+    blanks = tl.where(broken | ~in_order, nan(), 0.0)
+    _store(tensors.out, rows, blanks[:, None], (is_own & ~is_entry)[:, None] & exists[None, :], DENSE)
+    own = tl.min(tl.where(is_entry, index, TOKENS))
+    while own < TOKENS:
+        row = first + own
+        q_start, q_len, kv_len, table_row, _broken = inspect(batch, tl.max(tl.where(index == own, sequences, 0)))
+        entry = row, kv_len - q_len + (row - q_start), kv_len - q_len, table_row
+        own = tl.min(tl.where(is_entry & (index > own), index, TOKENS))
+        pooled = _pool(tensors, batch, entry, exists, RATIO, GROUPS, SIZE, TOKENS, DENSE)
+        _store(tensors.out, row + tl.zeros((1,), tl.int32), pooled[None, :], exists[None, :], DENSE)
