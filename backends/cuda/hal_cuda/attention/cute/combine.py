@@ -5,7 +5,8 @@ It also writes the rows that the attention kernel leaves out: the padding, and t
 A KV split can hold a piece of a sequence on each of its two sides, start (0) and end (1), so it has two slots for
 partial results. The split that wrote the k-th of a sequence's n partial results combines the k-th n-th of its output,
 so every CTA reads about as much as it wrote. A thread takes a vector of four channels of a row. With many splits,
-several lanes of a warp divide them up.
+several lanes of a warp divide them up. With few splits of a large tile, a thread takes several vectors at once, as it
+would otherwise wait for each in turn.
 """
 
 import math
@@ -28,6 +29,7 @@ from hal_cuda.common.ptx import ceil_div, minimum, quotient, where
 from hal_cuda.common.sequences import Sequences
 
 SMALL_BATCH, LARGE_BATCH = 4, 10  # partial results that a thread loads at once
+LARGE_TILE = 16384  # floats
 NEG_INF_BITS = -1 << 23
 
 
@@ -57,20 +59,25 @@ def own_head_tile(p: AttentionParams, config: CuteConfig) -> tuple[Int32, Int32]
     return tile * config.tile_m, own - tile * p.kv_heads
 
 
-def _new_accumulator() -> cute.Tensor:
-    """Return an empty accumulator: four channels of O, then the row sum, then the row max."""
-    acc = cute.make_rmem_tensor(6, Float32)
+def _new_accumulator(vectors: int) -> cute.Tensor:
+    """Return an empty accumulator: the row max, the row sum, and then four channels of O for each vector."""
+    acc = cute.make_rmem_tensor(2 + 4 * vectors, Float32)
     acc.fill(0.0)
-    acc[5] = NEG_INF
+    acc[0] = NEG_INF
     return acc
 
 
 def _raise_max(acc: cute.Tensor, row_max: Float32) -> None:
     """Rescale the accumulator to a new row max."""
-    rescale = exp2(acc[5] - finite(row_max))
-    for i in range(5):
+    rescale = exp2(acc[0] - finite(row_max))
+    for i in range(1, cute.size(acc)):
         acc[i] *= rescale
-    acc[5] = row_max
+    acc[0] = row_max
+
+
+def _channel_offsets(acc: cute.Tensor, config: CuteConfig) -> range:
+    """Return how many channels lie between a thread's first vector and each of its vectors."""
+    return range(0, config.traits.value_size, config.traits.value_size // (cute.size(acc) // 4))
 
 
 def _add_partials(
@@ -82,28 +89,29 @@ def _add_partials(
     config: CuteConfig,
 ) -> None:
     """Add the partial results of `splits` at one (row, channel). All loads start before the first is used."""
-    (row, channel), loaded, row_max = place, [], acc[5]
+    (row, channel), loaded, row_max = place, [], acc[0]
     for split in splits:
         address = output.partial_address(
             split_kv.partials, first_partial_row(split_kv, record.first_split + split, Int32(split == 0)) + row, config
         )
-        acc_o = memory.load_or(0, split < record.splits, address + Int64(4 * channel), 4)
-        stats = memory.load_or(NEG_INF_BITS, split < record.splits, address + 4 * config.traits.value_width, 2)
-        loaded.append([word.bitcast(Float32) for word in (*acc_o, *stats[::-1])])
+        words = memory.load_or(NEG_INF_BITS, split < record.splits, address + 4 * config.traits.value_width, 2)
+        for offset in _channel_offsets(acc, config):
+            words = [*words, *memory.load_or(0, split < record.splits, address + Int64(4 * channel) + 4 * offset, 4)]
+        loaded.append([word.bitcast(Float32) for word in words])
     for values in loaded:
-        row_max = cute.arch.fmax(row_max, values[5])
+        row_max = cute.arch.fmax(row_max, values[0])
     _raise_max(acc, row_max)
     for values in loaded:
-        rescale = exp2(values[5] - finite(row_max))
-        values[4] = cute.arch.fmax(values[4], 0.0, nan=True)  # an absent split's row sum was loaded as -inf
-        for i in range(5):
+        rescale = exp2(values[0] - finite(row_max))
+        values[1] = cute.arch.fmax(values[1], 0.0, nan=True)  # an absent split's row sum was loaded as -inf
+        for i in range(1, cute.size(acc)):
             acc[i] += values[i] * rescale
 
 
 def _add_from_lane(acc: cute.Tensor, distance: Int32) -> None:
     """Add the accumulator of the lane whose index differs by the bit `distance`."""
-    _raise_max(acc, cute.arch.fmax(acc[5], cute.arch.shuffle_sync_bfly(acc[5], distance)))
-    for i in range(5):
+    _raise_max(acc, cute.arch.fmax(acc[0], cute.arch.shuffle_sync_bfly(acc[0], distance)))
+    for i in range(1, cute.size(acc)):
         acc[i] += cute.arch.shuffle_sync_bfly(acc[i], distance)
 
 
@@ -114,36 +122,44 @@ def _steps(first: Int32, step: Int32, count: int) -> list[Int32]:
 def _write(
     p: AttentionParams, row: work_tiles.Row, channel: Int32, acc: cute.Tensor, v_scale: Float32, config: CuteConfig
 ) -> None:
-    factor = output.finalize_row(p, row, acc[5], acc[4], channel == 0) * v_scale
-    words = [pack(acc[i] * factor, acc[i + 1] * factor, config) for i in (0, 2)]
-    memory.store(work_tiles.address_of(p.out, row) + Int64(2 * channel), words, row.is_real)
+    factor = output.finalize_row(p, row, acc[0], acc[1], channel == 0) * v_scale
+    for vector, offset in enumerate(_channel_offsets(acc, config)):
+        words = [pack(acc[i] * factor, acc[i + 1] * factor, config) for i in (4 * vector + 2, 4 * vector + 4)]
+        memory.store(work_tiles.address_of(p.out, row) + Int64(2 * channel) + 2 * offset, words, row.is_real)
+
+
+def _vectors_at_once(has_few_splits: bool, config: CuteConfig) -> int:
+    is_large = config.tile_m * config.traits.value_size >= LARGE_TILE
+    return math.gcd(config.traits.value_size // 4, 4) if has_few_splits and is_large else 1
 
 
 @cute.jit
-def _combine(p: AttentionParams, split_kv: SplitKVParams, record: SplitRecord, config: CuteConfig) -> None:
+def _combine(
+    p: AttentionParams, split_kv: SplitKVParams, record: SplitRecord, has_few_splits: bool, config: CuteConfig
+) -> None:
     """Combine this CTA's portion of a split sequence, and write it to the output."""
+    at_once = _vectors_at_once(has_few_splits, config)
     row, head = own_head_tile(p, config)
     work: WorkTile = work_tiles.empty_tile()._replace(
         q_len=record.q_len, q_start=record.q_start, first_row=row, kv_head=head
     )
-    columns, v_scale = config.traits.value_size // 4, output.value_scale(p, head, config)
+    columns, v_scale = config.traits.value_size // (4 * at_once), output.value_scale(p, head, config)
     vectors = clamp(record.q_len * p.group.value - row, config.tile_m) * columns
     each = 8 * ceil_div(quotient(vectors + record.splits - 1, record.splits), 8)
     begin = (cute.arch.block_idx()[1] - record.first_split) * each
     end = minimum(begin + each, vectors)
 
-    halvings = (
-        Int32(record.splits > LARGE_BATCH)
-        + Int32(record.splits > 2 * LARGE_BATCH)
-        + Int32(record.splits > 4 * LARGE_BATCH)
-    )
+    halvings = Int32(0)
+    if const_expr(not has_few_splits):
+        for batches in cutlass.range_constexpr(3):
+            halvings += Int32(record.splits > LARGE_BATCH << batches)
     lanes_per_vector, width = Int32(1) << halvings, Int32(32) >> halvings
     own_split, warp = lane() >> 5 - halvings, 4 * cute.arch.block_idx()[2] + (memory.uniform(thread()) >> 5)
     for start in cutlass.range(begin + warp * width, end, 4 * cute.arch.grid_dim()[2] * width, unroll=1):
         own = start + (lane() & width - 1)
         index = quotient(minimum(own, end - 1), columns)
-        channel, acc = 4 * (minimum(own, end - 1) - index * columns), _new_accumulator()
-        if record.splits <= SMALL_BATCH:
+        channel, acc = 4 * (minimum(own, end - 1) - index * columns), _new_accumulator(at_once)
+        if const_expr(has_few_splits):
             _add_partials(acc, split_kv, record, (index, channel), _steps(Int32(0), Int32(1), SMALL_BATCH), config)
         else:
             for split in cutlass.range(0, record.splits, LARGE_BATCH * lanes_per_vector, unroll=1):
@@ -212,7 +228,9 @@ def run(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> None
     """
     in_order = Boolean(True)
     if _real_batch(p).q_starts.kind != 0:
-        padding, in_order = query_start(p.batch, p.batch.size), starts_ascend(_real_batch(p))
+        padding = query_start(p.batch, p.batch.size)
+        if const_expr(config.traits.keys != "listed"):  # `list_rows` writes starts that ascend
+            in_order = starts_ascend(_real_batch(p))
         _fill_rows(p, padding, where(in_order, p.batch.tokens - padding, 0), Float32(0), _own_cta(), config)
     if const_expr(config.traits.keys != "sparse"):
         _mark_broken(p, config)
@@ -223,8 +241,10 @@ def run(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> None
         record = SplitRecord(*memory.load(record_address(split_kv, split, 0), 4))
         last = SplitRecord(*memory.load(record_address(split_kv, split, 1), 4))
         for _ in cutlass.range(2, unroll=1):
-            if record.splits > 0:
-                _combine(p, split_kv, record, config)
+            if record.splits > SMALL_BATCH:
+                _combine(p, split_kv, record, False, config)
+            elif record.splits > 0:
+                _combine(p, split_kv, record, True, config)
             record = last
     else:
         _fill_rows(p, Int32(0), p.batch.tokens, Float32(math.nan), _own_cta(), config)
