@@ -50,6 +50,7 @@ from hal_cuda.compile.binding import Binder, BoundKernel, Plan, Stage
 
 OPTIONS = ("unpaged", "table_rows", "fp8_exponents", "lse", "sinks", "compressed", "positions")
 MIN_READS_TO_WIDEN = 8  # of each row, on average
+LIST_REGISTERS = 80  # of a thread in `list_rows`, so that an SM has three programs to hide their latency
 Call = hal.CompressedAttentionCall
 PlanAttention = Callable[[BatchSizes, int], Stage]
 """Plans split-KV for sequences of one query, given their sizes and the workspace that is left."""
@@ -121,6 +122,13 @@ def declines(call: Call, multiple: int) -> Iterator[str]:
         yield "needs both caches to have the same stride between channels"
 
 
+def _has_dense_exponents(cache: hal.MLACache) -> bool:
+    """Return whether each row's exponent bytes, if any, can be loaded as one int64."""
+    if not isinstance(scales := cache.scales, torch.Tensor):
+        return True
+    return scales.stride(-1) == 1 and not any(offset % 8 for offset in (scales.data_ptr(), *scales.stride()[:-1]))
+
+
 def _source(call: Call, cache: str, batch: Sequences) -> Source:
     held: hal.MLACache = getattr(call, cache)
     latent, rope = (pages(field(call, f"{cache}.{part}"), held.is_paged) for part in ("latent", "rope"))
@@ -178,6 +186,7 @@ class Compressed:
         """`schedule` makes the planner of the attention kernel. `may_widen` says that it can read widened rows."""
         batch, self._widens = describe_sequences(call), may_widen and call.cache.is_fp8
         self._recent, self._entries = _source(call, "cache", batch), _entries(call, batch)
+        self._has_dense_exponents = all(map(_has_dense_exponents, _caches(call)))
         params = _describe(call, self._recent)
         buffers = *SCRATCH, NAN_KEY, *Lists._fields, "widened"
         binder = Binder(call.device, (params, self._recent, self._entries), buffers)
@@ -193,8 +202,9 @@ class Compressed:
         widened = Widened(pointer_to("widened", layout.dtype), int32("room"), Int32(MIN_READS_TO_WIDEN))
         sources = self._recent, self._window, self._entries
         arguments = *sources, lists, widened if self._widens else (), int32("first_token"), int32("width")
-        constants = {"TRAITS": layout.traits if self._widens else None, "OVERLAP": layout.gpu.overlaps_launches}
-        return launch.bind(layout.binder, list_rows, arguments, constants, warps=8)
+        constants = {"TRAITS": layout.traits if self._widens else None, "DENSE": self._has_dense_exponents}
+        constants["OVERLAP"] = layout.gpu.overlaps_launches
+        return launch.bind(layout.binder, list_rows, arguments, constants, warps=8, registers=LIST_REGISTERS)
 
     def plan(self, call: Call) -> Callable[[Call], None]:
         """The queries go in rounds, so that their lists take at most half of the workspace."""

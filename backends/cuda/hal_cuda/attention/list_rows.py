@@ -3,8 +3,8 @@
 A program takes one query. It lists the window, and then the entries that the query sees, leaving no gaps. If the
 sequence breaks a bound, or a row is not in its cache, the list gets an impossible length, which marks the query.
 
-If its sequence is widened, the program also copies an equal share of that sequence's rows. The copies begin with the
-tokens in any of its queries' windows, and the complete entries follow.
+It is bound by latency: a position gives a page, and that the exponent bytes. So each step looks up a stretch of the
+window and one of the entries side by side.
 """
 
 from typing import NamedTuple
@@ -12,158 +12,70 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-import hal
 from hal_cuda.attention import records
+from hal_cuda.attention.find_rows import find, rows_of
+from hal_cuda.attention.widen_rows import widen_share
 from hal_cuda.common import sequences
 from hal_cuda.common.arguments import Vector
-from hal_cuda.common.triton_language import await_previous_kernel, divide, narrow, read_index, spread, steps, widen_fp8
-from hal_cuda.common.triton_sequences import (
-    inspect,
-    lacks_page,
-    pages_of,
-    places_of,
-    query_start,
-    room_in,
-    sequence_of,
-    starts_ascend,
-)
+from hal_cuda.common.triton_language import await_previous_kernel, divide, read_index, steps
+from hal_cuda.common.triton_sequences import inspect, query_start, sequence_of, starts_ascend
 
 WINDOW_STEP, STEP = tl.constexpr(256), tl.constexpr(1024)  # rows listed at a time
-WIDENED_STEP = tl.constexpr(8)  # rows widened at a time
-TILE, TILES = tl.constexpr(hal.EXPONENT_TILE), tl.constexpr(8)  # a row has up to 8 tiles of channels, each with a scale
 
 
-class Copies(NamedTuple):
-    """Where the widened rows of one sequence's window, or of its entries, lie."""
+class Words(NamedTuple):
+    """What the list gets for some keys."""
 
-    exist: tl.tensor
-    origin: tl.tensor  # the address that key 0 would have
-    row_bytes: tl.tensor
-
-
-@triton.jit
-def _rows(tensor: tl.tuple, pages: tl.tensor, places: tl.tensor) -> tl.tensor:
-    return tensor.pointer + pages.to(tl.int64) * tensor.page + places.to(tl.int64) * tensor.token
+    is_there: tl.tensor
+    in_cache: tl.tensor  # whether it is there and is not widened. If not, only `latent` is listed
+    latent: tl.tensor
+    rope: tl.tensor
+    exponents: tl.tensor
 
 
 @triton.jit
-def _find(source: tl.tuple, b: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the pages of sequence b's keys, their places in those, and which of the `wanted` keys are in the cache."""
-    batch = source.batch
-    table_row = read_index(batch.table_rows, b, b < batch.size, b)
-    fits = wanted & (keys < room_in(batch, table_row))
-    pages, places = pages_of(batch, table_row, keys, fits), places_of(batch, keys)
-    return pages, places, fits & ~lacks_page(batch, table_row, keys, fits)
-
-
-@triton.jit
-def _append(
-    source: tl.tuple,
-    copies: tl.tuple,
-    b: tl.tensor,
-    keys: tl.tensor,
-    wanted: tl.tensor,
-    own_list: tl.tuple,
-    columns: tl.tensor,
-) -> tl.tensor:
-    """Put sequence b's `wanted` keys into those columns of the list. Return how many cannot be listed."""
-    words, width = own_list
-    pages, places, is_there = _find(source, b, keys, wanted & (columns < width))
-    if len(copies) == 0:
-        _list_in_cache(source, pages, places, is_there, words + columns, width)
-    elif copies.exist:
-        tl.store(words + columns, copies.origin + keys.to(tl.int64) * copies.row_bytes + records.WIDENED, mask=is_there)
+def _load_exponents(first: tl.tensor, stride: tl.tensor, mask: tl.tensor, DENSE: tl.constexpr) -> tl.tensor:
+    """Return each row's 8 exponent bytes as one int64."""
+    if DENSE:
+        words = tl.load(first.to(tl.pointer_type(tl.int64)), mask=mask, other=0)
     else:
-        _list_in_cache(source, pages, places, is_there, words + columns, width)
-    return tl.sum((wanted & ~is_there).to(tl.int32))
+        words = tl.zeros(first.shape, tl.int64)
+        for index in tl.static_range(8):
+            words |= tl.load(first + index * stride, mask=mask, other=0).to(tl.int64) << 8 * index
+    return words
 
 
 @triton.jit
-def _list_in_cache(
-    source: tl.tuple, pages: tl.tensor, places: tl.tensor, is_there: tl.tensor, words: tl.tensor, width: tl.tensor
-) -> None:
-    tl.store(words, _rows(source.latent, pages, places).to(tl.int64), mask=is_there)
-    tl.store(words + width, _rows(source.rope, pages, places).to(tl.int64), mask=is_there)
+def _read(source: tl.tuple, copies: tl.tuple, keys: tl.tensor, found: tl.tuple, DENSE: tl.constexpr) -> Words:
+    pages, places, is_there = found
+    latent, rope = rows_of(source.latent, pages, places).to(tl.int64), rows_of(source.rope, pages, places).to(tl.int64)
+    in_cache, exponents = is_there, rope * 0
+    if len(copies) > 0:
+        latent = tl.where(copies.exist, copies.origin + keys.to(tl.int64) * copies.row_bytes + records.WIDENED, latent)
+        in_cache &= ~copies.exist
     if len(source.exponents) > 0:
-        index = tl.arange(0, 8).to(tl.int64)[None, :]
-        pointers = _rows(source.exponents, pages, places)[:, None] + index * source.exponents.channel
-        exponents = tl.load(pointers, mask=is_there[:, None], other=0).to(tl.int64)
-        tl.store(words + width + width, tl.sum(exponents << 8 * index, 1), mask=is_there)
+        exponents = _load_exponents(rows_of(source.exponents, pages, places), source.exponents.channel, in_cache, DENSE)
+    return Words(is_there, in_cache, latent, rope, exponents)
 
 
 @triton.jit
-def _widen(
-    source: tl.tuple, copies: tl.tuple, b: tl.tensor, span: tl.tuple, share: tl.tuple, TRAITS: tl.constexpr
-) -> None:
-    """Copy the i-th n-th of the keys `[low, high)`. `span` is `(low, high)`, and `share` is `(i, n)`."""
-    each = tl.cdiv(tl.cdiv(span[1] - span[0], WIDENED_STEP), share[1]) * WIDENED_STEP
-    first = span[0] + share[0] * each
-    index = tl.arange(0, WIDENED_STEP * TILES)
-    starts = index % TILES * TILE
-    in_row = starts[:, None] + tl.arange(0, TILE)[None, :] < TRAITS.key_size
-    for start in steps(first, tl.minimum(first + each, span[1]), WIDENED_STEP):
-        keys = start + index // TILES
-        pages, places, is_there = _find(source, b, keys, keys < span[1])
-        is_latent, is_rope = is_there & (starts < TRAITS.listed_latent), is_there & (starts >= TRAITS.listed_latent)
-        bits = tl.load(spread(_rows(source.latent, pages, places) + starts, 1, TILE, True), is_latent[:, None], 0)
-        rope = _rows(source.rope, pages, places) + (starts - TRAITS.listed_latent)
-        rope = tl.load(spread(rope, 1, TILE, True), is_rope[:, None] & in_row, 0.0)
-        exponents = _rows(source.exponents, pages, places) + (index % TILES).to(tl.int64) * source.exponents.channel
-        scales = tl.maximum(tl.load(exponents, is_latent, 0).to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        latent = narrow(widen_fp8(bits, tl.float32, TRAITS.native_fp8) * scales[:, None], rope.dtype)
-        targets = (copies.origin + keys.to(tl.int64) * copies.row_bytes).to(tl.pointer_type(rope.dtype)) + starts
-        values = tl.where(is_latent[:, None], latent, rope)
-        tl.store(spread(targets, 1, TILE, True), values, mask=is_there[:, None] & in_row)
+def _store(words: tl.tuple, wanted: tl.tensor, own_list: tl.tuple, columns: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """Put the words into those columns of the list. Return which of the `wanted` keys cannot be listed."""
+    start, width = own_list
+    is_listed = words.is_there & (columns < width)
+    tl.store(start + columns, words.latent, mask=is_listed)
+    tl.store(start + width + columns, words.rope, mask=is_listed & words.in_cache)
+    if FP8:
+        tl.store(start + width + width + columns, words.exponents, mask=is_listed & words.in_cache)
+    return wanted & ~is_listed
 
 
 @triton.jit
-def _widen_share(
-    sources: tl.tuple, widened: tl.tuple, b: tl.tensor, queries: tl.tuple, end: tl.tensor, TRAITS: tl.constexpr
-) -> tuple[Copies, Copies]:
-    """Decide whether sequence b is widened, and copy this query's share. Return the window's and the entries' copies.
-
-    `queries` is the range of programs that have the sequence's queries, and `end` the position after this one's.
-    """
-    recent, window, entries = sources
-    first, stop, own = queries[0], queries[1], tl.program_id(0)
-    low, high = tl.maximum(end - (own - first) - window, 0), end + (stop - 1 - own)
-    complete = divide(high, entries.ratio) if len(entries) > 0 else 0
-    rows, count = (high - low).to(tl.int64) + complete, stop - first
-    exist = (end > 0) & (count >= widened.min_queries) & (rows <= count.to(tl.int64) * widened.room)
-    row_bytes = tl.full((), 2 * TRAITS.key_size, tl.int64)
-    start = widened.rows.to(tl.int64) + first.to(tl.int64) * widened.room * row_bytes
-    of_window = Copies(exist, start - low * row_bytes, row_bytes)
-    of_entries = Copies(exist, start + (high - low) * row_bytes, row_bytes)
-    if exist:
-        _widen(recent, of_window, b, (low, high), (own - first, count), TRAITS)
-        if len(entries) > 0:  # from the last query backwards, as a short span leaves the last ones no share
-            _widen(entries.source, of_entries, b, (low * 0, complete), (stop - 1 - own, count), TRAITS)
-    return of_window, of_entries
-
-
-@triton.jit
-def _append_entries(
-    entries: tl.tuple,
-    copies: tl.tuple,
-    b: tl.tensor,
-    token: tl.tensor,
-    end: tl.tensor,
-    own_list: tl.tuple,
-    length: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Append the entries that the first `end` tokens complete, or the selected ones. Return the length and faults."""
-    complete, faults = divide(end, entries.ratio), tl.zeros_like(length)
-    count = tl.where(entries.kind == 0, complete, entries.k)
-    selected = entries.positions
-    selected = Vector(selected.address + token.to(tl.int64) * selected.row, selected.column, entries.kind)
-    for start in steps(0, count, STEP):
-        index = start + tl.arange(0, STEP)
-        keys = read_index(selected, index, index < count, index)
-        wanted = (index < count) & (keys >= 0) & (keys < complete)
-        counted = tl.cumsum(wanted.to(tl.int32))
-        faults += _append(entries.source, copies, b, keys, wanted, own_list, length + counted - 1)
-        length += tl.max(counted)
-    return length, faults
+def _selected(entries: tl.tuple, token: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Return one step's stretch of a query's positions, or without any of all the entries. -1 is past their end."""
+    table, index = entries.positions, tl.arange(0, STEP) + step * STEP
+    positions = Vector(table.address + token.to(tl.int64) * table.row, table.column, entries.kind)
+    return read_index(positions, index, index < entries.k, tl.where(entries.kind == 0, index, -1))
 
 
 @triton.jit
@@ -176,13 +88,17 @@ def list_rows(
     first_token: tl.tensor,
     width: tl.tensor,
     TRAITS: tl.constexpr,
+    DENSE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Fill `lists` for the queries from `first_token` on, one for each program. A list holds up to `width` rows."""
     await_previous_kernel(OVERLAP)
+    FP8: tl.constexpr = len(recent.exponents) > 0
     batch, query = recent.batch, tl.program_id(0)
-    token, in_order = first_token + query, starts_ascend(batch)
-    b = sequence_of(batch, token)
+    token = first_token + query
+    if len(entries) > 0:
+        keys = _selected(entries, token, 0)
+    in_order, b = starts_ascend(batch), sequence_of(batch, token)
     q_start, q_len, kv_len, _, broken = inspect(batch, b)
     end = tl.where(in_order & (b < batch.size), tl.maximum(kv_len - q_len + token - q_start + 1, 0), 0)
     of_window, of_entries = (), ()
@@ -190,17 +106,28 @@ def list_rows(
         # Only this round's queries copy rows, and only those that have a position.
         first = tl.maximum(q_start + tl.maximum(q_len - kv_len, 0) - first_token, 0)
         programs = first, tl.minimum(q_start + q_len - first_token, tl.num_programs(0))
-        of_window, of_entries = _widen_share((recent, window, entries), widened, b, programs, end, TRAITS)
+        of_window, of_entries = widen_share((recent, window, entries), widened, b, programs, end, TRAITS)
 
-    own_list = lists.words + query.to(tl.int64) * width * (2 + (len(recent.exponents) > 0)), width
-    length, faults = tl.minimum(end, window), (broken | ~in_order).to(tl.int32)
-    for start in steps(0, length, WINDOW_STEP):
-        columns = start + tl.arange(0, WINDOW_STEP)
-        faults += _append(recent, of_window, b, end - length + columns, columns < length, own_list, columns)
+    own_list, tokens = (lists.words + query.to(tl.int64) * width * (2 + FP8), width), tl.minimum(end, window)
+    length, count = tokens, tl.cdiv(tokens, WINDOW_STEP)
+    lost_tokens, lost_entries = tl.zeros((WINDOW_STEP,), tl.int1), tl.zeros((STEP,), tl.int1)
     if len(entries) > 0:
-        length, more_faults = _append_entries(entries, of_entries, b, token, end, own_list, length)
-        faults += more_faults
-    tl.store(lists.kv_lens + query, tl.where(faults > 0, sequences.UNBOUNDED, length))
+        complete = divide(end, entries.ratio)
+        count = tl.maximum(count, tl.cdiv(tl.where(entries.kind == 0, complete, entries.k), STEP))
+    for step in steps(0, count):
+        columns = step * WINDOW_STEP + tl.arange(0, WINDOW_STEP)
+        in_window = find(recent, b, end - tokens + columns, columns < tokens)
+        if len(entries) > 0:
+            is_seen = (keys >= 0) & (keys < complete)
+            seen = _read(entries.source, of_entries, keys, find(entries.source, b, keys, is_seen), DENSE)
+        words = _read(recent, of_window, end - tokens + columns, in_window, DENSE)
+        if len(entries) > 0:
+            keys, counted = _selected(entries, token, step + 1), tl.cumsum(is_seen.to(tl.int32))
+            lost_entries |= _store(seen, is_seen, own_list, length + counted - 1, FP8)
+            length += tl.max(counted)
+        lost_tokens |= _store(words, columns < tokens, own_list, columns, FP8)
+    is_lost = broken | ~in_order | (tl.max(lost_tokens.to(tl.int32)) + tl.max(lost_entries.to(tl.int32)) > 0)
+    tl.store(lists.kv_lens + query, tl.where(is_lost, sequences.UNBOUNDED, length))
 
     # A row of the padding is a sequence without a query.
     queries = tl.where(in_order, query_start(batch, batch.size), batch.tokens) - first_token
