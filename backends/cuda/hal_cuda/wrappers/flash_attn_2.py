@@ -1,4 +1,4 @@
-"""`flash_attn_2`: `chunked_prefill` and `decode` through the FlashAttention-2 that vLLM ships, which is compiled."""
+"""`flash_attn_2`: `chunked_prefill` and `decode` through the FlashAttention-2 that vLLM ships, built for sm80."""
 
 import functools
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import hal
+from hal_cuda import platform
 from hal_cuda.compile.binding import Planner
 from hal_cuda.libraries import FLASH_ATTN_2
 from hal_cuda.topk.wrapping import load
@@ -28,6 +29,11 @@ def _declines(call: hal.AttentionCall) -> Iterator[str]:
         yield f"needs one head size, a multiple of 8 up to {MAX_HEAD_SIZE}, got {size} and {cache.v.shape[-1]}"
     if cache.page_size % 16:
         yield f"needs a page size that is a multiple of 16, got {cache.page_size}"
+
+
+def _slow_start() -> Iterator[str]:
+    if any(platform.gpu(torch.device("cuda", index)).arch >= 90 for index in range(torch.cuda.device_count())):
+        yield "on sm90 and later the driver compiles its PTX for minutes, and must be as new as vLLM's CUDA toolkit"
 
 
 def _attend(call: hal.AttentionCall, staged: Varlen, bounds: varlen.Bounds) -> torch.Tensor | None:
@@ -56,7 +62,12 @@ def _specialize(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
 
 # It has ALiBi too, but under a causal mask it shifts each row's scores, and with them the LSE.
 _declare = declaring.kernel(
-    FLASH_ATTN_2, "flash_attn_2", options=(*declaring.OPTIONS, "softcap"), declines=_declines, graph_safe=True
+    FLASH_ATTN_2,
+    "flash_attn_2",
+    options=(*declaring.OPTIONS, "softcap"),
+    declines=_declines,
+    slow_start=_slow_start,
+    graph_safe=True,
 )
 flash_attn_2_chunked_prefill = _declare("chunked_prefill")(_specialize)
 flash_attn_2_decode = _declare("decode")(_specialize)
