@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import subprocess
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from hal_cuda.common.arguments import Int32, int32, int64, types_of
 from hal_cuda.compile.binding import BoundKernel
 from hal_cuda.compile.cute_cache import CuteTask
 from hal_cuda.warmup import required_kernels
+from tests.cuda.compiling import disassembled
 from tests.cuda.test_deepseek_v4 import attention
 
 pytest.importorskip("triton")
@@ -144,7 +144,6 @@ HELPERS = ("build_work_queue", "combine_tiles")
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
     """ptxas makes each WGMMA of a GEMM wait for the one before if it loses track of their registers."""
-    from triton import knobs
     from triton.backends.compiler import GPUTarget
 
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
@@ -153,11 +152,7 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
     (unit,) = (unit for unit in units if isinstance(unit, CuteTask))
     assert all(other.key.compile(GPUTarget("cuda", 90, 32)) for other in units if other.name in HELPERS)
 
-    unit.compiler(unit.key).export_to_c(object_file_path=str(tmp_path / "kernel.o"), function_name="kernel")
-    data = (tmp_path / "kernel.o").read_bytes()
-    (tmp_path / "kernel.cubin").write_bytes(data[data.index(b"\x7fELF", 4) :])
-    command = [knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"]
-    code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    code = disassembled(unit, tmp_path)
     assert len(re.findall("[HQ]GMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
     assert code.count("R2UR") < 70, "the WGMMA descriptors should stay in uniform registers"
     assert ("UTMALDG" in code) == unit.key.config.can_use_tma

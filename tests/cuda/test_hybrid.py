@@ -1,4 +1,4 @@
-"""The Triton kernels of `chunked_kda` and the convolution without a GPU: they compile, fit, and split long prompts."""
+"""The kernels of `chunked_kda` and the convolution without a GPU: they compile, fit, and split long prompts."""
 
 import math
 
@@ -11,10 +11,14 @@ from hal.ops import OPERATIONS
 from hal_conformance.outcome import Status
 from hal_conformance.plan import Selection, plan
 from hal_cuda import platform
-from hal_cuda.compile import binding, launch
-from tests.cuda.compiling import keys_of
+from hal_cuda.compile import binding, cute_cache, launch
+from hal_cuda.compile.cute_cache import CuteTask
+from hal_cuda.warmup import required_kernels
+from tests.cuda.compiling import disassembled, keys_of
 
 pytest.importorskip("triton")
+
+HOPPER = hal_cuda.hopper_chunked_kda.hal_kernel
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -54,35 +58,62 @@ def test_compiles_and_fits(name, arch):
     for key in keys_of(getattr(hal_cuda, CALLS[name].op), CALLS[name], arch):
         compiled = key.compile(GPUTarget("cuda", arch, 32))
         assert compiled.metadata.shared <= platform.GPUS[f"sm{arch}"].shared_bytes
-        assert ".v4.b32" in compiled.asm["ptx"]
-        assert ("cp.async.cg" in compiled.asm["ptx"]) == (compiled.name == "kda_scan" and arch == 90)
+        assert ".v4.b32" in compiled.asm["ptx"] or compiled.name == "kda_schedule"
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (CALLS["kda"], None),
+        (CALLS["gdn"]._replace(state=CALLS["gdn"].state.bfloat16()), None),
+        (CALLS["kda"]._replace(raw_g=CALLS["kda"].raw_g.float()), "needs q and raw_g in bf16"),
+        (CALLS["kda"]._replace(v=CALLS["kda"].v[..., :64]), "values of a multiple of 128, got (128, 64)"),
+        (CALLS["kda"]._replace(state=CALLS["kda"].state.mT), "contiguous"),
+    ],
+)
+def test_hopper_declines_with_the_reason(call, reason):
+    pytest.importorskip("cutlass")
+    with platform.targeting(platform.GPUS["sm90"]):
+        reasons = HOPPER.refusals(call)
+    assert any(reason in text for text in reasons) if reason else not reasons
+
+
+def test_hopper_compiles_to_wgmmas_that_overlap(tmp_path, monkeypatch):
+    pytest.importorskip("cutlass")
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
+    with platform.targeting(platform.GPUS["sm90"]):
+        prepare, scan = (task for task, _ in required_kernels(HOPPER, CALLS["kda"]) if isinstance(task, CuteTask))
+    for task in (prepare, scan):
+        code = disassembled(task, tmp_path)
+        assert code.count("HGMMA") >= 4 * code.count("WARPGROUP.DEPBAR") > 0
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """Returns the grids of a call's launches on an H100, and its bytes of scratch."""
     monkeypatch.setattr(launch, "load", lambda *_: None)
+    monkeypatch.setattr(cute_cache, "load", lambda *_: None)
     monkeypatch.setattr(binding.driver, "runtime", lambda _: None)
 
     def launches(call):
         with platform.targeting(platform.GPUS["sm90"]):
-            made = hal_cuda.chunked_kda.hal_kernel.bind(call).__self__
+            made = HOPPER.bind(call).__self__
         return [math.prod(grid) for _, grid, _ in made._launches], made._scratch_bytes
 
     return launches
 
 
 def test_a_long_prompt_is_split_if_its_heads_leave_sms_idle(planned):
-    (_, _, _, later_pieces), _ = planned(delta(heads=12))
-    assert later_pieces == 6 * 12  # so the first launch has 12 + 5 * 24 = 132 programs with work
-    assert planned(delta(heads=96, key_heads=24))[0] == [128 * 96, 96]
-    assert planned(delta(tokens=512))[0] == [8 * 12, 12]
+    (_schedule, _prepare, _first_scan, _chain, second_scan), _ = planned(delta(heads=12))
+    assert second_scan == 6 * 12  # so the first has 12 + 5 * 24 = 132 programs with work
+    assert planned(delta(heads=96, key_heads=24))[0][1:] == [129 * 96, 96]
+    assert planned(delta(tokens=512))[0][1:] == [9 * 12, 2 * 12]  # with SMs to spare, a program takes half a state
 
 
 @pytest.mark.parametrize("workspace_bytes", [512 << 20, 64 << 20, 9 << 20])
 def test_heads_take_turns_within_the_workspace(planned, workspace_bytes):
     grids, scratch_bytes = planned(delta(heads=96, workspace_bytes=workspace_bytes))
-    assert len(grids) > 2
+    assert len(grids) > 3
     assert workspace_bytes // 2 < scratch_bytes <= workspace_bytes
 
 

@@ -69,11 +69,11 @@ def store(overlaps: cute.Tensor, scores: cute.Tensor, level: Int32 | None, confi
     betas = [-tiles.load_floats(memory.shared(BETAS) + 4 * tiles.own_row() + 32 * half)[0] for half in (0, 1)]
     for word in range(cute.size(scores) // 2):
         row, column = _place(word)
-        lower = (where(column + e < row, overlaps[2 * word + e] * betas[word % 2], 0) for e in (0, 1))
-        seen = (where(column + e <= row, scores[2 * word + e], 0) for e in (0, 1))
+        lower = [where(column + e < row, overlaps[2 * word + e] * betas[word % 2], 0) for e in (0, 1)]
+        seen = [where(column + e <= row, scores[2 * word + e], 0) for e in (0, 1)]
         wanted: Boolean | None = None if level is None else (row ^ column) >> level == 0
-        memory.store(_address(LOWER, word), [pack(*lower, _in_fp16(config))], wanted)
-        memory.store(_address(SCORES, word), [pack(*seen, config)], wanted)
+        memory.store(_address(LOWER, word), [pack(lower[0], lower[1], _in_fp16(config))], wanted)
+        memory.store(_address(SCORES, word), [pack(seen[0], seen[1], config)], wanted)
 
 
 def _inverse_of_pairs(config: Config) -> cute.Tensor:
