@@ -100,16 +100,17 @@ def _load_token(
 
 
 @triton.jit
-def _load_bias(bias: tl.tuple, coords: tl.tuple, DENSE: tl.constexpr, HEAD_GATE: tl.constexpr) -> tl.tensor:
+def _load_bias(bias: tl.tuple, coords: tl.tuple, DENSE: tl.constexpr, HEAD_GATE: tl.constexpr) -> tl.tuple:
+    """Return the bias as `_load_raw` does, or if it is dense as one vector of fp32."""
     head, keys, in_keys = coords.head, coords.keys, coords.in_keys
     start = bias.start + head * bias.strides[0]
     if HEAD_GATE:
-        result = _widen(_load_raw(start, bias.kind, True), bias.kind)
+        result = _load_raw(start, bias.kind, True)
     elif DENSE:
         pointers = _vector_pointers(start.to(tl.pointer_type(tl.float32)), keys, DENSE)
-        result = tl.load(pointers, mask=in_keys & (bias.kind != 0), other=0.0)
+        result = (tl.load(pointers, mask=in_keys & (bias.kind != 0), other=0.0),)
     else:
-        result = _widen(_load_raw(start + keys.to(tl.int64) * bias.strides[1], bias.kind, in_keys), bias.kind)
+        result = _load_raw(start + keys.to(tl.int64) * bias.strides[1], bias.kind, in_keys)
     return result
 
 
@@ -226,7 +227,7 @@ def kda_step(
     first, end = clamp(start, 0, sizes.tokens), clamp(stop, 0, sizes.tokens)
     token = _load_token(inputs, first, coords, first < end, DENSE, HEAD_GATE)
     log_rate = _load_raw(gate.A_log.address + head * gate.A_log.stride, gate.A_log.kind, True)
-    bias = _load_bias(gate.dt_bias, coords, DENSE, HEAD_GATE)
+    raw_bias = _load_bias(gate.dt_bias, coords, DENSE, HEAD_GATE)
     initial_slot = read_index(slots, clamp(accepted, 1, sizes.steps) - 1, True, 0)
     # This check runs while the load of the slot is in flight.
     in_order = is_in_order(sequences.starts, early, sequence, start, stop, sizes)
@@ -241,6 +242,7 @@ def kda_step(
         # A state is not needed again until all other layers have run, so it should not displace anything in L2.
         tile = tl.load(pointers, mask=in_tile, other=0.0, eviction_policy="evict_first").to(tl.float32)
         rate = tl.exp(_widen(log_rate, gate.A_log.kind))
+        bias = raw_bias[0] if len(raw_bias) == 1 else _widen(raw_bias, gate.dt_bias.kind)
         for step in steps(0, count):
             q, k, v, g, raw_beta = token
             token = _load_token(inputs, first + step + 1, coords, step + 1 < count, DENSE, HEAD_GATE)
