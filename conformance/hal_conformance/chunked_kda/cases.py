@@ -91,6 +91,7 @@ TABLE = {name: BASE.but(**changes) for name, changes in PROMPTS.items()} | {
     "length/chunk-edges-bf16": BASE.but(lengths=[63, 64, 65, 1, 129, 16, 17], padding=2),
     "split/kda": SPLIT,
     "split/gdn": SPLIT.but(head_gate=True, lower_bound=None, initial=False),
+    "split/many-empty": BASE.but(lengths=[800] + [0] * 127, sizes=(16, 16), pattern=long_memory),
     "split/two-prompts": EXACT.but(lengths=[330, 290], pattern=long_memory, padding=40),
     "size/kimi": REAL.but(leading_axis=True),
     "size/qwen": REAL.but(heads=4, group=2, head_gate=True, lower_bound=None, dtypes={"state": BF16}),
@@ -114,7 +115,8 @@ AGAIN_AT_128 = """
     slots/null slots/past-the-end length/padding bounds/descending initial/none initial/shared-prefix
     checkpoint/any-order checkpoint/skipped checkpoint/over-the-start known/strongest-decay known/strong-decay-in-places
     known/one-key known/one-key-gdn known/one-reset-gdn option/softplus option/low-bound gdn/grouped gdn/checkpoints
-    gdn/bounded dtype/bf16-state length/chunk-edges-bf16 split/kda split/gdn value/spikes value/spikes-gdn
+    gdn/bounded dtype/bf16-state length/chunk-edges-bf16 split/kda split/gdn split/many-empty value/spikes
+    value/spikes-gdn
 """
 TABLE |= {f"real/{name.replace('/', '-')}": TABLE[name].but(sizes=REAL.sizes) for name in AGAIN_AT_128.split()}
 TABLE |= {

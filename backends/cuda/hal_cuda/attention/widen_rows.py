@@ -29,7 +29,7 @@ class Copies(NamedTuple):
 def _widen(
     source: tl.tuple, copies: tl.tuple, b: tl.tensor, span: tl.tuple, share: tl.tuple, TRAITS: tl.constexpr
 ) -> None:
-    """Copy the i-th n-th of the keys `[low, high)`. `span` is `(low, high)`, and `share` is `(i, n)`."""
+    """Cut the keys `span`, a half-open range, into n equal shares, and copy share i. `share` is `(i, n)`."""
     each = tl.cdiv(tl.cdiv(span[1] - span[0], STEP), share[1]) * STEP
     first = span[0] + share[0] * each
     index = tl.arange(0, STEP * TILES)
@@ -56,7 +56,7 @@ def widen_share(
 ) -> tuple[Copies, Copies]:
     """Decide whether sequence b is widened, and copy this query's share. Return the window's and the entries' copies.
 
-    `queries` is the range of programs that have the sequence's queries, and `end` the position after this one's.
+    `queries` is the range of programs that have the sequence's queries, and `end` is this query's position plus 1.
     """
     recent, window, entries = sources
     first, stop, own = queries[0], queries[1], tl.program_id(0)

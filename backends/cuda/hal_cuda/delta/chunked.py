@@ -110,7 +110,7 @@ class Prefill:
             tokens // chunk + sequences + (0 if call.checkpoint_offsets is None else call.checkpoint_offsets.numel())
         )
         head_bytes = self._head_bytes(call, parts)
-        scratch = dict.fromkeys(["parts", "pieces"], 4 * RECORD_WORDS * parts)
+        scratch = {"parts": 4 * RECORD_WORDS * parts, "pieces": 4 * RECORD_WORDS * (sequences + parts)}
         spare = call.workspace_bytes - sum(scratch.values())
         heads = math.ceil(self._heads / math.ceil(self._heads / max(1, spare // sum(head_bytes.values()))))
         scratch |= {name: heads * size for name, size in head_bytes.items()}
@@ -147,7 +147,7 @@ class Prefill:
         _, width, rows = self._tiling
         idle = self._gpu.multiprocessors - heads * self._padded_values // rows
         pieces = min(2 + idle // (heads * (self._padded_values + width) // rows), chunks // SHORTEST_PIECE)
-        # Other sequences and checkpoints take part numbers too, and each stretch of those needs room for a summary.
+        # One summary is reserved for every `length` part numbers, used or not, so the workspace sets a least length.
         length = max(math.ceil((chunks + 1) / max(pieces, 1)), math.ceil(parts / (max(most_summaries, 0) + 1)))
         return length if chunks > 2 * length else parts
 

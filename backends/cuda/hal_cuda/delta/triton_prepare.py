@@ -7,8 +7,11 @@ i, a program leaves these for the scan, with q and k after their norms:
     scores = tril(q[i] @ (k[j] * D[i, j]))
     k * F, q * F, k * E, and the decay over the whole part
 
-With one gate for a head, D leaves the sum over the channels, so each triangle is one product. F, E and the norms are
-then a factor for each token, and the scan reads q and k where they lie.
+The solver is the T of the WY representation, times beta. The two triangles are the decayed `K @ K.T`, here `overlaps`,
+and the decayed `Q @ K.T`, the scores.
+
+With one gate for a head in bf16 (`FACTORS`), D factors out of the dot product, so each triangle is one GEMM. F, E and
+the norms are then a factor for each token, and the scan reads q and k where they lie. Other dtypes broadcast the gate.
 
 With a gate for each channel, D must be split between the operands, as `exp(G[i] - G[p]) * exp(G[p] - G[j])` for the
 running sum of gates G and some token p. Neither factor can overflow if p lies between j and i. So the triangles are put
@@ -221,12 +224,12 @@ def kda_prepare(
     """Prepare one head of one part. The tuples are those of `params`. Programs are ordered by part, then by head."""
     await_previous_kernel(OVERLAP)
     dtype: tl.constexpr = scratch.scores.dtype.element_ty
-    place, number = tl.program_id(0) % sizes.heads, tl.program_id(0) // sizes.heads
-    part, head, size = read_part(schedule, number), sizes.first_head + place, sizes.key_size
+    local_head, number = tl.program_id(0) % sizes.heads, tl.program_id(0) // sizes.heads
+    part, head, size = read_part(schedule, number), sizes.first_head + local_head, sizes.key_size
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     if part.count > 0:
-        tokens, first_row = tl.arange(0, CHUNK), place.to(tl.int64) * sizes.tokens + part.first
-        decays = decays_of(scratch, schedule, place, number, 4 * CHUNK if FACTORS else WIDTH)
+        tokens, first_row = tl.arange(0, CHUNK), local_head.to(tl.int64) * sizes.tokens + part.first
+        decays = decays_of(scratch, schedule, local_head, number, 4 * CHUNK if FACTORS else WIDTH)
         chunk = Chunk(part.first + tokens, tokens < part.count, first_row, decays)
         if not FACTORS:  # before q and k are loaded, which would not fit the registers beside the gates in fp32
             if HEAD_GATE:

@@ -48,7 +48,7 @@ def _scaled(x: tl.tensor, decays: tl.tensor, part: tl.tuple, which: tl.constexpr
 def _advance(
     tile: tl.tensor,
     scan: tl.tuple,
-    place: tl.tensor,
+    local_head: tl.tensor,
     number: tl.tensor,
     part: tl.tuple,
     v: tl.tensor,
@@ -59,18 +59,18 @@ def _advance(
     WIDTH: tl.constexpr = tile.shape[1]
     CHUNK: tl.constexpr = v.shape[0]
     scratch, sizes = scan.scratch, scan.sizes
-    first_row, is_token = place.to(tl.int64) * sizes.tokens + part.first, tl.arange(0, CHUNK) < part.count
+    first_row, is_token = local_head.to(tl.int64) * sizes.tokens + part.first, tl.arange(0, CHUNK) < part.count
     if FACTORS:
-        key_head = (sizes.first_head + place) // sizes.group
+        key_head = (sizes.first_head + local_head) // sizes.group
         q = load_tile(scan.inputs.q, part, key_head, 0, sizes.key_size, CHUNK, WIDTH, DENSE)
         k = load_tile(scan.inputs.k, part, key_head, 0, sizes.key_size, CHUNK, WIDTH, DENSE)
-        decays = decays_of(scratch, scan.schedule, place, number, 4 * CHUNK)
+        decays = decays_of(scratch, scan.schedule, local_head, number, 4 * CHUNK)
         last_k, decay = k, tl.load(decays + 3 * CHUNK, part.count > 0, 0.0)
     else:
         q = _load_scratch(scratch.decayed_q, first_row, is_token, WIDTH)
         k = _load_scratch(scratch.decayed_k, first_row, is_token, WIDTH)
         last_k = _load_scratch(scratch.last_k, first_row, is_token, WIDTH)
-        decays = decays_of(scratch, scan.schedule, place, number, WIDTH)
+        decays = decays_of(scratch, scan.schedule, local_head, number, WIDTH)
         decay = tl.load(decays + tl.arange(0, WIDTH), part.count > 0, 0.0)[None, :]
     solver = _load_scratch(scratch.solvers, first_row, is_token, CHUNK)
     scores = _load_scratch(scratch.scores, first_row, is_token, CHUNK)
@@ -99,8 +99,12 @@ def kda_scan(
     await_previous_kernel(OVERLAP)
     state, schedule, scratch, sizes, grid = scan.state, scan.schedule, scan.scratch, scan.sizes, scan.grid
     first_row, piece_head = tl.program_id(0) % grid.tiles * ROWS, tl.program_id(0) // grid.tiles
-    place, piece_number = piece_head % sizes.heads, grid.first + piece_head // sizes.heads
-    piece, head, rows = read_piece(schedule, piece_number), sizes.first_head + place, first_row + tl.arange(0, ROWS)
+    local_head, piece_number = piece_head % sizes.heads, grid.first + piece_head // sizes.heads
+    piece, head, rows = (
+        read_piece(schedule, piece_number),
+        sizes.first_head + local_head,
+        first_row + tl.arange(0, ROWS),
+    )
     is_first, is_chained, has_values = piece_number < sizes.sequences, grid.first > 0, first_row < sizes.padded_values
     writes = (is_first & has_values) | is_chained  # outputs and slots
     summarizes = ~is_chained & (piece.later > 0) & (has_values | ~is_first)  # a first piece needs no A
@@ -112,7 +116,7 @@ def kda_scan(
             tile = widen(tl.load(pointers, mask=in_state & (piece.origin > 0), other=0.0))
             tl.debug_barrier()  # another thread may store what this one has loaded
         elif is_chained:
-            tile = tl.load(summary_tile(scratch, sizes, place, stretch - 1, rows, WIDTH))
+            tile = tl.load(summary_tile(scratch, sizes, local_head, stretch - 1, rows, WIDTH))
         else:
             tile = tl.where(rows[:, None] - sizes.padded_values == tl.arange(0, WIDTH)[None, :], 1.0, 0.0)
 
@@ -120,11 +124,11 @@ def kda_scan(
             part = read_part(schedule, number)
             of_values = Part(part.first, tl.where(has_values, part.count, 0), part.slot)
             v = load_tile(scan.inputs.v, of_values, head, first_row, sizes.value_size, CHUNK, ROWS, DENSE)
-            tile, results = _advance(tile, scan, place, number, part, v, FACTORS, DENSE)
+            tile, results = _advance(tile, scan, local_head, number, part, v, FACTORS, DENSE)
             mask = tile_mask((tokens < part.count) & writes, first_row, sizes.value_size, ROWS, DENSE)
             tl.store(tile_of(scan.out, part.first + tokens, head, first_row, ROWS, DENSE), results, mask=mask)
             if writes & (part.slot > 0):
                 targets = _slot_tile(state, part.slot, head, rows, WIDTH, DENSE)
                 tl.store(targets, narrow(tile, state.start.dtype.element_ty), mask=in_state)
         if summarizes:
-            tl.store(summary_tile(scratch, sizes, place, stretch, rows, WIDTH), tile)
+            tl.store(summary_tile(scratch, sizes, local_head, stretch, rows, WIDTH), tile)

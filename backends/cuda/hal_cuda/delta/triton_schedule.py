@@ -116,7 +116,10 @@ def _write_blanks(out: tl.tuple, slots: tl.tuple, sequence: tl.tuple, sizes: tl.
 def kda_schedule(
     out: tl.tuple, slots: tl.tuple, schedule: tl.tuple, sizes: tl.tuple, CHUNK: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
-    """The grid has a program for each part, then one for each later piece, and then as many for each sequence."""
+    """The grid has a program for each part, then one for each later piece, and then `sharers` for each sequence.
+
+    The first of those records the sequence's first piece, and all divide its blank rows by head.
+    """
     await_previous_kernel(OVERLAP)
     program = tl.program_id(0)
     if program < schedule.part_count:

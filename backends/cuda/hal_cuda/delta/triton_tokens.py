@@ -73,10 +73,10 @@ def scratch_tile(buffer: tl.tensor, first_row: tl.tensor, CHUNK: tl.constexpr, W
 
 @triton.jit
 def decays_of(
-    scratch: tl.tuple, schedule: tl.tuple, place: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr
+    scratch: tl.tuple, schedule: tl.tuple, local_head: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Return the start of a part's row of `decays`."""
-    return tl.multiple_of(scratch.decays + (place.to(tl.int64) * schedule.part_count + number) * WIDTH, 16)
+    return tl.multiple_of(scratch.decays + (local_head.to(tl.int64) * schedule.part_count + number) * WIDTH, 16)
 
 
 @triton.jit

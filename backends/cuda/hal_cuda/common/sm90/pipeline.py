@@ -2,8 +2,8 @@
 
 An `iteration` counts the buffers that have gone through a pipeline, and gives the stage and the phase. A stage is full
 once every producer thread's `cp.async` copies have landed, every producer warp has committed, and all TMA bytes have
-arrived. It is empty once every consumer warp has released it. FP8 stages are read with `ldmatrix`, and there every
-thread releases them: racecheck cannot see that one lane's arrival follows the other lanes' loads.
+arrived. It is empty once every consumer warp has released it. With `released_by_threads`, for stages that are read
+with `ldmatrix`, every thread arrives: racecheck cannot see that one lane's arrival follows the other lanes' loads.
 """
 
 from cutlass import AddressSpace, Boolean, Int32, Int64, Uint32, cute

@@ -24,18 +24,18 @@ def _find_work(p: Preparation, config: Config) -> Work:
     """CTAs are ordered by part, and then by head."""
     program = Int32(cute.arch.block_idx()[0])
     number = quotient(program, p.sizes.heads)
-    place = program - number * p.sizes.heads
+    local_head = program - number * p.sizes.heads
     words = memory.load(p.schedule.parts + Int64(number) * (4 * RECORD_WORDS), RECORD_WORDS)
     row, floats = (
-        Int64(place) * Int64(p.schedule.part_count) + Int64(number),
+        Int64(local_head) * Int64(p.schedule.part_count) + Int64(number),
         4 * TOKENS if config.has_factors else WIDTH,
     )
     part = Part(*map(memory.uniform, words[: len(Part._fields)]))
-    return Work(part, place, p.sizes.first_head + place, p.scratch.decays + row * (4 * floats))
+    return Work(part, local_head, p.sizes.first_head + local_head, p.scratch.decays + row * (4 * floats))
 
 
 def _copy_out(tile: int, buffer: Int64, p: Preparation, work: Work) -> None:
-    first = tiles.scratch_address(buffer, p.sizes, work.place, work.part, TOKENS)
+    first = tiles.scratch_address(buffer, p.sizes, work.local_head, work.part, TOKENS)
     tiles.copy_out(memory.shared(tile), first, 2 * TOKENS, work.part.count)
 
 

@@ -30,7 +30,7 @@ class Work(NamedTuple):
     """One head of one part."""
 
     part: Part
-    place: Int32  # the head's, in its round
+    local_head: Int32  # `head - first_head`, which indexes the scratch buffers
     head: Int32
     decays: Int64  # the address of its row in that buffer
 

@@ -2,8 +2,8 @@
 
 The decay from token j to token i is split between the operands, as `2^(G[i] - G[p])` and `2^(G[p] - G[j])`, for the
 running sums of gates G and a pivot p. With the middle token as the pivot, neither factor overflows if p lies between j
-and i. If the decay is mild, neither does anywhere, and one product gives the whole triangle. Otherwise the two halves
-are computed again, each with a pivot in its own middle, and so on down to blocks that are mild enough.
+and i. If the decay is small, neither does anywhere, and one product gives the whole triangle. Otherwise the two halves
+are computed again, each with a pivot in its own middle, and so on down to blocks that decay little enough.
 """
 
 import functools
@@ -25,8 +25,8 @@ from hal_cuda.delta.sm90.prepare_inputs import RUN, Rows, Work, exp2
 from hal_cuda.delta.sm90.prepare_triangles import BETAS, FLOATS, KEYS, LEFT_K, LEFT_Q, TOP_LEVEL
 
 RUNS, RUN_LEVEL = TOKENS // RUN, 3
-REACH = 116.0  # bf16 holds a unit vector times 2^+-116. That is 16 gates at Kimi's lower bound
-SAFE_LEVEL = 2  # two gates are always within `REACH`
+MAX_EXPONENT = 116.0  # of `|G[i] - G[p]|`, so that a scaled unit vector fits bf16: 16 gates at Kimi's lower bound
+SAFE_LEVEL = 2  # two gates are always within `MAX_EXPONENT`
 
 # In shared memory: each channel's bias, its G before each run and after the last, and each warp's level.
 BIASES, PREFIXES, LEVELS = FLOATS, FLOATS + 4 * WIDTH, FLOATS + 4 * WIDTH * (RUNS + 2)
@@ -59,7 +59,7 @@ def _publish_run(sums: cute.Tensor) -> None:
 def _scan_runs(work: Work) -> Int32:
     """Turn the runs' sums into prefixes, and store the part's decay. Each thread has a channel.
 
-    Return the highest level whose blocks are mild enough in all channels.
+    Return the highest level whose half blocks all decay by at most `MAX_EXPONENT`, in every channel.
     """
     address, prefixes = memory.shared(PREFIXES) + 4 * thread(), [Float32(0)]
     for run in range(1, RUNS + 1):
@@ -70,7 +70,7 @@ def _scan_runs(work: Work) -> Int32:
     level = Int32(SAFE_LEVEL)
     for above in range(TOP_LEVEL - RUN_LEVEL):
         reaches = (prefixes[run] - prefixes[run + (1 << above)] for run in range(0, RUNS, 1 << above))
-        level = where(functools.reduce(cute.arch.fmax, reaches) <= REACH, Int32(RUN_LEVEL + 1 + above), level)
+        level = where(functools.reduce(cute.arch.fmax, reaches) <= MAX_EXPONENT, Int32(RUN_LEVEL + 1 + above), level)
     memory.store(memory.shared(LEVELS) + 4 * tiles.warp(), [cute.arch.warp_redux_sync(level, "min")], lane() == 0)
     cute.arch.sync_threads()
     return memory.uniform(functools.reduce(minimum, memory.load(memory.shared(LEVELS), 4)))
@@ -100,7 +100,7 @@ def _store_decayed(p: Preparation, work: Work, q: Rows, k: Rows, sums: cute.Tens
     earlier, totals = _own_floats(PREFIXES, inputs.first_token() // RUN), _own_floats(PREFIXES, RUNS)
     own = Int64(2 * (inputs.first_token() * WIDTH + inputs.first_channel()))
     buffers = p.scratch.decayed_k, p.scratch.decayed_q, p.scratch.last_k
-    targets = [own + tiles.scratch_address(buffer, p.sizes, work.place, work.part, WIDTH) for buffer in buffers]
+    targets = [own + tiles.scratch_address(buffer, p.sizes, work.local_head, work.part, WIDTH) for buffer in buffers]
     for row in range(RUN):
         for channel in range(RUN):
             sums[RUN * row + channel] += earlier[channel]

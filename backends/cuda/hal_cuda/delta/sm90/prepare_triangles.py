@@ -49,7 +49,7 @@ def product(left: int, config: Config) -> cute.Tensor:
     return acc
 
 
-def _place(word: int) -> tuple[Int32, Int32]:
+def _coordinates(word: int) -> tuple[Int32, Int32]:
     """Return the row and the first column of a pair in this thread's fragment."""
     return tiles.own_row() + 8 * (word % 2), 8 * (word // 2) + 2 * memory.lane_in_quad()
 
@@ -68,7 +68,7 @@ def store(overlaps: cute.Tensor, scores: cute.Tensor, level: Int32 | None, confi
     """Store the triangles, from the products of k with k and of q with k. With a level, store only its blocks."""
     betas = [-tiles.load_floats(memory.shared(BETAS) + 4 * tiles.own_row() + 32 * half)[0] for half in (0, 1)]
     for word in range(cute.size(scores) // 2):
-        row, column = _place(word)
+        row, column = _coordinates(word)
         lower = [where(column + e < row, overlaps[2 * word + e] * betas[word % 2], 0) for e in (0, 1)]
         seen = [where(column + e <= row, scores[2 * word + e], 0) for e in (0, 1)]
         wanted: Boolean | None = None if level is None else (row ^ column) >> level == 0
@@ -86,7 +86,7 @@ def _inverse_of_pairs(config: Config) -> cute.Tensor:
         pair = where(is_odd, below, 1), where(is_odd, Float32(1), 0)
         for word in range(half, cute.size(inverse) // 2, 2):
             for e in (0, 1):
-                inverse[2 * word + e] = where(_place(word)[1] == row & ~1, pair[e], 0)
+                inverse[2 * word + e] = where(_coordinates(word)[1] == row & ~1, pair[e], 0)
     return inverse
 
 
@@ -103,7 +103,7 @@ def _join(inverse: cute.Tensor, level: Int32, fp16: Config) -> None:
     wgmma.wait_wgmma()
     left = tiles.rounded(joins, fp16)
     for word in range(cute.size(left)):
-        row, column = _place(word)
+        row, column = _coordinates(word)
         left[word] = where((row ^ column) >> level == 1, left[word], 0)
     tiles.gemm(inverse, left, memory.shared(tile), fp16, transposes_b=False, adds=True)
     wgmma.wait_wgmma()

@@ -33,15 +33,15 @@ def _decay(state: cute.Tensor, stage: Int32, config: Config) -> None:
 
 def _matrix_rows(tile: Int32, step: int) -> Int32:
     """Return this lane's address for a transposing `ldmatrix` or `stmatrix` of 16 tokens in the warp's 16 channels."""
-    token, piece = (lane() & 7) + 8 * (lane() >> 4), 2 * tiles.warp() + ((lane() >> 3) & 1)
-    return tile + memory.swizzled(token, piece) + step * WGMMA_K * CHUNK_BYTES
+    token, vector = (lane() & 7) + 8 * (lane() >> 4), 2 * tiles.warp() + ((lane() >> 3) & 1)
+    return tile + memory.swizzled(token, vector) + step * WGMMA_K * CHUNK_BYTES
 
 
-def _subtract_from_values(recalled: cute.Tensor, values: Int32, config: Config) -> None:
+def _subtract_from_values(residuals: cute.Tensor, values: Int32, config: Config) -> None:
     for step in range(TOKENS // WGMMA_K):
         words = memory.load_fragment(_matrix_rows(values, step), transposed=True)
         for i, value in enumerate((half for word in words for half in unpack(word, config)), 8 * step):
-            recalled[i] = value - recalled[i]
+            residuals[i] = value - residuals[i]
 
 
 def _sync(consumer: Int32) -> None:
@@ -61,31 +61,30 @@ def _store_outputs(results: cute.Tensor, scan: Scan, work: Work, part: Part, con
 
 def _advance(state: cute.Tensor, iteration: Int32, consumer: Int32, writes: bool, config: Config) -> cute.Tensor:
     """Take the state through one part, and return the part's outputs if it `writes`."""
-    rounded, (recalled, updates, results) = (
-        tiles.rounded(state, config),
-        (wgmma.new_fragment_c(TOKENS) for _ in range(3)),
-    )
+    rounded = tiles.rounded(state, config)
+    residuals, updates, results = (wgmma.new_fragment_c(TOKENS) for _ in range(3))  # the first begins as `S @ k.T`
     stage = pipeline.consumer_wait_operand(scan_layout.pipe(config), iteration)
-    tiles.gemm(recalled, rounded, stage + K, config, transposes_b=True)
+    tiles.gemm(residuals, rounded, stage + K, config, transposes_b=True)
     if writes:
         tiles.gemm(results, rounded, stage + Q, config, transposes_b=True)
     _decay(state, stage, config)
     wgmma.wait_wgmma(pending=int(writes))
     if config.has_factors:
-        tiles.scale_columns(recalled, stage + OF_K)
-    _subtract_from_values(recalled, stage + V + consumer * NARROW, config)
-    tiles.gemm(updates, tiles.rounded(recalled, config), stage + SOLVER, config, transposes_b=True)
+        tiles.scale_columns(residuals, stage + OF_K)
+    _subtract_from_values(residuals, stage + V + consumer * NARROW, config)
+    tiles.gemm(updates, tiles.rounded(residuals, config), stage + SOLVER, config, transposes_b=True)
     if writes and config.has_factors:
         wgmma.wait_wgmma(pending=1)
         tiles.scale_columns(results, stage + OF_Q)
     wgmma.wait_wgmma()
-    plain = scaled = tiles.rounded(updates, config) if writes or not config.has_factors else None
+    for_outputs = for_state = tiles.rounded(updates, config) if writes or not config.has_factors else None
     if config.has_factors:
         tiles.scale_columns(updates, stage + OF_LAST_K)
-        scaled = tiles.rounded(updates, config)
+        for_state = tiles.rounded(updates, config)
     if writes:
-        tiles.gemm(results, plain, stage + SCORES, config, transposes_b=True, adds=True)
-    tiles.gemm(state, scaled, stage + (K if config.has_factors else LAST_K), config, transposes_b=False, adds=True)
+        tiles.gemm(results, for_outputs, stage + SCORES, config, transposes_b=True, adds=True)
+    last_k = stage + (K if config.has_factors else LAST_K)
+    tiles.gemm(state, for_state, last_k, config, transposes_b=False, adds=True)
     wgmma.wait_wgmma()
     pipeline.consumer_release(scan_layout.pipe(config), iteration)
     return results

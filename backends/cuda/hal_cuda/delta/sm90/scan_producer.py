@@ -16,7 +16,7 @@ from hal_cuda.delta.sm90.scan_layout import DECAYS, LAST_K, SCORES, SOLVER, K, Q
 from hal_cuda.delta.sm90.scan_work import Work, read_part
 
 
-def _copy_piece(target: Int32, source: Int64, count: Int32, offsets: tuple[int, int] = (0, 0)) -> None:
+def _copy_vector(target: Int32, source: Int64, count: Int32, offsets: tuple[int, int] = (0, 0)) -> None:
     """Copy 16 bytes if `count` is 16, or write zeros if it is 0."""
     code = f"cp.async.cg.shared.global [{{$r0}} + {offsets[0]}], [{{$r1}} + {offsets[1]}], 16, {{$r2}};"
     cute.arch.inline_ptx(code, read_only_args=[target, source, count])
@@ -24,17 +24,17 @@ def _copy_piece(target: Int32, source: Int64, count: Int32, offsets: tuple[int, 
 
 def _copy_tile(target: Int32, first: Int64, row_bytes: Int64 | int, rows: Int32, channels: int) -> None:
     """Copy `rows` rows that begin at the address `first`, and fill the rest of the tile with zeros."""
-    row, piece = thread() >> 3, thread() & 7
-    target, source = target + memory.swizzled(row, piece), first + Int64(row) * row_bytes + Int64(16 * piece)
+    row, vector = thread() >> 3, thread() & 7
+    target, source = target + memory.swizzled(row, vector), first + Int64(row) * row_bytes + Int64(16 * vector)
     for start in range(0, TOKENS, tiles.ROWS_AT_ONCE):
         count = where(row + start < rows, Int32(16), 0)
         for chunk in range(channels // CHUNK):
             offsets = chunk * NARROW + start * CHUNK_BYTES, chunk * CHUNK_BYTES
-            _copy_piece(target, source + start * row_bytes, count, offsets)
+            _copy_vector(target, source + start * row_bytes, count, offsets)
 
 
 def _copy_scratch(target: Int32, buffer: Int64, scan: Scan, work: Work, part: Part, channels: int) -> None:
-    first = tiles.scratch_address(buffer, scan.sizes, work.place, part, channels)
+    first = tiles.scratch_address(buffer, scan.sizes, work.local_head, part, channels)
     _copy_tile(target, first, 2 * channels, part.count, channels)
 
 
@@ -64,8 +64,10 @@ def _load_part(scan: Scan, work: Work, number: Int32, part: Part, stage: Int32, 
         _copy_scratch(stage + SCORES, scratch.scores, scan, work, part, TOKENS)
     decay_bytes = 4 * (4 * TOKENS if const_expr(config.has_factors) else WIDTH)
     if 16 * thread() < decay_bytes:
-        decays = scratch.decays + (Int64(work.place) * Int64(scan.schedule.part_count) + Int64(number)) * decay_bytes
-        _copy_piece(stage + DECAYS + 16 * thread(), decays + Int64(16 * thread()), Int32(16))
+        decays = (
+            scratch.decays + (Int64(work.local_head) * Int64(scan.schedule.part_count) + Int64(number)) * decay_bytes
+        )
+        _copy_vector(stage + DECAYS + 16 * thread(), decays + Int64(16 * thread()), Int32(16))
 
 
 @cute.jit

@@ -31,7 +31,7 @@ def _in_slot(scan: Scan, work: Work, slot: Int32, row: Int32, config: Config) ->
 
 def _in_summary(scan: Scan, work: Work, row: Int32, back: int) -> Rows:
     """Return the rows in the summary of this piece, or of the one `back` before it."""
-    index = (quotient(work.piece.begin, scan.schedule.length) - back) * scan.sizes.heads + work.place
+    index = (quotient(work.piece.begin, scan.schedule.length) - back) * scan.sizes.heads + work.local_head
     first = scan.scratch.summaries + Int64(index) * Int64(scan.sizes.padded_values + WIDTH) * (4 * WIDTH)
     return _rows(first, row, WIDTH, 4)
 

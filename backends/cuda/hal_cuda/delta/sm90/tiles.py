@@ -33,9 +33,9 @@ def row_address(array: Array, token: Int32, head: Int32) -> Int64:
     return array.start + 2 * (Int64(token) * array.strides[0] + Int64(head) * array.strides[1])
 
 
-def scratch_address(buffer: Int64, sizes: Sizes, place: Int32, part: Part, channels: int) -> Int64:
-    """Return the address of a part's first row in a scratch buffer. `place` is the head's in its round."""
-    return buffer + (Int64(place) * Int64(sizes.tokens) + Int64(part.first)) * (2 * channels)
+def scratch_address(buffer: Int64, sizes: Sizes, local_head: Int32, part: Part, channels: int) -> Int64:
+    """Return the address of a part's first row in a scratch buffer."""
+    return buffer + (Int64(local_head) * Int64(sizes.tokens) + Int64(part.first)) * (2 * channels)
 
 
 def gemm(acc: cute.Tensor, a: cute.Tensor, b: Int32, config: Config, *, transposes_b: bool, adds: bool = False) -> None:
@@ -78,8 +78,8 @@ def scale_columns(acc: cute.Tensor, factors: Int32) -> None:
 
 def copy_out(tile: Int32, first: Int64, row_bytes: Int64 | int, rows: Int32) -> None:
     """Copy the first `rows` rows of a tile of 64 channels to global memory, with a warpgroup."""
-    row, piece = (thread() >> 3) % ROWS_AT_ONCE, thread() & 7
-    source, target = tile + memory.swizzled(row, piece), first + Int64(row) * row_bytes + Int64(16 * piece)
-    vectors = {start: memory.load(source + start * CHUNK_BYTES, 4) for start in range(0, TOKENS, ROWS_AT_ONCE)}
-    for start, vector in vectors.items():
-        memory.store(target + start * row_bytes, vector, row + start < rows)
+    row, vector = (thread() >> 3) % ROWS_AT_ONCE, thread() & 7
+    source, target = tile + memory.swizzled(row, vector), first + Int64(row) * row_bytes + Int64(16 * vector)
+    loaded = {start: memory.load(source + start * CHUNK_BYTES, 4) for start in range(0, TOKENS, ROWS_AT_ONCE)}
+    for start, words in loaded.items():
+        memory.store(target + start * row_bytes, words, row + start < rows)
