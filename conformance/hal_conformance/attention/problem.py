@@ -1,6 +1,7 @@
 """An attention call with its expected result."""
 
 import abc
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -50,6 +51,13 @@ class SoftmaxProblem(Problem):
     def marks(self) -> Marks:
         call = self.arguments
         return marks_of(self._tokens, call["cache"], call["batch"], Options(**self.options), self._decode)
+
+    def without_lse(self) -> Problem:
+        if "out.1" not in self.outputs:
+            return self
+        problem = copy.copy(self)
+        problem.inputs, problem.outputs = {**self.inputs, "return_lse": False}, {"out": self.outputs["out.0"]}
+        return problem
 
     def _work(self, kv_heads: int, group: int) -> int:
         shard, window = self.arguments["batch"].shard, self.options.get("window") or 2**62

@@ -23,7 +23,8 @@ class Case:
     """The check to run on the problems that the builders make."""
 
     def run(self, ctx: RunContext) -> None:
-        self.clause(ctx, _problems(self))
+        lacks_lse = (kernel := ctx.target.kernel) is not None and "lse" not in kernel.options
+        self.clause(ctx, [problem.without_lse() if lacks_lse else problem for problem in _problems(self)])
 
 
 def seed_of(name: str) -> int:

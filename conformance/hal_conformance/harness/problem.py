@@ -58,6 +58,10 @@ class Problem(abc.ABC):
         """Return the results without what may differ between runs, such as the order of top-k positions."""
         return results
 
+    def without_lse(self) -> "Problem":
+        """Return the problem for a kernel that has no LSE, which would otherwise decline most cases of attention."""
+        return self
+
     @property
     def written_bytes(self) -> int:
         return sum(plain(part).nbytes for part in [*self.outputs.values(), *self.updated.values()])
