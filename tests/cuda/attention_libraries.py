@@ -42,7 +42,7 @@ def read(cache, pages, length):
     return cache[pages].flatten(0, 1)[:length].double()
 
 
-def attend(q, k, v, scale, causal, softcap=None, sinks=None):
+def attend(q, k, v, scale, causal, softcap=None):
     """Return one sequence's output and its LSE as `[T, H]`."""
     k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
     scores = scale * torch.einsum("qhd,khd->qhk", q.double(), k)
@@ -50,7 +50,7 @@ def attend(q, k, v, scale, causal, softcap=None, sinks=None):
         scores = softcap * torch.tanh(scores / softcap)
     is_hidden = torch.arange(len(k)) > torch.arange(len(k) - len(q), len(k))[:, None]
     scores = scores.masked_fill(is_hidden[:, None] & causal, -math.inf)
-    lse = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks.double())
+    lse = scores.logsumexp(-1)
     out = torch.einsum("qhk,khd->qhd", (scores - lse[..., None]).exp(), v)
     is_empty = (is_hidden & causal).all(1)
     out[is_empty], lse[is_empty] = SPOILED, math.inf
@@ -85,7 +85,7 @@ def flash_attn_varlen_func(
 
 def _flash_attn_fwd(
     q, k, v, *, cu_seqlens_q, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k, page_table, softmax_scale, causal,
-    softcap, learnable_sink, num_splits, return_lse, out,
+    softcap, num_splits, return_lse, out,
 ):  # fmt: skip
     check_layouts([q, k, v, out], [cu_seqlens_q, seqused_q, seqused_k, page_table])
     assert k.shape[3] % 16 == v.shape[3] % 16 == 0 and k.shape[1] < 64, "TMA would load a whole page"
@@ -95,7 +95,7 @@ def _flash_attn_fwd(
         if count:
             assert count <= min(max_seqlen_q, span.stop - span.start) and length <= max_seqlen_k
             rows, keys, values = slice(span.start, span.start + count), read(k, pages, length), read(v, pages, length)
-            out[rows], lse.T[rows] = attend(q[rows], keys, values, softmax_scale, causal, softcap, learnable_sink)
+            out[rows], lse.T[rows] = attend(q[rows], keys, values, softmax_scale, causal, softcap)
     return out, lse if return_lse else None, None, None, None
 
 
@@ -112,13 +112,11 @@ class Planning:
         self.pages, self.options = pages, options
         Planning.plans += 1
 
-    def compute(self, q, keys_and_values, out, lse):
-        assert len(q) == len(out) == self.q_starts[-1] and (lse is None or lse.is_contiguous())
+    def compute(self, q, keys_and_values, out):
+        assert len(q) == len(out) == self.q_starts[-1]
         sequences = spans(self.q_starts, len(q)), spans(self.page_starts, len(self.pages)), self.kv_lens
         for rows, pages, length in zip(*sequences, strict=True):
-            out[rows], natural = attend(q[rows], *keys_and_values(self.pages[pages], length), **self.options)
-            if lse is not None:
-                lse[rows] = natural / math.log(2)
+            out[rows], _ = attend(q[rows], *keys_and_values(self.pages[pages], length), **self.options)
 
 
 class PagedWrapper(Planning):
@@ -131,15 +129,16 @@ class PagedWrapper(Planning):
     ):  # fmt: skip
         assert head_dim_qk in (64, 128, 256) and (paged_kv_last_page_len <= page_size).all()
         kv_lens = (paged_kv_indptr.diff() - 1).clamp(min=0) * page_size + paged_kv_last_page_len
+        assert not (causal and ((qo_indptr.diff() > kv_lens) & (kv_lens > 0)).any()), "its mask would be wrong"
         options = {"scale": sm_scale, "causal": causal, "softcap": logits_soft_cap}
         self.remember(qo_indptr, paged_kv_indptr, paged_kv_indices, kv_lens, page_size, **options)
         self.planned = num_qo_heads, (page_size, num_kv_heads, head_dim_qk), q_data_type
 
-    def run(self, q, paged_kv_cache, *, out, lse, return_lse):
+    def run(self, q, paged_kv_cache, *, out):
         k, v = paged_kv_cache
         check_layouts([q, k, v, out], [])
         assert (q.shape[1], k.shape[1:], q.dtype) == self.planned and k.stride() == v.stride()
-        self.compute(q, lambda pages, length: (read(k, pages, length), read(v, pages, length)), out, lse)
+        self.compute(q, lambda pages, length: (read(k, pages, length), read(v, pages, length)), out)
 
 
 class Metadata:
@@ -164,12 +163,12 @@ class MLAWrapper(Planning):
         self.remember(*self.buffers, page_size, scale=sm_scale, causal=causal)
         self.planned = num_heads, head_dim_ckv, head_dim_kpe, lse_mode
 
-    def run(self, *, query, kv_cache, out, lse, return_lse):
+    def run(self, *, query, kv_cache, out):
         check_layouts([*query, *kv_cache, out], [])
-        assert (*query[0].shape[1:], query[1].shape[2], "base2" if return_lse else "none") == self.planned
+        assert (*query[0].shape[1:], query[1].shape[2], "none") == self.planned
 
         def keys_and_values(pages, length):
             latent, rope = (read(part, pages, length)[:, None] for part in kv_cache)
             return torch.cat([latent, rope], -1), latent
 
-        self.compute(torch.cat(query, -1), keys_and_values, out, lse)
+        self.compute(torch.cat(query, -1), keys_and_values, out)

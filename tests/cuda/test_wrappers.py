@@ -61,13 +61,13 @@ def conform():
     calls = [
         ("flash_attn_2", {"softcap": 5.0}),
         ("flash_attn_2", {"causal": False}),
-        ("flash_attn_4", {"sinks": torch.randn(2)}),
+        ("flash_attn_4", {}),
         ("flashinfer_paged", {}),
         ("flashinfer_paged", {}),
     ]
     for kernel, options in calls:
         verify(
-            backend.chunked_prefill(q, cache, batch, return_lse=True, kernel=kernel, **options),
+            backend.chunked_prefill(q, cache, batch, return_lse="attn" in kernel, kernel=kernel, **options),
             q,
             cache,
             batch,
@@ -108,7 +108,9 @@ def refusals(function, call, arch=90, capturing=False):
         (wrappers.flash_attn_2_decode, {"keys": 65536}, "at most 32768 keys, got 65536"),
         (wrappers.flash_attn_4_decode, {"keys": 16384, "dtype": torch.float16}, "at most 8192 keys"),
         (wrappers.flash_attn_4_decode, {"page": 128}, "page size of at most 32"),
-        (wrappers.flash_attn_4_decode, {"heads": (72, 72)}, "multiples of 16"),
+        (wrappers.flash_attn_4_decode, {"heads": (80, 80)}, "multiples of 16 up to 64"),
+        (wrappers.flash_attn_4_decode, {"sinks": torch.empty(8, device="meta")}, "does not honour sinks"),
+        (wrappers.flashinfer_decode, {"return_lse": True}, "does not honour return_lse"),
         (wrappers.flash_attn_4_decode, {"dtype": torch.float32}, "needs bf16 or fp16"),
         (wrappers.flashinfer_decode, {"heads": (96, 96)}, "among (64, 128, 256)"),
         (wrappers.flashinfer_decode, {"scale": -1.0}, "a scale above 0"),

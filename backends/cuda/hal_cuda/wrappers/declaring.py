@@ -14,7 +14,7 @@ from hal_cuda.libraries import Library
 
 # No wrapper takes a window. The libraries mask a key by a weight of 0, so a NaN in a slot before the window would
 # reach the result.
-OPTIONS = ("table_rows", "lse", "noncausal")
+OPTIONS = ("table_rows", "noncausal")
 # For the partial results of split-KV: up to two CTAs for each SM, each with 128 rows of 256 channels in fp32.
 SPLIT_BYTES = 64 << 20
 

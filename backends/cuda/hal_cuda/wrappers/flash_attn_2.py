@@ -64,7 +64,7 @@ def _specialize(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
 _declare = declaring.kernel(
     FLASH_ATTN_2,
     "flash_attn_2",
-    options=(*declaring.OPTIONS, "softcap"),
+    options=(*declaring.OPTIONS, "lse", "softcap"),
     declines=_declines,
     slow_start=_slow_start,
     graph_safe=True,

@@ -16,7 +16,8 @@ from hal_cuda.wrappers.guard import Varlen
 
 # A larger page can be a whole tile of keys. TMA then loads the slots past a sequence's end, which may hold NaN.
 MAX_PAGE_SIZE = 32
-LARGE_HEADS = ((192, 128), (256, 256))  # the sizes above 128 that it has on every architecture
+# The sizes above 64 that it has on every architecture. With heads of 80 and no causal mask, it was wrong on sm90.
+LARGE_HEADS = ((128, 128), (192, 128), (256, 256))
 
 
 @functools.cache
@@ -30,8 +31,8 @@ def _declines(call: hal.AttentionCall) -> Iterator[str]:
     cache = call.cache
     yield from declaring.declines(call, call.q, cache.k, cache.v)
     sizes = cache.k.shape[-1], cache.v.shape[-1]
-    if sizes not in LARGE_HEADS and any(size % 16 or size > 128 for size in sizes):
-        yield f"needs head sizes that are multiples of 16 up to 128, or one of {LARGE_HEADS}, got {sizes}"
+    if sizes not in LARGE_HEADS and any(size % 16 or size > 64 for size in sizes):
+        yield f"needs head sizes that are multiples of 16 up to 64, or one of {LARGE_HEADS}, got {sizes}"
     if cache.page_size > MAX_PAGE_SIZE:
         yield f"needs a page size of at most {MAX_PAGE_SIZE}, got {cache.page_size}"
 
@@ -54,7 +55,6 @@ def _attend(call: hal.AttentionCall, staged: Varlen, bounds: varlen.Bounds) -> t
         softmax_scale=call.scale,
         causal=call.causal,
         softcap=call.softcap,
-        learnable_sink=None if call.sinks is None else call.sinks.detach(),
         num_splits=0,  # its own choice
         return_lse=call.lse is not None,
         out=call.out.detach(),
@@ -66,10 +66,11 @@ def _specialize(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return varlen.planner(call, _attend)
 
 
+# It has sinks too, but a large one overflows its LSE.
 _declare = declaring.kernel(
     FLASH_ATTN_4,
     "flash_attn_4",
-    options=(*declaring.OPTIONS, "softcap", "sinks"),
+    options=(*declaring.OPTIONS, "lse", "softcap"),
     declines=_declines,
     slow_start=_slow_start,
     graph_safe=True,

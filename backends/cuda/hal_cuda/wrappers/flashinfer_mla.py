@@ -23,7 +23,6 @@ class Layer(NamedTuple):
     dtype: torch.dtype
     scale: Any
     causal: bool
-    has_lse: bool
 
     def plan(self, workspace: torch.Tensor, lengths: flashinfer_plans.Lengths, staged: Planned) -> Any:
         library = load("flashinfer.mla", "BatchMLAPagedAttentionWrapper", "MLAPlanMetadata", advice=FLASHINFER.advice)
@@ -51,19 +50,17 @@ class Layer(NamedTuple):
                 kv_data_type=self.dtype,
                 query_layout="split",
                 kv_cache_layout="split",
-                lse_mode="base2" if self.has_lse else "none",
+                lse_mode="none",
             )
         except (RuntimeError, ValueError) as error:  # such as for more tiles than its work list holds
             raise hal.Unsupported(f"FlashInfer cannot plan these lengths: {error}") from error
         return wrapper
 
-    def run(self, wrapper: Any, call: hal.MLACall, rows: slice, lse: torch.Tensor | None) -> None:
+    def run(self, wrapper: Any, call: hal.MLACall, rows: slice) -> None:
         wrapper.run(
             query=(call.q_latent.detach()[rows], call.q_rope.detach()[rows]),
             kv_cache=(call.cache.latent.detach(), call.cache.rope.detach()),
             out=call.out.detach()[rows],
-            lse=lse,
-            return_lse=lse is not None,
         )
 
 
@@ -85,7 +82,5 @@ def _declines(call: hal.MLACall) -> Iterator[str]:
     needs_host_lengths=True,
 )("mla_decode")
 def flashinfer_mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
-    layer = Layer(
-        call.out.shape[1], call.cache.page_size, call.out.dtype, call.scale, call.causal, call.lse is not None
-    )
+    layer = Layer(call.out.shape[1], call.cache.page_size, call.out.dtype, call.scale, call.causal)
     return flashinfer_plans.planner(call, layer)

@@ -31,6 +31,7 @@ class Layer(NamedTuple):
     def plan(self, workspace: torch.Tensor, lengths: flashinfer_plans.Lengths, staged: Planned) -> Any:
         library = load("flashinfer", "BatchPrefillWithPagedKVCacheWrapper", advice=FLASHINFER.advice)
         wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, kv_layout="NHD", backend="fa2")
+        lengths = _with_keyless_queries_apart(lengths) if self.causal else lengths
         wrapper.plan(
             qo_indptr=lengths.q_starts,
             paged_kv_indptr=lengths.page_starts,
@@ -47,9 +48,22 @@ class Layer(NamedTuple):
         )
         return wrapper
 
-    def run(self, wrapper: Any, call: hal.AttentionCall, rows: slice, lse: torch.Tensor | None) -> None:
+    def run(self, wrapper: Any, call: hal.AttentionCall, rows: slice) -> None:
         pages = call.cache.k.detach(), call.cache.v.detach()
-        wrapper.run(call.q.detach()[rows], pages, out=call.out.detach()[rows], lse=lse, return_lse=lse is not None)
+        wrapper.run(call.q.detach()[rows], pages, out=call.out.detach()[rows])
+
+
+def _with_keyless_queries_apart(lengths: flashinfer_plans.Lengths) -> flashinfer_plans.Lengths:
+    """Make the queries that see no key a sequence of their own. Otherwise FlashInfer's causal mask is wrong."""
+    q_starts, page_starts, kv_lens = lengths
+    keyless = (q_starts.diff() - kv_lens).clamp(min=0)
+    if not keyless.any():
+        return lengths
+    return flashinfer_plans.Lengths(
+        torch.cat([torch.stack([q_starts[:-1], q_starts[:-1] + keyless], 1).flatten(), q_starts[-1:]]),
+        page_starts.repeat_interleave(2)[:-1],
+        torch.stack([torch.zeros_like(kv_lens), kv_lens], 1).flatten(),
+    )
 
 
 def _declines(call: hal.AttentionCall) -> Iterator[str]:

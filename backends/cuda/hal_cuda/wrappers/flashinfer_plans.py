@@ -2,12 +2,13 @@
 
 The layers of a step share one plan. Each plan gets a new wrapper: planning again in the same one would have to wait
 until the device has copied the last plan from pinned memory. A graph would replay a stale plan, so none is captured.
+
+Neither kernel offers the LSE. FlashInfer sums the probabilities after rounding them, which puts it off by about 1e-3.
 """
 
 import collections
 import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -37,8 +38,8 @@ class Layer(Protocol):
     def plan(self, workspace: torch.Tensor, lengths: Lengths, staged: Planned) -> Any:
         """Return a planned wrapper that reads its pages from `staged.pages`, which are written later."""
 
-    def run(self, wrapper: Any, call: Any, rows: slice, lse: torch.Tensor | None) -> None:
-        """Attend for these rows of the call, into `call.out` and `lse`, which is in base 2."""
+    def run(self, wrapper: Any, call: Any, rows: slice) -> None:
+        """Attend for these rows of the call, into `call.out`."""
 
 
 class _Plan(NamedTuple):
@@ -58,23 +59,21 @@ def slow_start() -> Iterator[str]:
 
 
 def planner(first: Any, layer: Layer) -> Planner[Any]:
-    guard = Guard(first, Planned, to_base_e=math.log(2))
+    guard = Guard(first, Planned)
 
     def plan(call: Any) -> Callable[[Any], None]:
-        (tokens, heads, _), count = call.out.shape, len(call.batch)
-        sizes = batch_sizes(call)._asdict() | {"per_token": False, "token_stride": heads, "head_stride": 1}
+        tokens, count = len(call.out), len(call.batch)
+        sizes = batch_sizes(call)._asdict() | {"per_token": False}
         guarded = guard.plan(count, sizes)
 
         def run(call: Any) -> None:
             q_lens = call.batch.host_q_lens or (tokens // count,) * count
             with _lock, torch.cuda.device_of(call.out), torch.inference_mode():
                 planned, rows = _find_plan(layer, call, q_lens), slice(sum(q_lens))
-                lse = None if call.lse is None else call.lse.new_empty(tokens, heads)
 
-                def attend() -> torch.Tensor | None:
+                def attend() -> None:
                     if planned.wrapper is not None:
-                        layer.run(planned.wrapper, call, rows, None if lse is None else lse[rows])
-                    return lse
+                        layer.run(planned.wrapper, call, rows)
 
                 guarded(call, planned.staged, attend)
 

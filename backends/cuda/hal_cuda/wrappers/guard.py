@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import hal
-from hal_cuda.common.arguments import Int32, Vector, field, int32, int64, pointer_to, vector_of
+from hal_cuda.common.arguments import Int32, field, int32, pointer_to
 from hal_cuda.common.sequences import Matrix, describe_sequences, matrix
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, Plan, Stage
@@ -46,11 +46,7 @@ class Result(NamedTuple):
     heads: Int32
     value_size: Int32
     lse: Matrix
-    sinks: Vector
-    library_lse: torch.Tensor
-    token_stride: int  # of `library_lse`
-    head_stride: int
-    to_base_e: float
+    library_lse: torch.Tensor  # [H, T]
 
 
 class Tensors(NamedTuple):
@@ -59,7 +55,6 @@ class Tensors(NamedTuple):
     batch: hal.Batch
     out: torch.Tensor
     lse: torch.Tensor | None
-    sinks: torch.Tensor | None
     staged: Varlen | Planned
     library_lse: torch.Tensor
 
@@ -67,7 +62,7 @@ class Tensors(NamedTuple):
 class Guard:
     """Binds the two kernels for all calls of one layout."""
 
-    def __init__(self, call: Any, buffers: type[Varlen | Planned], to_base_e: float = 1.0) -> None:
+    def __init__(self, call: Any, buffers: type[Varlen | Planned]) -> None:
         from hal_cuda.wrappers.triton_guard import finish_rows, stage_planned, stage_varlen
 
         batch, mode = describe_sequences(call), Mode(int32("per_token"), Int32(call.causal))
@@ -77,11 +72,7 @@ class Guard:
             heads=Int32(call.out.shape[1]),
             value_size=Int32(call.out.shape[2]),
             lse=matrix(field(call, "lse")),
-            sinks=vector_of(field(call, "sinks")),
             library_lse=pointer_to("library_lse", torch.float32, is_field=True),
-            token_stride=int64("token_stride"),
-            head_stride=int64("head_stride"),
-            to_base_e=to_base_e,
         )
         self._binder = binder = Binder(call.device, (batch, staged, result))
         if buffers is Varlen:
@@ -99,7 +90,7 @@ class Guard:
         finish = Plan(self._binder, Stage([self._finish.at((sizes["tokens"], 1, 1), sizes)], {})).run
 
         def run(call: Any, staged: Varlen | Planned, attend: Callable[[], torch.Tensor | None]) -> None:
-            tensors = Tensors(call.batch, call.out, call.lse, call.sinks, staged, library_lse=staged.marks)
+            tensors = Tensors(call.batch, call.out, call.lse, staged, library_lse=staged.marks)
             stage(tensors)
             lse = attend()
             finish(tensors if lse is None else tensors._replace(library_lse=lse))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import nan, read_float, steps
+from hal_cuda.common.triton_language import nan, steps
 from hal_cuda.common.triton_sequences import inspect, lacks_page, pages_of, sequence_of, starts_ascend
 
 STEP = tl.constexpr(1024)
@@ -85,8 +85,6 @@ def finish_rows(batch: tl.tuple, shape: tl.tuple, marks: tl.tensor, result: tl.t
     for start in steps(0, tl.where(result.lse.address != 0, result.heads, 0), STEP):
         heads = (start + tl.arange(0, STEP)).to(tl.int64)
         is_head = heads < result.heads
-        source = result.library_lse + token.to(tl.int64) * result.token_stride + heads * result.head_stride
-        sinks = read_float(result.sinks, tl.where(is_head, heads, 0), float("-inf"))
-        lse = tl.where(is_empty, tl.where(is_query, sinks, float("-inf")), tl.load(source, is_head) * result.to_base_e)
+        lse = tl.where(is_empty, float("-inf"), tl.load(result.library_lse + heads * batch.tokens + token, is_head))
         target = result.lse.address + token.to(tl.int64) * result.lse.row + heads * result.lse.column
         tl.store(target.to(tl.pointer_type(tl.float32)), tl.where(is_broken, nan(), lse), is_head)

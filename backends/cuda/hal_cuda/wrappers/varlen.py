@@ -34,9 +34,7 @@ def planner(first: hal.AttentionCall, attend: Attend) -> Planner[hal.AttentionCa
         count = tokens if per_token else 2 * len(batch)
         width = -(-max(bounds.keys, 1 if per_token else tokens) // call.cache.page_size)  # with room for dummy keys
         sizes = batch_sizes(call, most_keys=bounds.keys)._replace(most_queries=bounds.queries)._asdict()
-        guarded = guard.plan(
-            count, sizes | {"per_token": per_token, "width": width, "token_stride": 1, "head_stride": tokens}
-        )
+        guarded = guard.plan(count, sizes | {"per_token": per_token, "width": width})
         shapes = [(count,), (count, width), (count + 1,), (count,), (count,)]
 
         def run(call: hal.AttentionCall) -> None:
