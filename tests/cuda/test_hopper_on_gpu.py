@@ -66,6 +66,7 @@ CASES = {
         "real/known-strong-decay-in-places",
         "real/split-kda",
         "real/split-gdn",
+        "real/split-many-empty",
         "real/many-prompts-gdn",
         "real/bounds-descending",
     ],

@@ -50,7 +50,9 @@ from hal_cuda.compile.binding import Binder, BoundKernel, Plan, Stage
 
 OPTIONS = ("unpaged", "table_rows", "fp8_exponents", "lse", "sinks", "compressed", "positions")
 MIN_READS_TO_WIDEN = 8  # of each row, on average
-LIST_REGISTERS = 80  # of a thread in `list_rows`, so that an SM has three programs to hide their latency
+# With few queries `list_rows` is bound by latency, so each gets many warps. With many it is bound by instructions,
+# and every warp repeats those that find its sequence.
+WARPS_FOR_FEW, WARPS_FOR_MANY, FEW_QUERIES_PER_SM = 8, 2, 2
 Call = hal.CompressedAttentionCall
 PlanAttention = Callable[[BatchSizes, int], Stage]
 """Plans split-KV for sequences of one query, given their sizes and the workspace that is left."""
@@ -194,7 +196,8 @@ class Compressed:
         self._plan_attention, self._window = schedule(self._layout, call.batch_invariant), Int32(call.window)
 
     @functools.cached_property
-    def _list_rows(self) -> BoundKernel:
+    def _list_rows(self) -> dict[int, BoundKernel]:
+        """The kernel by its warps. A thread takes one row of the window and four entries at a time."""
         from hal_cuda.attention.list_rows import list_rows
 
         lists = Lists._make(pointer_to(name, torch.int64 if name == "words" else torch.int32) for name in Lists._fields)
@@ -204,7 +207,11 @@ class Compressed:
         arguments = *sources, lists, widened if self._widens else (), int32("first_token"), int32("width")
         constants = {"TRAITS": layout.traits if self._widens else None, "DENSE": self._has_dense_exponents}
         constants["OVERLAP"] = layout.gpu.overlaps_launches
-        return launch.bind(layout.binder, list_rows, arguments, constants, warps=8, registers=LIST_REGISTERS)
+        kernels = {}
+        for warps in (WARPS_FOR_FEW, WARPS_FOR_MANY):
+            steps = {"WINDOW_STEP": 32 * warps, "STEP": 128 * warps}
+            kernels[warps] = launch.bind(layout.binder, list_rows, arguments, steps | constants, warps=warps)
+        return kernels
 
     def plan(self, call: Call) -> Callable[[Call], None]:
         """The queries go in rounds, so that their lists take at most half of the workspace."""
@@ -238,7 +245,9 @@ class Compressed:
         scratch["widened"] = queries * values["room"] * 2 * self._layout.traits.key_size
         sizes = BatchSizes(queries, queries, 1, queries, list_bytes, values["width"], UNBOUNDED, UNBOUNDED)
         attention = self._plan_attention(sizes, self._layout.workspace_bytes // 4)
-        return Plan(self._layout.binder, Stage([self._list_rows.at((queries, 1, 1), values)], scratch), attention)
+        is_few = queries <= FEW_QUERIES_PER_SM * self._layout.gpu.multiprocessors
+        listing = self._list_rows[WARPS_FOR_FEW if is_few else WARPS_FOR_MANY].at((queries, 1, 1), values)
+        return Plan(self._layout.binder, Stage([listing], scratch), attention)
 
 
 def _run_rounds(rounds: dict[int, Plan], step: int, call: Call) -> None:

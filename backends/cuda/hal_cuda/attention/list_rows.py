@@ -20,8 +20,6 @@ from hal_cuda.common.arguments import Vector
 from hal_cuda.common.triton_language import await_previous_kernel, divide, read_index, steps
 from hal_cuda.common.triton_sequences import inspect, query_start, sequence_of, starts_ascend
 
-WINDOW_STEP, STEP = tl.constexpr(256), tl.constexpr(1024)  # rows listed at a time
-
 
 class Words(NamedTuple):
     """What the list gets for some keys."""
@@ -71,7 +69,7 @@ def _store(words: tl.tuple, wanted: tl.tensor, own_list: tl.tuple, columns: tl.t
 
 
 @triton.jit
-def _selected(entries: tl.tuple, token: tl.tensor, step: tl.tensor) -> tl.tensor:
+def _selected(entries: tl.tuple, token: tl.tensor, step: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     """Return one step's stretch of a query's positions, or without any of all the entries. -1 is past their end."""
     table, index = entries.positions, tl.arange(0, STEP) + step * STEP
     positions = Vector(table.address + token.to(tl.int64) * table.row, table.column, entries.kind)
@@ -87,6 +85,8 @@ def list_rows(
     widened: tl.tuple,
     first_token: tl.tensor,
     width: tl.tensor,
+    WINDOW_STEP: tl.constexpr,
+    STEP: tl.constexpr,
     TRAITS: tl.constexpr,
     DENSE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -97,7 +97,7 @@ def list_rows(
     batch, query = recent.batch, tl.program_id(0)
     token = first_token + query
     if len(entries) > 0:
-        keys = _selected(entries, token, 0)
+        keys = _selected(entries, token, 0, STEP)
     in_order, b = starts_ascend(batch), sequence_of(batch, token)
     q_start, q_len, kv_len, _, broken = inspect(batch, b)
     end = tl.where(in_order & (b < batch.size), tl.maximum(kv_len - q_len + token - q_start + 1, 0), 0)
@@ -122,7 +122,7 @@ def list_rows(
             seen = _read(entries.source, of_entries, keys, find(entries.source, b, keys, is_seen), DENSE)
         words = _read(recent, of_window, end - tokens + columns, in_window, DENSE)
         if len(entries) > 0:
-            keys, counted = _selected(entries, token, step + 1), tl.cumsum(is_seen.to(tl.int32))
+            keys, counted = _selected(entries, token, step + 1, STEP), tl.cumsum(is_seen.to(tl.int32))
             lost_entries |= _store(seen, is_seen, own_list, length + counted - 1, FP8)
             length += tl.max(counted)
         lost_tokens |= _store(words, columns < tokens, own_list, columns, FP8)

@@ -21,7 +21,7 @@ from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
 # The channels of a program, which is one warp. A prefill has fewer, which leaves it registers for more tokens.
 PREFILL_CHANNELS, DECODE_CHANNELS = 128, 256
 PREFILL_TOKENS, DECODE_TOKENS = 16, 4  # the most that a warp loads at a time
-LONGEST_SPAN = 64  # a span reads W - 1 rows that another has read too
+LONGEST_SPAN = 32  # a span reads W - 1 rows that another has read too
 WARPS_PER_SM = 32  # spans are shortened until there are this many
 
 

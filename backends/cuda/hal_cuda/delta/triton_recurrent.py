@@ -26,7 +26,6 @@ class TileCoords(NamedTuple):
 
     head: tl.tensor
     key_head: tl.tensor  # the head of q and k
-    first_row: tl.tensor
     rows: tl.tensor  # [ROWS], along V
     in_rows: tl.tensor
     keys: tl.tensor  # [1, WIDTH], along K
@@ -166,15 +165,16 @@ def _prefetch(pointers: tl.tensor) -> None:
 
 @triton.jit
 def _prefetch_tokens(
-    inputs: tl.tuple, first: tl.tensor, last: tl.tensor, coords: tl.tuple, HEAD_GATE: tl.constexpr
+    inputs: tl.tuple, first: tl.tensor, last: tl.tensor, coords: tl.tuple, sizes: tl.tuple, HEAD_GATE: tl.constexpr
 ) -> None:
+    """Prefetch all of a head's inputs. One tile does so for all, as requests for one line would queue up in L2."""
     sectors: tl.constexpr = coords.keys.shape[1] // SECTOR
     lanes = tl.arange(0, PREFETCHED_TOKENS * sectors)
     tokens, keys = clamp(first + lanes // sectors, 0, last), lanes % sectors * SECTOR
     _prefetch(_start(inputs.q, tokens, coords.key_head) + keys)
     _prefetch(_start(inputs.k, tokens, coords.key_head) + keys)
     _prefetch(_start(inputs.raw_g, tokens, coords.head) + (0 if HEAD_GATE else keys))
-    _prefetch(_start(inputs.v, tokens, coords.head) + coords.first_row)
+    _prefetch(_start(inputs.v, tokens, coords.head) + tl.minimum(keys, sizes.value_size - 1))
     _prefetch(_start(inputs.raw_beta, tokens, coords.head))
 
 
@@ -205,16 +205,17 @@ def kda_step(
     in_rows = tl.full((ROWS,), True, tl.int1) if DENSE else rows < sizes.value_size
     in_keys = keys < (WIDTH if DENSE else sizes.key_size)
     key_head = head if GROUP == 1 else (head.to(tl.uint32) // GROUP).to(tl.int64)
-    coords = TileCoords(head, key_head, first_row, rows, in_rows, keys, in_keys)
+    coords = TileCoords(head, key_head, rows, in_rows, keys, in_keys)
     slots = row_of(sequences.slots, sequence)
     if OVERLAP and DENSE:  # noqa: SIM102 (only the inner test is made at run time)
         if tl.program_id(0) < sizes.prefetching_programs:  # later programs hide each other's latency
-            start = _read_speculatively(sequences.starts, sequence, sequence)
-            stop = _read_speculatively(sequences.starts, sequence + 1, sequence + 1)
             guess = _read_speculatively(
                 slots, clamp(_read_speculatively(sequences.accepted, sequence, 1), 1, sizes.steps) - 1, 0
             )
-            _prefetch_tokens(inputs, start, clamp(stop, 1, sizes.tokens) - 1, coords, HEAD_GATE)
+            if first_row == 0:
+                begins = _read_speculatively(sequences.starts, sequence, sequence)
+                ends = _read_speculatively(sequences.starts, sequence + 1, sequence + 1)
+                _prefetch_tokens(inputs, begins, clamp(ends, 1, sizes.tokens) - 1, coords, sizes, HEAD_GATE)
             if _is_valid_slot(guess, sizes):
                 guessed = _start(state, guess, head) + first_row * WIDTH
                 _prefetch(guessed + tl.arange(0, ROWS * WIDTH // STATE_SECTOR) * STATE_SECTOR)
