@@ -40,7 +40,7 @@ def test_the_metadata_of_a_capture_serves_later_decodes(engine, monkeypatch, bac
 @BOTH
 def test_requests_on_one_cached_prefix_are_hinted_as_such(engine, monkeypatch, backend, make):
     model, (prefix,) = make(), models.prompts([64])
-    calls = spy(monkeypatch, hal.Backend, {"HAL": "chunked_prefill", "HAL_MLA": "mla_decode"}[backend])
+    calls = spy(monkeypatch, hal.Backend, {"HAL": "decode", "HAL_MLA": "mla_decode"}[backend])
     with engine(model, backend, max_num_seqs=8) as llm, hal.checked():  # which refuses a false hint
         models.generate(llm, [[*prefix, 0]])
         hints = spy(monkeypatch, hal.Backend, "find_prefixes")
@@ -55,7 +55,7 @@ def test_requests_on_one_cached_prefix_are_hinted_as_such(engine, monkeypatch, b
 @BOTH
 def test_speculative_decoding(engine, monkeypatch, backend, make):
     model = make()
-    calls = spy(monkeypatch, hal.Backend, {"HAL": "chunked_prefill", "HAL_MLA": "mla_decode"}[backend])
+    calls = spy(monkeypatch, hal.Backend, {"HAL": "decode", "HAL_MLA": "mla_decode"}[backend])
     drafts = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     with engine(model, backend, speculative_config=drafts, max_model_len=320, max_num_batched_tokens=128) as llm:
         models.assert_same(model, models.generate(llm, [list(range(256)), [7, 8, 9]]))  # every token has a draft
@@ -63,7 +63,7 @@ def test_speculative_decoding(engine, monkeypatch, backend, make):
 
 
 def test_a_draft_model(engine, monkeypatch, tmp_path):
-    model, calls = models.llama(), spy(monkeypatch, hal.Backend, "chunked_prefill")
+    model, calls = models.llama(), spy(monkeypatch, hal.Backend, "decode")
     drafts = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}  # the same model
     with engine(model, "HAL", speculative_config=drafts) as llm:
         models.assert_same(model, models.generate(llm, models.prompts([20])))

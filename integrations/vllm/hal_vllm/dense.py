@@ -1,10 +1,11 @@
 """HAL: multi-head and grouped-query attention, for decoders and encoders.
 
 In each layer vLLM first calls `do_kv_cache_update` with the new keys and values, and then `forward`. One call of
-`chunked_prefill` serves the whole step, whatever its mix of prompt chunks and decodes.
+`chunked_prefill` serves the whole step, whatever its mix of prompt chunks and decodes. A step of only decodes goes
+to `decode`, which has fewer launches, and tiles that suit the number of queries.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backend import AttentionImpl, AttentionType
+from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
 import hal
 from hal_vllm import base, caches, linear_layers, refusals, runtime, sharding, spans
@@ -87,6 +88,7 @@ class DenseImpl(base.Impl, AttentionImpl):
         self.is_encoder = attn_type in ENCODERS
         self.vllm_config = config = get_current_vllm_config()
         self.is_causal = not (self.is_encoder or config.attention_config.use_non_causal)
+        self.max_decode_queries = max_decode_query_len(config)
         self.has_spans = config.model_config is not None and config.model_config.is_mm_prefix_lm
         self.dcp_comm_backend = config.parallel_config.dcp_comm_backend
         self.gathered_slopes = None
@@ -167,7 +169,11 @@ class DenseImpl(base.Impl, AttentionImpl):
         out: torch.Tensor | None,
     ) -> Any:
         """Attend into `out`. Without it, return a rank's partial result and its LSE."""
-        return self.backend.chunked_prefill(
+        attend: Callable[..., Any] = self.backend.chunked_prefill
+        queries = batch.max_q_len or 0
+        if mask["causal"] and queries <= self.max_decode_queries and query.shape[0] == queries * len(batch):
+            attend, mask = self.backend.decode, {"window": mask["window"]}
+        return attend(
             query,
             cache,
             batch,
