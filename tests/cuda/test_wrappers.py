@@ -141,12 +141,10 @@ def test_none_is_a_default_or_slows_the_dispatch_of_new_sizes():
     ("arch", "has_vllm", "slow_start", "goes_first"),
     [(80, True, [], True), (90, True, [], False), (80, False, [], False), (80, True, ["compiles"], False)],
 )
-def test_a_library_that_has_passed_goes_first_where_our_kernels_have_not_run(
-    installed, arch, has_vllm, slow_start, goes_first
-):
+def test_a_library_can_go_first_where_our_kernels_have_not_run(installed, arch, has_vllm, slow_start, goes_first):
     if not has_vllm:
         installed.remove("vllm")
-    declare = declaring.kernel(libraries.FLASH_ATTN_2._replace(has_passed=True), "library", lambda: slow_start)
+    declare = declaring.kernel(libraries.FLASH_ATTN_2._replace(goes_first=True), "library", lambda: slow_start)
     with platform.targeting(platform.GPUS[f"sm{arch}"]):
         preference = declare("decode")(lambda call: None).hal_kernel.preference_for(decode())
     assert (preference > hal.Preference.PORTABLE) == goes_first

@@ -13,9 +13,9 @@ class Library(NamedTuple):
     title: str
     extra: str  # of kernel-hal
     architectures: Mapping[str, tuple[int, ...]]  # by each distribution that has a copy, where that takes paged keys
-    # Set this once its wrapper has passed `hal conformance --kernel NAME` on a GPU. It then goes before our Triton
-    # kernels on the architectures that those have not run on. Until then it runs only by name or through `hal tune`.
-    has_passed: bool = False
+    # Whether it goes before our Triton kernels on the architectures that those have not run on. If not, it runs only by
+    # name or through `hal tune`.
+    goes_first: bool = False
 
     @property
     def advice(self) -> str:

@@ -26,7 +26,7 @@ def kernel(library: Library, name: str, slow_start: Callable[[], Iterable[str]] 
         backend="cuda",
         name=name,
         preference=functools.partial(_preference, library, slow_start)
-        if library.has_passed
+        if library.goes_first
         else hal.Preference.BY_NAME,
         requires=functools.partial(_requires, library),
         slow_start=slow_start,
