@@ -30,8 +30,8 @@ What the built-in kernels declare. That a kernel accepts a device does not mean 
 
 DEFAULTS = """\
 This is what runs without [tuning](tuning.md), with the first choice first. *Only compiled* means that none of it has
-run on such a GPU. Nor has any `flash_attn` or `flashinfer` attention kernel. *Has run* does not cover every kernel, nor
-today's code: see the [README](../README.md#what-has-run-where). sm110 needs Triton 3.7 or later."""
+run on such a GPU. *Has run* does not cover every kernel:
+see the [README](../README.md#what-has-run-where). sm110 needs Triton 3.7 or later."""
 
 META = torch.device("meta")
 FAMILIES = ("attention", "top-k", "the rest")
