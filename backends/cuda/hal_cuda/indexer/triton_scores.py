@@ -9,44 +9,21 @@ graph suits any later lengths.
 import triton
 import triton.language as tl
 
-from hal_cuda.common.triton_language import await_previous_kernel, divide, nan, steps
-from hal_cuda.common.triton_sequences import inspect, keys_before, query_start, scan_pages, starts_ascend
+from hal_cuda.common.triton_language import await_previous_kernel, steps
+from hal_cuda.common.triton_sequences import scan_pages, starts_ascend
 from hal_cuda.common.triton_splits import find_split
 from hal_cuda.indexer.triton_tile import score_tile
+from hal_cuda.indexer.triton_window import (
+    inspect_sequences,
+    local_keys,
+    needed_columns,
+    write_ends,
+    write_nan,
+    write_other_rows,
+)
 
-FILL_WIDTH = tl.constexpr(128)  # elements per iteration when filling with NaN or with zero ends
 # The cost of starting a tile, counted in key blocks. It also assigns a tile without keys to some program.
 TILE_OVERHEAD = tl.constexpr(2)
-
-
-@triton.jit
-def _local_keys(params: tl.tuple, keys: tl.tensor) -> tl.tensor:
-    """Return how many keys this rank holds of a row that scores `keys` keys over all ranks.
-
-    With a ratio, `keys` counts tokens, and the result their whole entries.
-    """
-    keys = keys_before(params.batch.shard, tl.maximum(keys, 0))
-    if len(params.entries) > 0:
-        keys = divide(keys, params.entries.ratio)
-    return keys
-
-
-@triton.jit
-def _inspect(params: tl.tuple, b: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Do `inspect`. With a ratio, it is the entries that must fit the table or the cache."""
-    first, count, length, table_row, broken = inspect(params.batch, b)
-    if len(params.entries) > 0:
-        room = params.entries.capacity - tl.where(params.batch.table.address != 0, 0, table_row)
-        broken |= (length > 0) & (divide(length, params.entries.ratio) > room)
-        length = tl.where(broken, 0, length)
-    return first, count, length, table_row, broken
-
-
-@triton.jit
-def _needed_columns(params: tl.tuple, window: tl.tuple, keys: tl.tensor) -> tl.tensor:
-    """Return how many of the window's columns are needed by a row that scores `keys` keys over all ranks."""
-    end = _local_keys(params, keys)
-    return tl.where(end > window.short, tl.maximum(tl.minimum(end, window.stop_column) - window.first_column, 0), 0)
 
 
 @triton.jit
@@ -59,11 +36,11 @@ def _describe_sequences(
     to a row to get the number of keys that it scores over all ranks, the row of the page table (or the first token of
     an unpaged cache), and whether the sequence breaks a bound.
     """
-    first, count, keys, table_row, broken = _inspect(params, b)
+    first, count, keys, table_row, broken = inspect_sequences(params, b)
     shift = keys - count - first + 1
     first, stop = tl.maximum(first, window.first_row), tl.minimum(first + count, window.stop_row)
     tiles = tl.cdiv(tl.maximum(stop - first, 0), TRAITS.tile_queries)
-    blocks_per_tile = TILE_OVERHEAD.value + tl.cdiv(_needed_columns(params, window, stop - 1 + shift), TRAITS.tile_keys)
+    blocks_per_tile = TILE_OVERHEAD.value + tl.cdiv(needed_columns(params, window, stop - 1 + shift), TRAITS.tile_keys)
     return tiles, blocks_per_tile, first, stop, shift, table_row, broken
 
 
@@ -73,26 +50,6 @@ def _count_blocks(
 ) -> tuple[tl.tensor, tl.tensor]:
     tiles, blocks_per_tile, _, _, _, _, broken = _describe_sequences(params, window, b, TRAITS)
     return tiles * blocks_per_tile, broken
-
-
-@triton.jit
-def _write_ends(window: tl.tuple, rows: tl.tensor, ends: tl.tensor, mask: tl.tensor) -> None:
-    cells = (window.ends + 4 * (rows - window.first_row).to(tl.int64)).to(tl.pointer_type(tl.int32))
-    tl.store(cells, ends, mask=mask & (window.ends != 0))
-
-
-@triton.jit
-def _write_nan(window: tl.tuple, first_row: tl.tensor, stop_row: tl.tensor, start: tl.tensor, stop: tl.tensor) -> None:
-    """Write NaN for the scores of the rows `[first_row, stop_row)` in the columns `[start, stop)`."""
-    for row in steps(first_row, stop_row):
-        for column in steps(start, stop, FILL_WIDTH):
-            columns = (column + tl.arange(0, FILL_WIDTH)).to(tl.int64)
-            cells = window.out.start + (row - window.first_row).to(tl.int64) * window.out.strides[0]
-            tl.store(
-                cells + (columns - window.first_column) * window.out.strides[1],
-                nan(),
-                mask=columns < stop,
-            )
 
 
 @triton.jit
@@ -116,25 +73,12 @@ def _check_pages(
     if tl.where(has_ends, begins_tile, params.batch.wide_table != 0):
         start, stop = (
             tl.where(has_ends, 0, start),
-            tl.where(has_ends, _local_keys(params, token + count - 1 + shift), stop),
+            tl.where(has_ends, local_keys(params, token + count - 1 + shift), stop),
         )
         is_unreadable = tl.max(scan_pages(params.batch, table_row, start, stop)) != 0
         rows = token + tl.arange(0, TRAITS.tile_queries)
-        _write_ends(window, rows, tl.where(is_unreadable, 0, _local_keys(params, rows + shift)), rows < token + count)
+        write_ends(window, rows, tl.where(is_unreadable, 0, local_keys(params, rows + shift)), rows < token + count)
     return is_unreadable
-
-
-@triton.jit
-def _write_other_rows(params: tl.tuple, window: tl.tuple, in_order: tl.tensor) -> None:
-    """With the whole grid, end the padding rows at 0. If `q_starts` is out of order, mark all rows."""
-    if window.ends != 0:
-        padding = tl.maximum(tl.where(in_order, query_start(params.batch, params.batch.size), 0), window.first_row)
-        for row in steps(padding + tl.program_id(0) * FILL_WIDTH, window.stop_row, tl.num_programs(0) * FILL_WIDTH):
-            rows = row + tl.arange(0, FILL_WIDTH)
-            _write_ends(window, rows, tl.zeros_like(rows), rows < window.stop_row)
-    elif not in_order:
-        for row in steps(window.first_row + tl.program_id(0), window.stop_row, tl.num_programs(0)):
-            _write_nan(window, row, row + 1, window.first_column, window.stop_column)
 
 
 @triton.jit
@@ -145,7 +89,7 @@ def score_splits(params: tl.tuple, window: tl.tuple, TRAITS: tl.constexpr, OVERL
     in_order = tl.full((), 1, tl.int1)
     if any_broken:
         in_order = starts_ascend(params.batch)
-    _write_other_rows(params, window, in_order)
+    write_other_rows(params, window, in_order)
     # From here on these are relative to the start of sequence b.
     begin, end = begin - sequence_start, tl.where(in_order, end, begin) - sequence_start
     while (begin < end) & (b < params.batch.size):
@@ -159,7 +103,7 @@ def score_splits(params: tl.tuple, window: tl.tuple, TRAITS: tl.constexpr, OVERL
             count = tl.minimum(stop - token, TRAITS.tile_queries)
             start = window.first_column + tl.maximum(low - TILE_OVERHEAD, 0) * TRAITS.tile_keys
             last = window.first_column + tl.minimum(
-                _needed_columns(params, window, token + count - 1 + shift), (high - TILE_OVERHEAD) * TRAITS.tile_keys
+                needed_columns(params, window, token + count - 1 + shift), (high - TILE_OVERHEAD) * TRAITS.tile_keys
             )
             is_unreadable = _check_pages(
                 params, window, table_row, (token, count, shift), low == 0, start, last, TRAITS
@@ -172,10 +116,10 @@ def score_splits(params: tl.tuple, window: tl.tuple, TRAITS: tl.constexpr, OVERL
                 else:
                     score_tile(params, window, table_row, token, count, 0, start, last, TRAITS)
             elif window.ends == 0:
-                is_broken = (low == 0) & _inspect(params, b)[4]  # again, as the loop has no register for it
+                is_broken = (low == 0) & inspect_sequences(params, b)[4]  # again, as the loop has no register for it
                 start, last = (
                     tl.where(is_broken, window.first_column, start),
                     tl.where(is_broken, window.stop_column, last),
                 )
-                _write_nan(window, token, token + count, start, last)
+                write_nan(window, token, token + count, start, last)
         b, begin, end = b + 1, begin - tiles * blocks_per_tile, end - tiles * blocks_per_tile

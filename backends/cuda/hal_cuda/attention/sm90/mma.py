@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from cutlass import AddressSpace, Float8E4M3FN, Float32, Int32, cute
+from cutlass import Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack.sm90_utils import make_tiled_mma
 
@@ -15,8 +15,9 @@ from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import element
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS
 from hal_cuda.common.sm90.wgmma import (
-    SWIZZLE,
+    FP8_K,
     WGMMA_K,
+    fp8_tile,
     from_registers,
     issue,
     new_fragment_a,
@@ -28,7 +29,6 @@ from hal_cuda.common.sm90.wgmma import (
     wait_wgmma,
 )
 
-FP8_K = 32  # K of one WGMMA in FP8
 STEPS = CHUNK // WGMMA_K
 
 
@@ -107,14 +107,6 @@ def gemm_qk_transposed(queries: Int32, keys: Int32, config: Sm90Config) -> cute.
     return scores
 
 
-def _fp8_tile(address: Int32, rows: int, chunks: int, stored_rows: int) -> cute.Tensor:
-    """Return a swizzled `[rows, channels]` tensor of FP8 in shared memory."""
-    pointer = cute.make_ptr(Float8E4M3FN, address, AddressSpace.smem, assumed_align=1024)
-    pointer = cute.recast_ptr(pointer, cute.make_swizzle(*SWIZZLE), dtype=Float8E4M3FN)
-    layout = cute.make_layout((rows, (CHUNK_BYTES, chunks)), stride=(CHUNK_BYTES, (1, stored_rows * CHUNK_BYTES)))
-    return cute.make_tensor(pointer, layout)
-
-
 def gemm_qk_fp8(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:
     """Compute `K @ Q.T` of two FP8 operands, wait for it, and return it.
 
@@ -122,8 +114,8 @@ def gemm_qk_fp8(queries: Int32, keys: Int32, config: Sm90Config) -> cute.Tensor:
     """
     mma = make_tiled_mma(Float8E4M3FN, "K", "K", config.consumer_rows)
     key_chunks, rope_chunks = map(config.stored_chunks, sizes := (config.traits.key_size, config.traits.rope_size))
-    a = operand_a(mma, _fp8_tile(keys, config.tile_n, key_chunks + rope_chunks, config.tile_n))
-    b = operand_b(mma, _fp8_tile(queries, config.consumer_rows, key_chunks + rope_chunks, config.tile_m))
+    a = operand_a(mma, fp8_tile(keys, config.tile_n, key_chunks + rope_chunks, config.tile_n))
+    b = operand_b(mma, fp8_tile(queries, config.consumer_rows, key_chunks + rope_chunks, config.tile_m))
     starts = 0, key_chunks * CHUNK_BYTES
     steps = [k // FP8_K for at, size in zip(starts, sizes, strict=True) for k in range(at, at + size, FP8_K)]
     scores, *others = partials = [new_transposed_fragment(1, config) for _ in range(64 // config.consumer_rows)]

@@ -4,14 +4,14 @@ Of each 8 columns of an accumulator, a thread has two in each of its two rows: e
 lane_in_quad + e` of its row h. Packed in pairs, that is also the register layout of an A operand.
 """
 
-from cutlass import AddressSpace, Float32, Int32, cute
+from cutlass import AddressSpace, Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from hal_cuda.common.cute_dtypes import Typed, element
-from hal_cuda.common.sm90.layout import CHUNK
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES
 
 SWIZZLE = 3, 4, 3
-WGMMA_K = 16  # K of one WGMMA
+WGMMA_K, FP8_K = 16, 32  # K of one WGMMA, for 16-bit operands and for FP8
 
 
 def tile(address: Int32, rows: int, chunks: int, config: Typed, stored_rows: int | None = None) -> cute.Tensor:
@@ -20,6 +20,14 @@ def tile(address: Int32, rows: int, chunks: int, config: Typed, stored_rows: int
     pointer = cute.recast_ptr(pointer, cute.make_swizzle(*SWIZZLE), dtype=element(config))
     shape, stride = ((CHUNK, chunks), (1, (stored_rows or rows) * CHUNK)) if chunks > 1 else (CHUNK, 1)
     return cute.make_tensor(pointer, cute.make_layout((rows, shape), stride=(CHUNK, stride)))
+
+
+def fp8_tile(address: Int32, rows: int, chunks: int, stored_rows: int) -> cute.Tensor:
+    """Return a swizzled `[rows, channels]` tensor of FP8 in shared memory."""
+    pointer = cute.make_ptr(Float8E4M3FN, address, AddressSpace.smem, assumed_align=1024)
+    pointer = cute.recast_ptr(pointer, cute.make_swizzle(*SWIZZLE), dtype=Float8E4M3FN)
+    layout = cute.make_layout((rows, (CHUNK_BYTES, chunks)), stride=(CHUNK_BYTES, (1, stored_rows * CHUNK_BYTES)))
+    return cute.make_tensor(pointer, layout)
 
 
 def transposed(operand: cute.Tensor) -> cute.Tensor:
