@@ -22,7 +22,7 @@ from hal.compile import operators
 from hal.errors import InvalidInput, Unsupported
 from hal.kernels import graphs
 from hal.kernels.choice import Explanation, choose
-from hal.kernels.declarations import Kernel, Launch, Platform, Preference
+from hal.kernels.declarations import Kernel, Launch, Platform
 from hal.kernels.settings import Settings
 from hal.kernels.tuned import Bucket, Measurements, bucket, size_of
 from hal.model.spec import ModelSpec
@@ -48,6 +48,7 @@ class Bound(NamedTuple):
     plan: Callable[[Call], Launch]
     gradients: GradientGuard
     overlap: OverlapGuard | None  # None unless the calls pass `out`
+    plan_for_graphs: Callable[[Call], Launch] | None  # that of the kernel which takes this one's place in a capture
 
 
 class Slot:
@@ -105,7 +106,7 @@ class Dispatcher:
         kernel = shared.bound.kernel if shared.bound else self._choose_or_raise(call, name, capturing=False)
         token = watch.serving.set((kernel.name, call))
         try:
-            bound = shared.bound or _bind(operation, kernel, call, has_out=arguments.get("out") is not None)
+            bound = shared.bound or self._bind(operation, kernel, call, name, has_out=arguments.get("out") is not None)
             launch = self._plan(bound, call, name)
             if (self._always_check or is_checking()) and not self._platform.is_capturing():
                 self._run_checked(operation, arguments, call, kernel, launch)
@@ -135,7 +136,7 @@ class Dispatcher:
             rankings = measured.rankings if measured else set()
             named = {asked, *itertools.chain(*rankings)}
             limited = [kernel for kernel in self._kernels if kernel.op == call.op and kernel.max_keys]
-            limits = [k.key_limit(call) for k in limited if k.name in named or k.preference != Preference.BY_NAME]
+            limits = [k.key_limit(call) for k in limited if k.name in named or not k.not_automatic(call.device)]
             if len(rankings) < 2 and not limits:
                 return layout
             layout.by_bucket = _slots_by_bucket(measured if rankings else None, sorted(limits))
@@ -180,9 +181,18 @@ class Dispatcher:
             logger.warning("%s", choice)
         return choice.chosen
 
+    def _bind(self, operation: Operation, kernel: Kernel, call: Call, name: str | None, has_out: bool) -> Bound:
+        plan = (lambda call: type(call).fill_empty) if call.is_empty() else kernel.planner(call)
+        guards = GradientGuard(operation, call), OverlapGuard(call) if has_out else None
+        is_replaced = not (kernel.graph_safe or kernel.is_always_automatic or call.is_empty())
+        in_graphs = self._choose(call, name, capturing=True).chosen if is_replaced else None
+        return Bound(kernel, plan, *guards, in_graphs.planner(call) if in_graphs else None)
+
     def _plan(self, bound: Bound, call: Call, name: str | None) -> Launch:
         """Return the function for every call with this dispatch key, with the checks that each of them needs."""
         launch = bound.plan(call)
+        if bound.plan_for_graphs:  # a capture relies on the eager call before it to compile and load its kernels
+            bound.plan_for_graphs(call)
         if (bound.kernel.needs_host_lengths or not bound.kernel.graph_safe) and not call.is_empty():
             launch = functools.partial(self._launch_unless_capturing, launch, name)
         launch = bound.gradients.around(launch)
@@ -245,8 +255,3 @@ def _layout_key(call: Call, arguments: dict[str, Any]) -> list[Any]:
         key.append(arguments["kv_b_proj"].shape)
     key.append(getattr(call, "is_decode", False))  # it follows from the sizes, and can change the kernel
     return key
-
-
-def _bind(operation: Operation, kernel: Kernel, call: Call, has_out: bool) -> Bound:
-    plan = (lambda call: type(call).fill_empty) if call.is_empty() else kernel.planner(call)
-    return Bound(kernel, plan, GradientGuard(operation, call), OverlapGuard(call) if has_out else None)

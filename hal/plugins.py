@@ -32,6 +32,7 @@ Rule = tuple[str, Callable[[Any], bool]]
 NAME: Rule = "a string that is not empty", lambda value: isinstance(value, str) and value != ""
 TEXT: Rule = "a string or None", lambda value: isinstance(value, str | None)
 FUNCTION: Rule = "a function", callable
+OPTIONAL_FUNCTION: Rule = "a function or None", lambda value: value is None or callable(value)
 PLATFORM_FIELDS: dict[str, Rule] = {
     "name": NAME,
     "device_type": TEXT,
@@ -45,7 +46,7 @@ KERNEL_FIELDS: dict[str, Rule] = {
     "backend": NAME,
     "preference": ("a number or a function", lambda value: isinstance(value, int | float) or callable(value)),
     **dict.fromkeys(["requires", "declines", "slow_start"], FUNCTION),
-    "max_keys": ("a function or None", lambda value: value is None or callable(value)),
+    **dict.fromkeys(["max_keys", "only_by_name"], OPTIONAL_FUNCTION),
 }
 
 

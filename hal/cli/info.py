@@ -74,7 +74,7 @@ def _kernel(kernel: hal.Kernel, devices: Sequence[str]) -> dict[str, Any]:
         "name": kernel.name,
         "runs_on": runs_on,
         "unavailable": {device: against for device, against in reasons.items() if against},
-        "automatic": callable(kernel.preference) or kernel.preference > hal.Preference.BY_NAME,
+        "automatic": kernel.is_always_automatic or any(not kernel.not_automatic(torch.device(at)) for at in runs_on),
         "slow_start": kernel.slow_to_start() if runs_on else [],
         "options": sorted(kernel.options),
         "graph_safe": kernel.graph_safe,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from hal.errors import InvalidInput, summarize
-from hal.kernels.declarations import Kernel, Preference
+from hal.kernels.declarations import BY_NAME, Kernel, Preference
 from hal.kernels.tuned import UNTUNED, Timing, Verdict
 from hal.ops import Call
 
@@ -86,7 +86,9 @@ def _rank(kernel: Kernel, call: Call, verdict: Verdict) -> tuple[Kernel, float, 
         return kernel, Preference.BY_NAME, f"failed in hal tune: {verdict.failed[kernel.name]}"
     if kernel.name in verdict.first:
         return kernel, math.inf, ""
+    if reasons := kernel.not_automatic(call.device):
+        return kernel, Preference.BY_NAME, "; ".join(reasons)
     try:
-        return kernel, kernel.preference_for(call), "runs only when asked for by name"
+        return kernel, kernel.preference_for(call), BY_NAME
     except Exception as error:
         return kernel, Preference.BY_NAME, f"its preference raised {summarize(error)}"

@@ -17,6 +17,8 @@ from hal.ops import Call
 CONTRACT_VERSION = 1
 """The version of the plugin API. A plugin states the one it needs in its attribute `HAL_CONTRACT`."""
 
+BY_NAME = "runs only when asked for by name"
+
 hookimpl = pluggy.HookimplMarker("hal")
 
 Launch: TypeAlias = Callable[[Any], None]
@@ -88,6 +90,23 @@ class Kernel:
     needs_host_lengths: bool | Callable[[Any], bool]
     any_size: bool = False
     max_keys: Callable[[Any], int] | None = None
+    only_by_name: Callable[[torch.device], Iterable[str]] | None = None
+
+    @property
+    def is_always_automatic(self) -> bool:
+        """Whether it takes part in the automatic choice on every device where it can run."""
+        return self.only_by_name is None and self._has_preference
+
+    @property
+    def _has_preference(self) -> bool:
+        return callable(self.preference) or self.preference > Preference.BY_NAME
+
+    def not_automatic(self, device: torch.device) -> list[str]:
+        """Why it runs on `device` only by name or through tuning, whatever the call."""
+        if not self._has_preference:
+            return [BY_NAME]
+        reasons = ask(self.only_by_name, device) if self.only_by_name else []
+        return [f"{BY_NAME}: {reason}" for reason in reasons]
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Why no call at all can run on `device`."""
@@ -170,6 +189,7 @@ def kernel(
     needs_host_lengths: bool | Callable[[Any], bool] = False,
     any_size: bool = False,
     max_keys: Callable[[Any], int] | None = None,
+    only_by_name: Callable[[torch.device], Iterable[str]] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare a function of one argument, `call`, as an implementation of the hook `op`.
 
@@ -196,6 +216,8 @@ def kernel(
             sizes, and returns a planner, which is called for each new size and returns what runs the call.
         max_keys: From a call to the most keys that a sequence may have, a power of two. `hal` declines on its behalf
             when the batch allows more, so that a kernel with such a limit can still be `any_size`.
+        only_by_name: Yields why it should run on a device only by name or through tuning, whatever its `preference`.
+            A warmup compiles the other kernels as if this one were absent, so that they can take any call.
     """
 
     def declare(function: Function) -> Function:
@@ -217,6 +239,7 @@ def kernel(
             needs_host_lengths=needs_host_lengths,
             any_size=any_size,
             max_keys=max_keys,
+            only_by_name=only_by_name,
         )
         return hookimpl(specname=op)(function)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import torch
 
 from hal.errors import BackendUnavailable, InvalidInput, Unsupported
-from hal.kernels.declarations import Kernel, Platform, Preference
+from hal.kernels.declarations import Kernel, Platform
 from hal.kernels.settings import Settings
 from hal.kernels.tuned import Measurements
 from hal.model.spec import ModelSpec
@@ -75,7 +75,7 @@ def _reasons_to_skip(kernel: Kernel, device: torch.device, names: Collection[str
     """A kernel that can run without tuning is always tried, as the others must beat it."""
     if reasons := kernel.unavailable(device):
         return reasons
-    if kernel.preference != Preference.BY_NAME:
+    if not kernel.not_automatic(device):
         return []
     if names is not None:
         return [] if kernel.name in names else ["was not named"]

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from hal.kernels.declarations import Kernel, Preference
+from hal.kernels.declarations import Kernel
 from hal.tuning import samples
 from hal.tuning.store import Store
 from hal.warmup.records import Prepared, WarmupCall
@@ -30,7 +30,7 @@ def _warm_up(runner: WarmupRunner, store: Store, call: WarmupCall) -> Iterator[P
             wanted = names.setdefault(sample.op, set())
             wanted.update(*measured.rankings)
             if measured.failed:  # its calls go to the next in the order of preference
-                automatic = (k for k in runner.kernels if k.op == sample.op and k.preference != Preference.BY_NAME)
+                automatic = (k for k in runner.kernels if k.op == sample.op and not k.not_automatic(call.device))
                 wanted.update(kernel.name for kernel in automatic if kernel.name not in measured.failed)
     forced = {kernel.op for kernel in runner.kernels if (kernel.op, kernel.name) in runner.settings.forced}
     by_op = [[(op, name) for name in sorted(names[op])] for op in names if op not in forced]

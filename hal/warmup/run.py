@@ -78,8 +78,7 @@ class WarmupRunner:
 
         def outcome(op: str, sampler: Sampler, kernels: Sequence[Kernel], choices: Choices) -> list[Hashable]:
             call = self._record(op, sampler(MetaInputs(spec, self.platform, choices)))
-            forced = next((k.name for k in kernels if (op, k.name) in self.settings.forced), None)
-            choice = choose(call, self.platform.name, kernels, name=forced, fallback=None, capturing=False)
+            choice = choose(call, self.platform.name, kernels, name=None, fallback=None, capturing=False)
             mine = [kernel for kernel in own if (kernel.op, kernel.name) == (op, choice.kernel) and not call.is_empty()]
             keys = (key for kernel in mine for key in keys_of(kernel, call))
             # A new count of reasons to decline is an outcome too: it leads the search to a kernel with several needs.
@@ -92,18 +91,27 @@ class WarmupRunner:
             seen: set[Hashable] = set()
             for op, sampler in samplers.items():
                 if any(kernel.op == op for kernel in own):
-                    kernels = [_with_requirements_of(device, kernel) for kernel in self._eligible(op)]
-                    search.explore(functools.partial(outcome, op, sampler, kernels), seen)
+                    for rivals in self._rivals(op, device):
+                        kernels = [_with_requirements_of(device, kernel) for kernel in rivals]
+                        search.explore(functools.partial(outcome, op, sampler, kernels), seen)
         return list(numbers)
 
     def _fingerprint(self, spec: ModelSpec, device: torch.device | None) -> str:
-        kernels = [kernel for op in OPERATIONS for kernel in self._eligible(op)]
+        kernels = [kernel for op in OPERATIONS for rivals in self._rivals(op, device) for kernel in rivals]
         return fingerprint(kernels, device or torch.device("meta"), spec, self.settings.workspace_bytes)
 
-    def _eligible(self, op: str) -> list[Kernel]:
-        kernels = [kernel for kernel in self.kernels if kernel.op == op]
-        forced = [kernel for kernel in kernels if (op, kernel.name) in self.settings.forced]
-        return forced or [kernel for kernel in kernels if kernel.preference != Preference.BY_NAME]
+    def _rivals(self, op: str, device: torch.device | None) -> list[list[Kernel]]:
+        """Return the groups of kernels that the search chooses among, one group at a time.
+
+        A kernel that is automatic only on some devices is searched alone. The others are then ready for the calls that
+        it leaves to them in a graph, and a cache folder also serves a machine that lacks its library.
+        """
+        kernels, device = [kernel for kernel in self.kernels if kernel.op == op], device or torch.device("meta")
+        if forced := [kernel for kernel in kernels if (op, kernel.name) in self.settings.forced]:
+            return [[_taking_every_call(kernel)] for kernel in forced]
+        here = [kernel for kernel in kernels if kernel.only_by_name and not kernel.not_automatic(device)]
+        always = [kernel for kernel in kernels if kernel.is_always_automatic]
+        return [always, *([_taking_every_call(kernel)] for kernel in here)]
 
     def _examples(self, spec: ModelSpec, op: str) -> list[Call]:
         calls: list[Call] = []
@@ -121,6 +129,11 @@ class WarmupRunner:
         operation = OPERATIONS[op]
         call: Call = operation.prepare(self.settings.workspace_bytes, **{**operation.defaults, **arguments})
         return call
+
+
+def _taking_every_call(kernel: Kernel) -> Kernel:
+    """Return the kernel as one that is chosen for each call that it accepts."""
+    return dataclasses.replace(kernel, preference=Preference.BEST, only_by_name=None)
 
 
 def _with_requirements_of(device: torch.device | None, kernel: Kernel) -> Kernel:

@@ -19,8 +19,8 @@ INTRODUCTION = """\
 What the built-in kernels declare. That a kernel accepts a device does not mean that it has run on one: the
 [README](../README.md#what-has-run-where) says what has. `hal info` shows what this machine lacks for each.
 
-- **Chosen** is its rank in the automatic choice. The first one that takes a call runs it. `hal tune` can
-  promote any kernel, also one that runs only by name.
+- **Chosen** is its rank in the automatic choice. The first one that takes a call runs it. `hal tune` can promote any
+  kernel, also one that runs only by name.
 - **Options** are those of the [operation](operations.md#all-operations) that it honours. It may still decline a call
   for its sizes, dtypes or strides, and `backend.explain` then says why.
 - **Graphs**: it can be captured, and replayed with new lengths. One that needs *host lengths* takes only batches that
@@ -29,8 +29,9 @@ What the built-in kernels declare. That a kernel accepts a device does not mean 
   `batch_invariant` needs that set. Attention then also gives a token the same bits in a prompt and in a decode."""
 
 DEFAULTS = """\
-This is what runs without [tuning](tuning.md), with the first choice first. *Only compiled* means that none of it has
-run on such a GPU. *Has run* does not cover every kernel:
+This is what runs without [tuning](tuning.md), with the first choice first. `flash_attn_2` runs only if
+[it is installed](tuning.md#libraries-on-cuda). *Only compiled* means that nothing has run on such a GPU: our own
+kernels compile for it, and the libraries have run through `hal` only on sm90. *Has run* does not cover every kernel:
 see the [README](../README.md#what-has-run-where). sm110 needs Triton 3.7 or later."""
 
 META = torch.device("meta")
@@ -99,12 +100,8 @@ def _names(kernels: Iterable[hal.Kernel]) -> str:
 
 
 def _is_automatic(kernel: hal.Kernel, gpu: str) -> bool:
-    """Ask about a top-k of one long row. Other operations' preferences look only at the call's device."""
-    call = OPERATIONS["topk"].prepare(
-        1 << 20, **OPERATIONS["topk"].defaults, scores=torch.empty(1, 1 << 17, device=META), k=1
-    )
     with hal_cuda.platform.targeting(hal_cuda.platform.GPUS[gpu]):
-        return kernel.preference_for(call) > hal.Preference.BY_NAME
+        return not kernel.not_automatic(META)
 
 
 def _row(kernel: hal.Kernel, kernels: Sequence[hal.Kernel]) -> list[str]:
@@ -121,11 +118,15 @@ def _row(kernel: hal.Kernel, kernels: Sequence[hal.Kernel]) -> list[str]:
 
 
 def _rank(kernel: hal.Kernel, rivals: Sequence[hal.Kernel]) -> str:
+    if kernel.only_by_name:
+        gpus = [gpu for gpu in hal_cuda.platform.GPUS if _is_automatic(kernel, gpu)]
+        return f"before `triton` on {', '.join(gpus)}" if gpus else "only by name"
     if callable(kernel.preference):
         return "where it pays"
-    if kernel.preference <= hal.Preference.BY_NAME:
+    if not kernel.is_always_automatic:
         return "only by name"
-    return str(1 + sum(rival.preference > kernel.preference for rival in rivals if not callable(rival.preference)))
+    fixed = [rival.preference for rival in rivals if rival.is_always_automatic and not callable(rival.preference)]
+    return str(1 + sum(preference > kernel.preference for preference in fixed))
 
 
 def _options(kernel: hal.Kernel) -> str:

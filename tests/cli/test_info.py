@@ -93,6 +93,12 @@ def test_the_built_in_backends_fit_one_screen(with_gpu, monkeypatch, capsys):
     assert not with_gpu or "cuda: available on cuda:0 to cuda:7 (NVIDIA H100)" in lines
 
 
+def test_marks_a_kernel_that_runs_only_by_name_on_this_device(hal_command, acme):
+    acme.kernel("first", only_by_name=lambda device: [])
+    acme.kernel("second", only_by_name=lambda device: ["not on this card"])
+    assert "topk torch first second*" in [" ".join(line.split()) for line in hal_command("info").out.splitlines()]
+
+
 def test_shows_a_platforms_advice(hal_command, acme):
     acme.platform(advice=lambda device: [f"install acme-blas for {device}"])
     acme.kernel("ready")

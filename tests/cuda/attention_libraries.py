@@ -18,13 +18,17 @@ SPOILED = 777.0
 def install():
     """Make them the installed libraries of this process."""
     libraries.version = lambda distribution: "1.0"
-    modules = {
-        "vllm.vllm_flash_attn": {"flash_attn_varlen_func": flash_attn_varlen_func},
+    sys.modules.update(modules())
+
+
+def modules():
+    contents = {
+        "vllm.vllm_flash_attn": {"flash_attn_varlen_func": flash_attn_varlen_func, "FA2_AVAILABLE": True},
         "flash_attn.cute.interface": {"_flash_attn_fwd": _flash_attn_fwd},
         "flashinfer": {"BatchPrefillWithPagedKVCacheWrapper": PagedWrapper},
         "flashinfer.mla": {"BatchMLAPagedAttentionWrapper": MLAWrapper, "MLAPlanMetadata": Metadata},
     }
-    sys.modules.update({name: types.SimpleNamespace(**names) for name, names in modules.items()})
+    return {name: types.SimpleNamespace(**names) for name, names in contents.items()}
 
 
 def check_layouts(floats, indices):

@@ -14,7 +14,7 @@ from hal.registry import WORKSPACE_BYTES
 from hal.warmup import watch
 from hal.warmup.run import Hook
 from hal_conformance.warmup import cases
-from hal_cuda import platform
+from hal_cuda import libraries, platform
 from hal_cuda.compile import tasks
 from hal_cuda.compile.cute_cache import CuteTask
 from hal_cuda.warmup import required_kernels
@@ -30,7 +30,10 @@ def leave_no_warmup_behind(monkeypatch):
 
 
 def check(preset, arch, **settings):
-    """Run warmup and trace through the real backend on the meta device, binding kernels but not running them."""
+    """Run warmup and trace through the real backend on the meta device, binding kernels but not running them.
+
+    Return the names of the kernels that the trace needs.
+    """
     spec = hal.ModelSpec.from_config(preset, **settings) if settings else cases.spec_of(preset)
     collected, needed = set(), {}
 
@@ -59,6 +62,7 @@ def check(preset, arch, **settings):
     assert len(collected) <= MAX_KERNELS
     cute_tasks = [task for task, _ in collected if isinstance(task, CuteTask)]
     assert len({(task.compiler, repr(task.key)) for task in cute_tasks}) == len(cute_tasks), "two share a stored file"
+    return {task.name for task, _ in needed}
 
 
 @pytest.mark.parametrize("preset", [preset for preset in hal.ModelSpec.PRESETS if preset != "deepseek-v3"])
@@ -83,6 +87,11 @@ def test_nor_for_shared_prefixes_which_take_two_choices_at_once():
 
 def test_nor_on_another_gpu_with_keys_that_take_two_choices_at_once():
     check("glm-5", "sm80", tp=16, dcp=4, page_size=1)
+
+
+def test_nor_where_a_library_goes_first(monkeypatch):
+    monkeypatch.setattr(libraries, "version", lambda name: "1.0" if name == "vllm" else None)
+    assert {"stage_varlen", "finish_rows"} < check("llama-3-8b", "sm80")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

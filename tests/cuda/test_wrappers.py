@@ -9,7 +9,6 @@ from hal_conformance.attention.verify import verify
 from hal_conformance.outcome import Status
 from hal_conformance.plan import Selection, plan
 from hal_cuda import libraries, platform, wrappers
-from hal_cuda.wrappers import declaring
 from tests.cuda import attention_libraries
 from tests.cuda.compiling import keys_of
 
@@ -108,6 +107,8 @@ def refusals(function, call, arch=90, capturing=False):
         (wrappers.flash_attn_2_decode, {"keys": 65536}, "at most 32768 keys, got 65536"),
         (wrappers.flash_attn_4_decode, {"keys": 16384, "dtype": torch.float16}, "at most 8192 keys"),
         (wrappers.flash_attn_4_decode, {"page": 128}, "page size of at most 32"),
+        (wrappers.flash_attn_4_decode, {"heads": (40, 40)}, "multiples of 16 up to 64"),
+        (wrappers.flash_attn_4_decode, {"heads": (72, 72)}, "multiples of 16 up to 64"),
         (wrappers.flash_attn_4_decode, {"heads": (80, 80)}, "multiples of 16 up to 64"),
         (wrappers.flash_attn_4_decode, {"sinks": torch.empty(8, device="meta")}, "does not honour sinks"),
         (wrappers.flashinfer_decode, {"return_lse": True}, "does not honour return_lse"),
@@ -132,34 +133,8 @@ def test_the_copy_of_flash_attention_4_in_vllm_has_fewer_architectures(installed
     assert "install the `flash-attn` extra" in refusals(wrappers.flash_attn_4_decode, decode(), 120)
 
 
-def test_none_is_a_default_or_slows_the_dispatch_of_new_sizes():
-    kernels = [getattr(wrappers, name).hal_kernel for name in wrappers.__all__]
-    assert {(kernel.preference, kernel.any_size) for kernel in kernels} == {(hal.Preference.BY_NAME, True)}
-
-
-@pytest.mark.parametrize(
-    ("arch", "has_vllm", "slow_start", "goes_first"),
-    [(80, True, [], True), (90, True, [], False), (80, False, [], False), (80, True, ["compiles"], False)],
-)
-def test_a_library_can_go_first_where_our_kernels_have_not_run(installed, arch, has_vllm, slow_start, goes_first):
-    if not has_vllm:
-        installed.remove("vllm")
-    declare = declaring.kernel(libraries.FLASH_ATTN_2._replace(goes_first=True), "library", lambda: slow_start)
-    with platform.targeting(platform.GPUS[f"sm{arch}"]):
-        preference = declare("decode")(lambda call: None).hal_kernel.preference_for(decode())
-    assert (preference > hal.Preference.PORTABLE) == goes_first
-
-
-def test_the_advice_names_what_this_card_lacks(installed, monkeypatch):
-    def advice(arch):
-        with platform.targeting(platform.GPUS[arch]):
-            return list(platform.describe().advice(torch.device("meta")))
-
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    installed.remove("flash-attn-4")
-    assert advice("sm90") == []
-    assert ["`hal tune MODEL`" in line for line in advice("sm100")] == [True]
-    assert advice("sm89")[1:] == ["for FlashAttention-4 on sm89, install the `flash-attn` extra of kernel-hal"]
+def test_none_slows_the_dispatch_of_new_sizes():
+    assert all(getattr(wrappers, name).hal_kernel.any_size for name in wrappers.__all__)
 
 
 def test_the_guards_compile_and_a_warmup_finds_them_without_the_libraries(assert_fits):

@@ -160,6 +160,31 @@ def test_nothing_compiles_after_a_warmup(planted, compiler):
     assert set(planted.ran) == {"small", "large"}
 
 
+def test_an_eager_call_compiles_the_kernel_that_takes_its_place_in_a_graph(planted, compiler):
+    plant, binaries = compiler
+    capturing = []
+    platform = hal.Platform(name="forge", device_type="cpu", is_capturing=lambda: bool(capturing))
+    planted.plugin.hal_backend = hal.hookimpl(lambda: platform)
+    plant("usual", 1, preference=hal.Preference.TUNED)
+    plant("eager", 0.5, graph_safe=False)
+    backend, call = planted.tuned("forge"), planted.decode(1)
+    binaries.clear()
+    backend.decode(*call)
+    capturing.append(True)
+    with backend.frozen():
+        backend.decode(*call)
+    assert planted.ran == ["eager", "usual"]
+
+
+@pytest.mark.parametrize(("reasons", "default"), [([], "library"), (["not on this card"], "usual")])
+def test_only_by_name_decides_on_each_device_what_tuning_must_beat(planted, reasons, default):
+    planted.kernel("usual", 0.5, preference=hal.Preference.PORTABLE)
+    planted.kernel("library", 0.5, preference=hal.Preference.TUNED, only_by_name=lambda device: reasons)
+    backend = planted.tuned(kernels=[])
+    assert backend.explain("decode", *planted.decode(1)).tuned.default == default
+    assert ("decode library" in planted.report.skipped) == bool(reasons)
+
+
 def test_a_warmup_covers_the_kernel_that_replaces_a_wrong_default(planted, compiler):
     plant, binaries = compiler
     plant("wrong", 0.1, lambda call: call.out.zero_(), preference=hal.Preference.BEST)

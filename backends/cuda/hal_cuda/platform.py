@@ -160,8 +160,14 @@ def _advice(device: torch.device) -> Iterator[str]:
         return
     yield f"hal's own kernels have not run on sm{arch}: `hal tune MODEL` checks them, and picks the fastest installed"
     for library in libraries.ATTENTION:
-        if library.distributions(arch) and not library.is_installed(arch):
-            yield f"for {library.title} on sm{arch}, {library.advice}"
+        if not library.distributions(arch):
+            continue
+        steps = [] if library.is_installed(arch) else [library.advice]
+        if library.binaries and not libraries.version(library.binaries):
+            steps.append(f"install {library.binaries}")
+        if steps:
+            use = "through `hal tune`" if library.not_default(arch) else "by default"
+            yield f"to run {library.title} {use} on sm{arch}, {', and '.join(steps)}"
 
 
 def _unavailable_reasons() -> Iterator[str]:

@@ -1,7 +1,7 @@
 """What the wrappers' declarations share: where they can run, when they go first, and what they all decline."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,17 +19,17 @@ OPTIONS = ("table_rows", "noncausal")
 SPLIT_BYTES = 64 << 20
 
 
-def kernel(library: Library, name: str, slow_start: Callable[[], Iterable[str]] = tuple, **claims: Any) -> Any:
-    """Return `hal.kernel` with all but the operation filled in."""
+def kernel(library: Library, name: str, load: Callable[[], object] = tuple, **claims: Any) -> Any:
+    """Return `hal.kernel` with all but the operation filled in. `load` imports a library that may go first."""
     return functools.partial(
         hal.kernel,
         backend="cuda",
         name=name,
-        preference=functools.partial(_preference, library, slow_start)
-        if library.goes_first
-        else hal.Preference.BY_NAME,
+        preference=hal.Preference.TUNED - 1 - libraries.ATTENTION.index(library),  # between `hopper` and `triton`
+        only_by_name=functools.partial(_only_by_name, library, load),
         requires=functools.partial(_requires, library),
-        slow_start=slow_start,
+        slow_start=functools.partial(_slow_start, library),
+        graph_safe=library.graph_safe,
         max_keys=_max_keys,
         specializes=True,
         any_size=True,
@@ -37,12 +37,34 @@ def kernel(library: Library, name: str, slow_start: Callable[[], Iterable[str]] 
     )
 
 
-def _preference(library: Library, slow_start: Callable[[], Iterable[str]], call: Any) -> int:
-    if any(_requires(library, call.device)) or any(slow_start()):
-        return hal.Preference.BY_NAME
-    if platform.gpu(call.device).arch in platform.RUN_ON:
-        return hal.Preference.BY_NAME
-    return hal.Preference.TUNED - 1 - [known.title for known in libraries.ATTENTION].index(library.title)
+def _only_by_name(library: Library, load: Callable[[], object], device: torch.device) -> list[str]:
+    """A library goes first on a GPU that our own kernels have not run on, if it works and needs no long compile."""
+    if not _is_gpu(device) or any(_requires(library, device)):
+        return [f"{library.title} cannot run on {device}"]
+    if (arch := platform.gpu(device).arch) in platform.RUN_ON:
+        return [f"hal's own kernels go first on sm{arch}"]
+    # The meta device stands for the GPU of another machine, so a library need not load on this one.
+    return library.not_default(arch) or ([] if device.type == "meta" else _load_errors(load))
+
+
+def _is_gpu(device: torch.device) -> bool:
+    """Triton's interpreter runs our guard on CPU tensors, but a library cannot take those."""
+    return device.type != "cpu"
+
+
+@functools.cache
+def _load_errors(load: Callable[[], object]) -> list[str]:
+    """A library may be installed and still not load, such as one that was built for another torch."""
+    try:
+        load()
+    except Exception as error:  # whatever its import raises, the calls must go to the next kernel
+        return [str(error)]
+    return []
+
+
+def _slow_start(library: Library) -> list[str]:
+    gpus = (platform.gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+    return [reason for arch in sorted({gpu.arch for gpu in gpus}) for reason in library.compiles(arch)]
 
 
 def _requires(library: Library, device: torch.device) -> Iterator[str]:

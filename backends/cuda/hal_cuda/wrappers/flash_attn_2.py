@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 import hal
-from hal_cuda import platform
 from hal_cuda.compile.binding import Planner
 from hal_cuda.libraries import FLASH_ATTN_2
 from hal_cuda.topk.wrapping import load
@@ -19,7 +18,10 @@ MAX_HEAD_SIZE = 256
 
 @functools.cache
 def _forward() -> Any:
-    return load("vllm.vllm_flash_attn", "flash_attn_varlen_func", advice=FLASH_ATTN_2.advice).flash_attn_varlen_func
+    library = load("vllm.vllm_flash_attn", "flash_attn_varlen_func", "FA2_AVAILABLE", advice=FLASH_ATTN_2.advice)
+    if not library.FA2_AVAILABLE:
+        raise hal.Unsupported(f"vLLM's extension for FlashAttention-2 does not load: {FLASH_ATTN_2.advice}")
+    return library.flash_attn_varlen_func
 
 
 def _declines(call: hal.AttentionCall) -> Iterator[str]:
@@ -29,11 +31,6 @@ def _declines(call: hal.AttentionCall) -> Iterator[str]:
         yield f"needs one head size, a multiple of 8 up to {MAX_HEAD_SIZE}, got {size} and {cache.v.shape[-1]}"
     if cache.page_size % 16:
         yield f"needs a page size that is a multiple of 16, got {cache.page_size}"
-
-
-def _slow_start() -> Iterator[str]:
-    if any(platform.gpu(torch.device("cuda", index)).arch >= 90 for index in range(torch.cuda.device_count())):
-        yield "on sm90 and later the driver compiles its PTX for minutes, and must be as new as vLLM's CUDA toolkit"
 
 
 def _attend(call: hal.AttentionCall, staged: Varlen, bounds: varlen.Bounds) -> torch.Tensor | None:
@@ -64,10 +61,9 @@ def _specialize(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
 _declare = declaring.kernel(
     FLASH_ATTN_2,
     "flash_attn_2",
+    _forward,
     options=(*declaring.OPTIONS, "lse", "softcap"),
     declines=_declines,
-    slow_start=_slow_start,
-    graph_safe=True,
 )
 flash_attn_2_chunked_prefill = _declare("chunked_prefill")(_specialize)
 flash_attn_2_decode = _declare("decode")(_specialize)

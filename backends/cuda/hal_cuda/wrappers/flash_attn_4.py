@@ -16,7 +16,7 @@ from hal_cuda.wrappers.guard import Varlen
 
 # A larger page can be a whole tile of keys. TMA then loads the slots past a sequence's end, which may hold NaN.
 MAX_PAGE_SIZE = 32
-# The sizes above 64 that it has on every architecture. With heads of 80 and no causal mask, it was wrong on sm90.
+# The head sizes above 64 that it has on every architecture. Others can be wrong: on sm90, 80 without a causal mask.
 LARGE_HEADS = ((128, 128), (192, 128), (256, 256))
 
 
@@ -35,10 +35,6 @@ def _declines(call: hal.AttentionCall) -> Iterator[str]:
         yield f"needs head sizes that are multiples of 16 up to 64, or one of {LARGE_HEADS}, got {sizes}"
     if cache.page_size > MAX_PAGE_SIZE:
         yield f"needs a page size of at most {MAX_PAGE_SIZE}, got {cache.page_size}"
-
-
-def _slow_start() -> Iterator[str]:
-    yield "compiles each variant on its first call, which a warmup does not cover"
 
 
 def _attend(call: hal.AttentionCall, staged: Varlen, bounds: varlen.Bounds) -> torch.Tensor | None:
@@ -70,10 +66,9 @@ def _specialize(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
 _declare = declaring.kernel(
     FLASH_ATTN_4,
     "flash_attn_4",
+    _forward,
     options=(*declaring.OPTIONS, "lse", "softcap"),
     declines=_declines,
-    slow_start=_slow_start,
-    graph_safe=True,
 )
 flash_attn_4_chunked_prefill = _declare("chunked_prefill")(_specialize)
 flash_attn_4_decode = _declare("decode")(_specialize)

@@ -78,7 +78,6 @@ def _declines(call: hal.MLACall) -> Iterator[str]:
     "flashinfer_mla",
     options=declaring.OPTIONS,
     declines=_declines,
-    slow_start=flashinfer_plans.slow_start,
     needs_host_lengths=True,
 )("mla_decode")
 def flashinfer_mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:

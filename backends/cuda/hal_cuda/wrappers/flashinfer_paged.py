@@ -86,7 +86,6 @@ _declare = declaring.kernel(
     "flashinfer_paged",
     options=(*declaring.OPTIONS, "softcap"),
     declines=_declines,
-    slow_start=flashinfer_plans.slow_start,
     needs_host_lengths=True,
 )
 flashinfer_chunked_prefill = _declare("chunked_prefill")(_specialize)

@@ -10,12 +10,11 @@ import collections
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from hal_cuda import libraries
 from hal_cuda.common.sequences import batch_sizes
 from hal_cuda.compile.binding import Planner
 from hal_cuda.wrappers.declaring import SPLIT_BYTES
@@ -51,11 +50,6 @@ class _Plan(NamedTuple):
 
 _plans: collections.deque[_Plan] = collections.deque()
 _lock = threading.Lock()  # the calls on one stream share their staged pages and their workspace
-
-
-def slow_start() -> Iterator[str]:
-    if not libraries.version("flashinfer-jit-cache"):
-        yield "without flashinfer-jit-cache it compiles for minutes on its first call, which a warmup does not cover"
 
 
 def planner(first: Any, layer: Layer) -> Planner[Any]:
