@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import hal
 from hal.cli import output, warmup
-from hal.kernels.tuned import Measurements, Timing
+from hal.kernels.tuned import Measurements, Size, Timing
 from hal.text import plain
 
-NUMBERS = ("sequences", "tokens", "context", "µs before", "µs after", "speedup")
+TIMES = ("µs before", "µs after", "speedup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def _show(report: hal.TuneReport) -> None:
     console = output.console()
     for name, measured in report.calls.items():
         console.print(plain(name, "bold"), soft_wrap=True)
-        table = output.table(*NUMBERS[:3], "before", "after", *NUMBERS[3:], numbers=NUMBERS)
+        table = output.table(*Size._fields, "before", "after", *TIMES, numbers=(*Size._fields, *TIMES))
         for timing in measured.timings:
             if timing.faster:
                 table.add_row(*map(plain, _cells(timing)))

@@ -11,7 +11,11 @@ import torch
 
 SHAPED = ("q", "q_rope", "v", "latent", "keys", "state", "positions")  # fields with one row per token or slot
 SCALARS = ("k", "window", "ratio")
-OPTIONS = ("noncausal", "shard", "head_gate", "ratio", "compressed")  # those that change how much work a call is
+# The options that change how much work a call is, and the features of a layer that many kernels decline.
+OPTIONS: tuple[str, ...] = ("noncausal", "shard", "head_gate", "ratio", "compressed")
+OPTIONS += ("softcap", "alibi_slopes", "sinks", "key_ranges", "tree_mask")
+READ_PREFIXES_ONCE = ("decode", "mla_decode")  # the operations in which `prefix_lens` can save most of the time
+KIND_DISTANCE = 8  # in doublings of a size
 
 
 def signature(call: Any) -> str:
@@ -31,6 +35,8 @@ def _signature_parts(call: Any) -> Iterator[str]:
         yield f"out={_row(call.out)}"
     yield from (f"{name}={value}" for name in SCALARS if type(value := getattr(call, name, None)) is int)
     yield from (name for name in call.options() if name in OPTIONS)
+    if call.op in READ_PREFIXES_ONCE and call.batch.prefix_lens is not None and not call.batch.is_sharded:
+        yield "prefix_lens"
 
 
 def _row(tensor: torch.Tensor) -> str:
@@ -42,23 +48,30 @@ class Size(NamedTuple):
 
     sequences: int
     tokens: int
-    context: int  # a bound on the keys of a sequence, as the lengths themselves may change under a captured graph
+    # Bounds on one sequence, as the lengths themselves may change under a captured graph.
+    context: int  # on its keys
+    queries: int  # on its queries, which tells a prompt beside decodes from drafts with as many tokens
 
 
-def size_of(call: Any) -> tuple[int, int, int]:
+def size_of(call: Any) -> tuple[int, int, int, int]:
     """Return the fields of the call's `Size`. An operation without sequences counts each token as one."""
     if hasattr(call, "batch") and hasattr(call, "cache"):
-        return call.batch.kv_lens.shape[0], call.out.shape[0], call.batch.most_keys(call.cache)
+        batch, sequences, tokens = call.batch, call.batch.kv_lens.shape[0], call.out.shape[0]
+        is_even = batch.q_starts is None or getattr(call, "is_decode", False)
+        queries = tokens // sequences if is_even else min(batch.max_q_len or tokens, tokens)
+        return sequences, tokens, batch.most_keys(call.cache), queries
     rows = call.out if hasattr(call, "out") else call.slots
-    return getattr(call, "state_indices", rows).shape[0], rows.shape[0], getattr(call, "max_len", 0)
+    sequences, tokens = getattr(call, "state_indices", rows).shape[0], rows.shape[0]
+    return sequences, tokens, getattr(call, "max_len", 0), -(-tokens // sequences)
 
 
-Bucket = tuple[int, int, int]
+Bucket = tuple[int, int, int, int]
 
 
-def bucket(sequences: int, tokens: int, context: int) -> Bucket:
-    """Return log2 of the sequences, of the queries per sequence and of the context, each rounded up."""
-    return (sequences - 1).bit_length(), ((tokens - 1) // sequences).bit_length(), (context - 1).bit_length()
+def bucket(sequences: int, tokens: int, context: int, queries: int) -> Bucket:
+    """Return log2 of the sequences, the mean of their queries, the context and the most queries, each rounded up."""
+    mean = (tokens - 1) // sequences
+    return (sequences - 1).bit_length(), mean.bit_length(), (context - 1).bit_length(), (queries - 1).bit_length()
 
 
 class Timing(NamedTuple):
@@ -97,8 +110,9 @@ class Measurements:
 
     def nearest(self, where: Bucket) -> Timing:
         def distance(timing: Timing) -> int:
-            sequences, queries, context = (abs(a - b) for a, b in zip(where, bucket(*timing.size), strict=True))
-            return sequences + 2 * queries + context  # a decode and a prefill differ most in which kernel wins
+            there = bucket(*timing.size)
+            changes_kind = (where[3] == 0) != (there[3] == 0)  # many kernels have another path for single queries
+            return sum(abs(a - b) for a, b in zip(where, there, strict=True)) + KIND_DISTANCE * changes_kind
 
         return min(self.timings, key=distance)
 

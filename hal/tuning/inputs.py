@@ -106,11 +106,16 @@ class Inputs(MetaInputs):
             has_rows = page_size and self.either("has table_rows")
             rows = range(len(q_lens) - 1, -1, -1) if has_rows else None
             table = self._table(page_size, ratio) if page_size else None
+            may_share = (decode or usually_uniform) and ratio == 1 and not self.shard()
+            prefix_lens = None
+            if table is not None and page_size and may_share and self.either("has prefix_lens"):
+                prefix_lens = self._share_prefix(table, page_size)
             self._batches[page_size, ratio] = Batch.from_lengths(
                 None if table is None else (table.flip(0) if has_rows else table).to(self._device),
                 kv_lens if page_size else q_lens,
                 None if is_even else q_lens,
                 table_rows=rows,
+                prefix_lens=prefix_lens,
                 shard=self.shard() if page_size else None,
                 ratio=ratio,
                 max_q_len=max(q_lens),
@@ -181,6 +186,12 @@ class Inputs(MetaInputs):
             is_used = torch.arange(max(int(counts.max()), 1)) < counts[:, None]
             pages = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
             return torch.zeros_like(is_used, dtype=torch.int32).masked_scatter_(is_used, pages.int())
+
+    def _share_prefix(self, table: torch.Tensor, page_size: int) -> list[int]:
+        """Give all sequences the same first pages, as many as the shortest has before its queries. Return the hint."""
+        pages = min(keys - queries for queries, keys in zip(*self._step[:2], strict=True)) // page_size
+        table[1:, :pages] = table[:1, :pages]
+        return [pages * page_size] * len(table)
 
     def _ends(self) -> torch.Tensor:
         """Return `[T, 1]`: how many keys each query sees under a causal mask."""

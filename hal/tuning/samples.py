@@ -1,9 +1,8 @@
-"""The calls that tuning checks and times: each signature of a model, with each option, and at a grid of sizes."""
+"""The calls that tuning checks and times: each signature of a model, with each option."""
 
 import dataclasses
 import functools
 import itertools
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,20 +10,17 @@ import torch
 
 from hal.caches import Cache
 from hal.kernels.declarations import Platform
-from hal.kernels.tuned import Size, bucket, signature, size_of
+from hal.kernels.tuned import Bucket, Size, bucket, signature, size_of
 from hal.model.choices import Choices
 from hal.model.layers.base import Sampler
 from hal.model.spec import ModelSpec
 from hal.ops import OPERATIONS
 from hal.ops.mla_prefill import Layer
 from hal.replay.compact import tensors_in
+from hal.tuning import grid
+from hal.tuning.grid import Point
 from hal.tuning.inputs import Inputs, Step
 
-SEQUENCES = (1, 8, 64, 256)
-CONTEXTS = (512, 4096, 32768)
-CHUNKS = (256, 2048, 8192)  # the tokens of a prompt, alone or beside decodes
-BESIDE_A_CHUNK = (0, 63)  # decodes
-MAX_KEYS = 1 << 18  # of all the sequences that are not the longest
 MAX_BYTES = 3 << 29  # of one call's tensors
 # The operations that get no prompts.
 PROMPTLESS = ("decode", "mla_decode", "find_prefixes", "recurrent_kda", "recurrent_conv")
@@ -59,26 +55,21 @@ class Sample:
             return Step([drafts + 1] * 3, [drafts + 131, drafts + 1, drafts + 37], is_poisoned=True)
         return Step([1, 0, 19, 3], [131, 0, 37, 3], padding=2, is_poisoned=True)
 
-    def timed_steps(self) -> dict[Size, Step]:
-        """Return one step for each bucket of sizes. The first three are the smallest, the widest and the longest."""
-        steps: dict[object, tuple[Size, Step]] = {}
-        for step in self._grid():
-            arguments, call = next(self.calls(self.variants[0], step, META))
-            if nbytes(arguments, call) <= MAX_BYTES:
-                steps.setdefault(bucket(*size_of(call)), (Size(*size_of(call)), step))
-        if not (sizes := dict(steps.values())):
-            return {}
-        extremes = min(sizes), max(sizes), max(sizes, key=lambda size: size.tokens * (size.context + 1))
-        return {size: sizes[size] for size in [*extremes, *sizes]}
+    def points(self) -> list[Point]:
+        """Return a point for each bucket of the coarse grid. The first three are the smallest, widest and longest."""
+        buckets: dict[Bucket, tuple[Size, Point]] = {}
+        for point in grid.coarse(self.spec, has_prompts=self.op not in PROMPTLESS):
+            if size := self.size_at(point):
+                buckets.setdefault(bucket(*size), (size, point))
+        if not (points := dict(buckets.values())):
+            return []
+        extremes = min(points), max(points), max(points, key=lambda size: size.tokens * (size.context + 1))
+        return [points[size] for size in dict.fromkeys([*extremes, *points])]
 
-    def _grid(self) -> Iterator[Step]:
-        spec = self.spec
-        for context in sorted({min(context, spec.max_context) for context in CONTEXTS}):
-            for sequences, queries in itertools.product(SEQUENCES, sorted({1, spec.speculative_tokens + 1})):
-                yield _step([queries] * min(sequences, spec.max_batch), context)
-            for decodes, chunk in itertools.product(BESIDE_A_CHUNK, () if self.op in PROMPTLESS else CHUNKS):
-                decodes = min(decodes, spec.max_batch - 1)
-                yield _step([min(chunk, spec.max_tokens - decodes, spec.max_context), *[1] * decodes], context)
+    def size_at(self, point: Point) -> Size | None:
+        """Return the size of the call at `point`, or None if its tensors are too large to time."""
+        arguments, call = next(self.calls(self.variants[0], point.step(self.spec), META))
+        return Size(*size_of(call)) if nbytes(arguments, call) <= MAX_BYTES else None
 
     def _build(self, inputs: Inputs) -> tuple[dict[str, Any], Any]:
         operation = OPERATIONS[self.op]
@@ -115,10 +106,3 @@ def nbytes(arguments: Mapping[str, Any], call: Any) -> int:
     """Return the size of a call's inputs and results."""
     caches = [[*value.stored().values()] for value in arguments.values() if isinstance(value, Cache)]
     return sum(tensor.nbytes for value in [*arguments.values(), *caches, call.result] for tensor in tensors_in(value))
-
-
-def _step(q_lens: list[int], context: int) -> Step:
-    """Give the first sequence the whole context, and the others uneven lengths, as in a server."""
-    rng, most = random.Random(0), min(context, MAX_KEYS // len(q_lens))
-    lengths = [context, *(rng.randint(most // 4, most) for _ in q_lens[1:])]
-    return Step(q_lens, list(map(max, q_lens, lengths)))

@@ -7,7 +7,7 @@ import torch
 
 import hal
 import hal_reference
-from hal.tuning import contest, samples, timing
+from hal.tuning import contest, grid, timing
 
 
 class Planted:
@@ -52,10 +52,16 @@ class Planted:
         self.ran.clear()
         return backend
 
+    @property
+    def measured(self):
+        """The measurements of the one signature that has no shared prefix."""
+        (found,) = (measured for name, measured in self.report.calls.items() if "prefix_lens" not in name)
+        return found
+
     @staticmethod
-    def decode(sequences, heads=2):
+    def decode(sequences, heads=2, **batch):
         cache = hal.KVCache(*torch.randn(2, 4, 16, 1, 16, dtype=torch.bfloat16))
-        batch = hal.Batch.from_lengths(torch.arange(4).repeat(sequences, 1), [50] * sequences)
+        batch = hal.Batch.from_lengths(torch.arange(4).repeat(sequences, 1), [50] * sequences, **batch)
         return torch.randn(sequences, heads, 16, dtype=torch.bfloat16), cache, batch
 
 
@@ -63,7 +69,7 @@ class Planted:
 def planted(monkeypatch, tmp_path):
     monkeypatch.setenv("HAL_TUNING", "1")
     monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(samples, "CHUNKS", (4,))
+    monkeypatch.setattr(grid, "CHUNKS", (4,))
     monkeypatch.setattr(contest, "ROTATION_BYTES", 0)
     monkeypatch.setattr(timing, "clock", (planted := Planted()).clock)
     return planted

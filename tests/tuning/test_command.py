@@ -27,8 +27,9 @@ def test_shows_progress_and_then_the_times_before_and_after(planted, tune):
     words = " ".join(printed.out.split())
     assert status == 0
     assert "Tuning decode" in printed.err and "100%" in printed.err
-    assert "1 1 64 torch small 1000000.0 250000.0 4.00x keeps torch at 1 of 2 sizes" in words
-    assert "changed the kernel of 1 of 2 calls" in words
+    assert "1 1 64 1 torch small 1000000.0 250000.0 4.00x 2 2 64 1 torch small 1000000.0 500000.0 2.00x" in words
+    assert "keeps torch at 2 of 4 sizes" in words
+    assert "changed the kernel of 4 of 8 calls" in words
 
 
 def test_a_wrong_kernel_sets_the_status(planted, tune):
@@ -42,7 +43,7 @@ def test_prints_json(planted, tune):
     planted.pair()
     status, printed = tune("--json", "--kernel", "large")
     report = json.loads(printed.out)
-    (measured,) = report["calls"].values()
+    measured, _with_a_shared_prefix = report["calls"].values()
     assert (status, report["format_version"], report["skipped"]) == (0, 1, {"decode small": "was not named"})
     assert [(timing["size"]["sequences"], *timing["faster"]) for timing in measured["timings"]] == [
         (1, "large"),

@@ -5,7 +5,7 @@ import torch
 
 import hal
 import hal_reference
-from hal.tuning import contest, samples, timing
+from hal.tuning import contest, grid, timing
 
 
 def spoiled(spoil, when=lambda call: True):
@@ -118,16 +118,16 @@ def test_each_kernel_starts_from_the_same_state(planted):
     )
     planted.kernel("last", 0.3, op="recurrent_kda")
     planted.tuned(spec=hal.ModelSpec.from_layers([hal.KDA(heads=1, head_size=16)], max_batch=2, max_context=64))
-    (measured,) = planted.report.calls.values()
+    measured = planted.measured
     assert (measured.rankings, list(measured.failed)) == ({("last", "first")}, ["idle"])
 
 
 def test_a_kernel_far_behind_at_the_extremes_is_not_timed_further(planted, monkeypatch):
-    monkeypatch.setattr(samples, "CONTEXTS", (16, 32, 64))
+    monkeypatch.setattr(grid, "CONTEXTS", (16, 32, 64))
     planted.kernel("slow", 5)
     planted.kernel("close", 2)
     planted.tuned()
-    (measured,) = planted.report.calls.values()
+    measured = planted.measured
     timed = [name for timing in measured.timings for name in timing.nanoseconds]
     assert (timed.count("slow"), timed.count("close")) == (contest.EXTREMES, 6)
 
@@ -169,6 +169,15 @@ def test_running_out_of_memory_blames_no_kernel(planted, tmp_path):
     assert not list(tmp_path.glob("tuning/*"))
 
 
+def test_a_kernel_that_raises_only_while_it_is_timed_fails_alone(planted, monkeypatch):
+    sample = timing.Timer.sample
+    monkeypatch.setattr(timing.Timer, "sample", lambda timer: (crash if timer.kernel.name == "torn" else sample)(timer))
+    planted.kernel("right", 0.5)
+    planted.kernel("torn", 0.1)
+    assert planted.tuned().explain("decode", *planted.decode(1)).kernel == "right"
+    assert planted.measured.failed == {"torn": "raised RuntimeError: no such instruction"}
+
+
 def test_a_kernel_that_breaks_the_device_ends_the_run(planted, monkeypatch, tmp_path):
     def fault(call):
         monkeypatch.setattr(timing, "synchronize", crash)
@@ -197,9 +206,9 @@ def test_a_quick_kernel_is_timed_in_a_graph_and_checked_there(planted, monkeypat
     for name, graph_safe in [("captured", True), ("eager", False)]:
         planted.kernel(name, lambda call: 1 + (3e-4 if where else 5e-4), backend="acme", graph_safe=graph_safe)
     monkeypatch.setattr(timing, "clock", lambda: planted.now)
-    monkeypatch.setattr(timing, "SAMPLES", 1)
+    monkeypatch.setattr(contest, "ROUNDS", 2)
     planted.tuned("acme")
-    (measured,) = planted.report.calls.values()
+    measured = planted.measured
     assert measured.failed["stale"].startswith("in a graph, out: ")
     assert measured.timings[0].nanoseconds == pytest.approx({"captured": 3e5, "eager": 5e5}, rel=1e-3)
 

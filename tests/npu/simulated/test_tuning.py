@@ -16,10 +16,10 @@ def test_checks_and_times_the_fused_kernels_in_graphs(monkeypatch, tmp_path):
     monkeypatch.setenv("HAL_TUNING", "1")
     monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(timing, "clock", itertools.count(step=2**-8).__next__)
-    for module, name, value in [(timing, "CALLS", 1), (timing, "SAMPLES", 1), (contest, "ROTATION_BYTES", 0)]:
+    for module, name, value in [(timing, "CALLS", 1), (contest, "ROUNDS", 3), (contest, "ROTATION_BYTES", 0)]:
         monkeypatch.setattr(module, name, value)
     of_model = samples.of_model
-    monkeypatch.setattr(samples, "of_model", lambda *args: [s for s in of_model(*args) if s.op == "decode"])
+    monkeypatch.setattr(samples, "of_model", lambda *args: [s for s in of_model(*args) if s.op == "decode"][:1])
     layer = hal.Attention(heads=2, kv_heads=1, head_size=128, scale=0.1)
     spec = hal.ModelSpec.from_layers([layer], max_batch=1, max_tokens=1, max_context=128)
     report = hal.Registry().get_backend("npu").tune(spec, progress=False)
