@@ -7,6 +7,7 @@ during a recording it leaves a function that hands it the new ones.
 import contextlib
 import contextvars
 import dataclasses
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -109,6 +110,18 @@ def recording() -> Iterator[Recording]:
         _current.reset(token)
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Put this around a capture. The collector could free another graph, and a capture forbids those driver calls."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Graph:
     """A captured step. Get one from `Backend.capture`."""
 
@@ -147,9 +160,12 @@ def _captured(step: Callable[[], Any], device: torch.device, capture: Capture) -
 
     def keeping_result() -> Any:
         results.append(step())
+        if len(results) == 1:  # the eager run may compile, which leaves much garbage, so the pause begins after it
+            stack.enter_context(without_garbage_collection())
         return results[-1]
 
-    result, replay = capture(keeping_result, device)
+    with contextlib.ExitStack() as stack:
+        result, replay = capture(keeping_result, device)
     if len(results) > 1:
         _copy(result, results[-2])
         torch.get_device_module(device).synchronize(device)  # the eager result's memory belongs to another stream

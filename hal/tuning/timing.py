@@ -85,7 +85,7 @@ class Timer:
 
 def captured(platform: Platform, kernel: Kernel, call: Any, step: Callable[[], None]) -> Callable[[], None] | None:
     """Capture `step`, which runs calls like `call`, and return what replays it. None if it cannot be captured."""
-    with graphs.recording() as recording:
+    with graphs.recording() as recording, graphs.without_garbage_collection():
         if platform.capture is None or kernel.refusals(call, capturing=True):
             return None
         _, replay = platform.capture(step, call.device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import types
 
 import pytest
@@ -21,6 +22,24 @@ def counting(backend):
 
 def assert_means(out, expected):
     assert out[:, 0, 0].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_garbage_collector_pauses_for_any_platforms_capture(acme, fails):
+    def capture(step, device):
+        step()
+        result = step()
+        if fails:
+            raise RuntimeError("the capture failed")
+        return result, lambda: None
+
+    acme.platform(capture=capture)
+    acme.kernel("any")
+    collects, batch = [], hal.Batch.from_lengths(None, [1])
+    backend = hal.Registry({"acme": acme.plugin}).get_backend("acme")
+    with pytest.raises(RuntimeError, match="the capture failed") if fails else contextlib.nullcontext():
+        backend.capture(lambda: collects.append(gc.isenabled()), batch)
+    assert (collects, gc.isenabled()) == ([True, False], True)
 
 
 @pytest.mark.parametrize("takes_batch", [False, True])

@@ -18,7 +18,7 @@ from tests.cuda.compiling import disassembled, keys_of
 
 pytest.importorskip("triton")
 
-HOPPER = hal_cuda.hopper_chunked_kda.hal_kernel
+HOPPER, TRITON = hal_cuda.hopper_chunked_kda.hal_kernel, hal_cuda.chunked_kda.hal_kernel
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -95,9 +95,9 @@ def planned(monkeypatch):
     monkeypatch.setattr(cute_cache, "load", lambda *_: None)
     monkeypatch.setattr(binding.driver, "runtime", lambda _: None)
 
-    def launches(call):
+    def launches(call, kernel=HOPPER):
         with platform.targeting(platform.GPUS["sm90"]):
-            made = HOPPER.bind(call).__self__
+            made = kernel.bind(call).__self__
         return [math.prod(grid) for _, grid, _ in made._launches], made._scratch_bytes
 
     return launches
@@ -111,8 +111,9 @@ def test_a_long_prompt_is_split_if_its_heads_leave_sms_idle(planned):
 
 
 @pytest.mark.parametrize("workspace_bytes", [512 << 20, 64 << 20, 9 << 20])
-def test_heads_take_turns_within_the_workspace(planned, workspace_bytes):
-    grids, scratch_bytes = planned(delta(heads=96, workspace_bytes=workspace_bytes))
+@pytest.mark.parametrize("kernel", [HOPPER, TRITON], ids=lambda kernel: kernel.name)
+def test_heads_take_turns_within_the_workspace(planned, kernel, workspace_bytes):
+    grids, scratch_bytes = planned(delta(heads=96, workspace_bytes=workspace_bytes), kernel)
     assert len(grids) > 3
     assert workspace_bytes // 2 < scratch_bytes <= workspace_bytes
 

@@ -1,8 +1,6 @@
 """`Backend.capture` for CUDA graphs."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,18 +13,6 @@ def capture(step: Callable[[], Any], device: torch.device) -> tuple[Any, Callabl
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # compiles kernels and lets libraries create their handles, which a capture does not allow
-        with _without_collections(), torch.cuda.graph(graph, stream=stream):
+        with torch.cuda.graph(graph, stream=stream):
             result = step()
     return result, graph.replay
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Pause the garbage collector. It could destroy an older graph, and that would invalidate the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

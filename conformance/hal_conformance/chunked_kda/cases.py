@@ -124,7 +124,7 @@ TABLE |= {
     "real/parameters": REAL.but(heads=2, dtypes={"raw_beta": FP32, "A_log": BF16, "dt_bias": FP16}),
     "real/values-of-256": REAL.but(lengths=[70, 3], sizes=(128, 256), heads=2),
     "real/heads-outside": REAL.but(heads=2, views=dict.fromkeys([*PER_TOKEN, "state", "out"], swapped(0, 1))),
-    # More heads of sequences than any GPU has SMs.
+    # 20 sequences times 8 heads need more CTAs than an H100 has SMs.
     "real/many-prompts": REAL.but(lengths=[1] * 19 + [66], heads=8, group=2, offsets=None),
     "real/many-prompts-gdn": REAL.but(lengths=[1] * 19 + [66], heads=8, group=2, offsets=None, head_gate=True),
 }

@@ -30,8 +30,8 @@ class Attention(NamedTuple):
     paged: bool = True  # False if the layer has no cache and attends to the step's own K and V, as an encoder does
     page_size: int | None = None  # by default the model's
     cache_dtype: Dtype | None = None  # by default the model's; "auto" is the activations' dtype
-    key_ranges: bool = False  # whether calls may have this mask
-    tree_mask: bool = False
+    key_ranges: bool = False  # whether calls may have `key_ranges`
+    tree_mask: bool = False  # whether calls may have a `tree_mask`
 
     def checked(self, name: str, dtype: torch.dtype, cache_dtype: Dtype | None) -> Self:
         layer = self._replace(**checked_fields(name, self, dtype))

@@ -1,4 +1,4 @@
-"""What every kind of layer provides, and the helpers that it does that with."""
+"""The interface of a layer, and helpers that check a layer's fields and list its samplers."""
 
 import functools
 from collections.abc import Callable, Sequence

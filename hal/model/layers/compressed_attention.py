@@ -28,7 +28,7 @@ class CompressedAttention(NamedTuple):
     topk: int | None = None  # the entries that an `Indexer` selects for a query, or None if it sees them all
     page_size: int | None = None  # of the window's cache; by default the model's
     entry_page_size: int | None = None  # the entries in a page; by default the model's page size
-    cache_dtype: Dtype | None = None
+    cache_dtype: Dtype | None = None  # by default the model's; "auto" is the activations' dtype
 
     def checked(self, name: str, dtype: torch.dtype, cache_dtype: Dtype | None) -> Self:
         layer = self._replace(**checked_fields(name, self, dtype, rope_size=0))

@@ -19,7 +19,7 @@ class Compressor(NamedTuple):
     size: int  # of an entry
     ratio: int
     overlap: bool = False
-    page_size: int | None = None
+    page_size: int | None = None  # of its history; by default the model's
 
     def checked(self, name: str, dtype: torch.dtype, cache_dtype: Dtype | None) -> Self:
         return self._replace(**checked_fields(name, self, dtype))

@@ -23,7 +23,7 @@ class Indexer(NamedTuple):
     head_size: int
     topk: int
     ratio: int = 1  # the tokens that one of its keys stands for
-    page_size: int | None = None
+    page_size: int | None = None  # by default the model's
 
     def checked(self, name: str, dtype: torch.dtype, cache_dtype: Dtype | None) -> Self:
         return self._replace(**checked_fields(name, self, dtype))

@@ -21,7 +21,7 @@ class KDA(NamedTuple):
     lower_bound: float | None = None  # of the gate
     key_heads: int | None = None  # the heads of q and k, if they are fewer than `heads`
     value_size: int | None = None  # the head size of v, if it is not `head_size`
-    head_gate: bool = False
+    head_gate: bool = False  # whether a head has one gate for all its channels
 
     def checked(self, name: str, dtype: torch.dtype, cache_dtype: Dtype | None) -> Self:
         layer = self._replace(**checked_fields(name, self, dtype))

@@ -31,7 +31,7 @@ class MLA(NamedTuple):
     cache_dtype: Dtype | None = None  # by default the model's; "auto" is the activations' dtype
     fp8_format: str | None = None  # one of FP8_FORMATS, or None for both; a `cache_dtype` that names one sets it
     tree_mask: bool = False  # whether `mla_decode` may have one
-    fp8_q: bool = False
+    fp8_q: bool = False  # whether `mla_decode` may get FP8 queries, on an FP8 cache with one scale
 
     def checked(self, name: str, dtype: torch.dtype, cache_dtype: Dtype | None) -> Self:
         layer = self._replace(**checked_fields(name, self, dtype, rope_size=0))

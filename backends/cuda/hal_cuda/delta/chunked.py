@@ -81,7 +81,8 @@ class Prefill:
         self._schedule = launch.bind(binder, kda_schedule, (out, slots, schedule, sizes), constants, warps=2)
         self._prepare, self._scan = self._bind(call, Preparation(scan.inputs, gate, schedule, scratch, sizes), scan)
         if tiling.width <= MAX_CHAINED_WIDTH:
-            # One product would round the state. These take three, on operands that are split in two.
+            # A plain `tl.dot` would round the fp32 state. These modes split each operand into a high and a low half,
+            # and add up three products.
             precision = "bf16x3" if call.q.dtype == torch.bfloat16 and not platform.interpreting() else "tf32x3"
             constants = {"WIDTH": tiling.width, "ROWS": CHAINED_ROWS, "PRECISION": precision, **overlap}
             self._chain = launch.bind(binder, kda_chain, (schedule, scratch, sizes, scan.grid), constants, warps=8)
@@ -101,7 +102,7 @@ class Prefill:
         )
 
     def _tile_rows(self, rows: int) -> int:
-        """Return how many rows of the state a program of the scan takes, if a launch has so many in all."""
+        """Return the state rows for each program of a scan whose programs cover `rows` in total."""
         return self._tiling.rows
 
     def plan(self, call: hal.ChunkedKDACall) -> Callable[[hal.ChunkedKDACall], None]:
@@ -122,8 +123,9 @@ class Prefill:
         scratch["summaries"] = later * summary_bytes
 
         values = state_slots.counts(call) | {"part_count": parts, "length": length}
-        sharers = max(1, min(self._heads, self._gpu.multiprocessors // sequences))  # of a sequence's blank rows
-        grid = parts + later + sequences * sharers, 1, 1
+        # The programs that divide a sequence's heads among them, to write its rows of padding or NaN.
+        programs_per_sequence = max(1, min(self._heads, self._gpu.multiprocessors // sequences))
+        grid = parts + later + sequences * programs_per_sequence, 1, 1
         launches = [self._schedule.at(grid, values | {"first_head": 0, "heads": self._heads})]
         for first in range(0, self._heads, heads):
             values |= {"first_head": first, "heads": min(heads, self._heads - first)}

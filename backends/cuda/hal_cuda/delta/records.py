@@ -1,7 +1,10 @@
 """The records that `triton_schedule` writes for the other kernels of the prefill. This module imports no compiler.
 
-A sequence is cut into chunks, and its checkpoints cut those further. The resulting parts are numbered in order, and a
-program of the scan runs a range of them, a piece. So only the schedule looks at `cu_seqlens`, and at broken bounds.
+A *part* is a run of one sequence's tokens that the scan handles in one step: a whole chunk, or less where a checkpoint
+or the sequence's end cuts it. Parts are numbered in order. A *piece* is a run of one sequence's parts that one program
+of the scan goes through. A long prompt has several pieces, so that more SMs can work on it.
+
+The other kernels read only these records, so only the schedule deals with `cu_seqlens` and broken bounds.
 """
 
 from typing import Any, NamedTuple, TypeAlias

@@ -1,4 +1,4 @@
-"""The part of the delta rule's prefill that needs no state, for all parts and heads side by side.
+"""The delta rule's prefill work that needs no state. Each program takes one head of one part (see `records`).
 
 With `F[i]` the decay from a part's start to token i, `E[j]` that from token j to its end, and `D[i, j]` that from j to
 i, a program leaves these for the scan, with q and k after their norms:

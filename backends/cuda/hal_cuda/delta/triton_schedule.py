@@ -32,7 +32,10 @@ def _first_part(slots: tl.tuple, number: tl.tensor, first_row: tl.tensor, CHUNK:
 
 @triton.jit
 def _owner(slots: tl.tuple, part: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """Return the sequence that owns a part's number. If none that is in order does, it may be any."""
+    """Return the sequence whose range of part numbers holds `part`.
+
+    Where `cu_seqlens` does not ascend, the result is still a valid sequence number, but may be any.
+    """
     number = tl.zeros_like(part)
     for index in steps(1, slots.sequences, LATER_BOUNDS):
         indices, entries = load_bounds(slots.starts, index + tl.arange(0, LATER_BOUNDS), slots)
@@ -44,7 +47,10 @@ def _owner(slots: tl.tuple, part: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _next_checkpoint(slots: tl.tuple, sequence: tl.tuple, offset: tl.tensor, column: tl.tensor) -> tl.tuple:
-    """Return the offset and the column of the checkpoint after these two. After the last, the column is past all."""
+    """Return the `(offset, column)` of the first checkpoint after the given one, ordered by offset and then column.
+
+    If there is none, return the sequence's length and `slots.columns`.
+    """
     length = sequence.end - sequence.first
     after, least = (offset.to(tl.int64) << 32) + column, (length.to(tl.int64) << 32) + slots.columns
     for start in steps(0, slots.columns, COLUMNS):
@@ -116,9 +122,10 @@ def _write_blanks(out: tl.tuple, slots: tl.tuple, sequence: tl.tuple, sizes: tl.
 def kda_schedule(
     out: tl.tuple, slots: tl.tuple, schedule: tl.tuple, sizes: tl.tuple, CHUNK: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
-    """The grid has a program for each part, then one for each later piece, and then `sharers` for each sequence.
+    """The grid has a program for each part, then one for each later piece, and then several for each sequence.
 
-    The first of those records the sequence's first piece, and all divide its blank rows by head.
+    A sequence's first program records its first piece. All its programs write its rows of padding or NaN, each for
+    some of the heads.
     """
     await_previous_kernel(OVERLAP)
     program = tl.program_id(0)

@@ -20,7 +20,7 @@ from hal_cuda.compile.binding import Binder, Plan, Planner, Stage
 WARP_BLOCK = 1024  # tokens times channels in one step of a warp: each thread holds 32 values and 32 gates
 MIN_CHANNELS = 32  # of a program: a cache line of fp32
 MAX_BLOCK_TOKENS = 128
-WARPS_PER_SM = 8  # that fit at once. Programs take more rows until there are no more than that
+WARPS_PER_SM = 8  # of this kernel that an SM runs at once. A program takes enough rows for the grid to be one wave
 MAX_CHANNEL_TILES = 65535  # the limit of a grid's second axis
 
 

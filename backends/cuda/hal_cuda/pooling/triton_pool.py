@@ -1,11 +1,12 @@
 """The kernel of `compress_kv`. The tuple arguments are defined in `compress_kv.py`.
 
-A program takes a few consecutive rows of the output, and some channels. It finds out for all its rows at once which of
-them complete an entry, as in a decode nearly none does, and writes the others' zeros. It then pools each entry by an
-online softmax down the tokens. Each token's row is read where it lies, in this step's tensors or in the history, so
-nothing is copied first, and no value is read by two programs.
+A program handles a few consecutive output rows and one tile of channels. In a decode few rows complete an entry, so it
+first finds those rows in one pass, and writes zeros to the rest. It then pools each completed entry with an online
+softmax over the entry's tokens. It reads each token straight from this step's tensors or from the history, so nothing
+is gathered first, and no two programs read the same value.
 
-An entry pools `GROUPS` groups of tokens: 2 with `overlap`, of which the earlier gives the first `SIZE` channels.
+An entry pools `GROUPS` groups of `RATIO` tokens. With the option `overlap` there are two: the earlier group supplies
+its first `SIZE` channels, and the later group its last `SIZE`.
 The constant `OVERLAP` is unrelated to that option: it turns on programmatic dependent launch.
 """
 

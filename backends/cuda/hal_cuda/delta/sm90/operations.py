@@ -46,8 +46,9 @@ def _declines(call: hal.ChunkedKDACall) -> Iterator[str]:
     if {call.q.dtype, call.raw_g.dtype} != {torch.bfloat16} or call.state.dtype == torch.float16:
         got = f"{call.q.dtype}, {call.raw_g.dtype} and {call.state.dtype}"
         yield f"needs q and raw_g in bf16, and a state in fp32 or bf16, got {got}"
-    if (sizes := (call.q.shape[2], call.v.shape[2])) != (WIDTH, sizes[1] - sizes[1] % TILING.rows):
-        yield f"needs keys of {WIDTH} channels and values of a multiple of {TILING.rows}, got {sizes}"
+    key_size, value_size = call.q.shape[2], call.v.shape[2]
+    if key_size != WIDTH or value_size % TILING.rows:
+        yield f"needs keys of {WIDTH} channels and values of a multiple of {TILING.rows}, got {key_size, value_size}"
     elif not chunked.is_dense(call, TILING):
         yield "needs rows of channels that are contiguous, and start at multiples of 16 bytes"
 

@@ -16,7 +16,7 @@ class Work(NamedTuple):
     head: Int32
     first_row: Int32
     is_first: Boolean
-    has_values: Boolean  # its rows are not those of the transition A
+    has_values: Boolean  # whether its rows are value channels. The later rows of a summary hold the transition A
     writes: Boolean  # outputs and slots
     summarizes: Boolean
 
