@@ -16,6 +16,7 @@ from hal_cuda.attention import paged
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.records import WorkTile
 from hal_cuda.attention.sm90 import launch, schedules
+from hal_cuda.attention.triton.queue_schedule import SATURATING_SHARE
 from hal_cuda.common.sequences import batch_sizes
 from hal_cuda.compile.binding import Plan
 
@@ -26,7 +27,7 @@ USUAL = {"softcap": None, "alibi_slopes": None, "causal": True, "scale": 0.3, "b
 
 
 def test_the_work_queue_and_its_splits(interpreting_python):
-    assert interpreting_python(Path(__file__)).split() == ["queued", "bounded", "split"]
+    assert interpreting_python(Path(__file__)).split() == ["queued", "bounded", "split", "balanced"]
 
 
 def make_call(kv_lens, q_lens, kv_heads, window=None, workspace_bytes=1 << 29):
@@ -43,13 +44,22 @@ def memory_at(address, count, dtype):
     return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
 
 
+def stand_in(attend):
+    """Have the persistent schedule call `attend(partials, queue)` with those addresses, in place of the CuTe kernel."""
+
+    def kernel(table, stream, *grid):
+        attend(*(cell.contents.value for cell in (ctypes.POINTER(ctypes.c_int64) * 2).from_address(table)))
+
+    config = types.SimpleNamespace(tile_m=ROWS, tile_n=KEYS)
+    launch.bind = lambda layout, tile_m, schedule: (layout.binder.bind(kernel, schedule), config)
+
+
 def run(call, min_keys=0):
     """Return the work tiles. Torch stands in for the CuTe kernel, but only does those that store partial results."""
     layout, queued = Layout(call, paged.describe(call), paged.traits_of(call)), []
     width, words = layout.traits.partial_width, len(WorkTile._fields)
 
-    def attend(table, stream, *grid):
-        partials, queue = (cell.contents.value for cell in (ctypes.POINTER(ctypes.c_int64) * 2).from_address(table))
+    def attend(partials, queue):
         taken, total = memory_at(queue, 2, torch.int32).tolist()
         assert taken == 0
         queued.extend(memory_at(queue, (1 + total) * words, torch.int32).view(-1, words)[1:].tolist())
@@ -60,8 +70,7 @@ def run(call, min_keys=0):
                 save(call, rows.view(-1, width), layout.traits.value_width, *tile[:9])
 
     longest = call.batch.longest()
-    config = types.SimpleNamespace(tile_m=ROWS, tile_n=KEYS)
-    launch.bind = lambda layout, tile_m, schedule: (layout.binder.bind(attend, schedule), config)
+    stand_in(attend)
     stage = schedules.Persistent(layout).plan(batch_sizes(call), MAX_SHORT, longest, call.workspace_bytes, min_keys)
     call.out.fill_(math.nan)
     Plan(layout.binder, stage).run(call)
@@ -118,6 +127,24 @@ def check_splits():
     return "split"
 
 
+def count_ctas(kv_lens, is_memory_bound):
+    """Return how many CTAs the queue's header names for unsplit decodes with 4 KV heads."""
+    call, found = make_call(kv_lens, [1] * len(kv_lens), 4), []
+    layout = Layout(call, paged.describe(call), paged.traits_of(call))
+    stand_in(lambda partials, queue: found.append(memory_at(queue, 3, torch.int32)[2].item()))
+    stage = schedules.Persistent(layout).plan(batch_sizes(call), 0, 0, 0, is_memory_bound=is_memory_bound)
+    Plan(layout.binder, stage).run(call)
+    return min(*found, platform.INTERPRETER.multiprocessors)
+
+
+def check_ctas():
+    """Memory-bound tiles get a CTA for each multiple of the longest one's keys, but enough to saturate the memory."""
+    assert count_ctas([200] + [100] * 48, True) == 100
+    assert count_ctas([2000] + [100] * 48, True) == math.ceil(132 * SATURATING_SHARE)
+    assert count_ctas([100] * 49, True) == count_ctas([2000] + [100] * 48, False) == 132
+    return "balanced"
+
+
 if __name__ == "__main__":
     platform.INTERPRETER = platform.INTERPRETER._replace(multiprocessors=132)
-    print(check_queue(), check_key_ranges(), check_splits())
+    print(check_queue(), check_key_ranges(), check_splits(), check_ctas())

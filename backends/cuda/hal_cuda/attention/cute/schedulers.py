@@ -47,11 +47,13 @@ def _fetch_and_add(counter: Int64) -> Int32:
 def run_persistent(load: Load, queue: WorkQueue, config: CuteConfig) -> Progress:
     """Load work tiles from the queue until it is empty.
 
-    The queue's header holds the number of tiles claimed so far, and the total. The atomic that claims the next tile is
-    in flight while the current one loads.
+    The queue's header holds the number of tiles claimed so far, the total, and the most CTAs that take part. The atomic
+    that claims the next tile is in flight while the current one loads.
     """
     progress, index, fetches = Progress(Int32(0), Int32(0)), Int32(cute.arch.block_idx()[0]), Int32(0)
-    total = memory.uniform(memory.load(queue.tiles + 4)[0])
+    total, ctas = (memory.uniform(memory.load(queue.tiles + offset)[0]) for offset in (4, 8))
+    ctas = minimum(ctas, Int32(cute.arch.grid_dim()[0]))
+    index = where(index < ctas, index, total)
     while index < total:
         next_index = _fetch_and_add(queue.tiles)
         work = work_tiles.load_tile(queue.tiles + memory.mul_wide(index + 1, Int32(WORK_TILE_BYTES)))
@@ -59,7 +61,7 @@ def run_persistent(load: Load, queue: WorkQueue, config: CuteConfig) -> Progress
         broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (fetches & 1))
         memory.store(broadcast, [next_index], thread() == 0)
         sync_producer()
-        index, fetches = cute.arch.grid_dim()[0] + memory.uniform(memory.load(broadcast)[0]), fetches + 1
+        index, fetches = ctas + memory.uniform(memory.load(broadcast)[0]), fetches + 1
     return progress
 
 

@@ -47,7 +47,9 @@ class Paged:
     def plan(self, call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
         layout, sizes = self._layout, batch_sizes(call, is_decode=call.op == "decode")
         if call.batch_invariant:  # one kernel and one tile for every token, and no split keys
-            return Plan(layout.binder, self._persistent.plan(sizes, 0, 0, 0)).run
+            queries = call.batch.max_q_len or (sizes.q_len if call.op == "decode" else sizes.tokens)
+            is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8
+            return Plan(layout.binder, self._persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)).run
         division = paged.divide_batch(call, sizes, layout.group, self._short_rows(sizes))
         if not division.has_long or sizes.tokens <= division.max_short:
             return Plan(layout.binder, self._split_kv.plan(sizes, sizes.sequences, division.max_short)).run

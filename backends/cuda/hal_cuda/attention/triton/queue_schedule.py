@@ -17,6 +17,7 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import BoundKernel, Launch, Stage
 
 COMBINE_PROGRAMS = 2  # of `combine_tiles`, for each slot
+SATURATING_SHARE = 0.45  # of the SMs: on an H100, these are enough to saturate the memory
 TILES_PER_QUEUE_PROGRAM = 512  # of `build_work_queue`, if the sequences are alike
 
 PARTIALS, RECORDS = pointer_to("partials", torch.float32), pointer_to("records", torch.int32)
@@ -70,15 +71,24 @@ class QueueSchedule(abc.ABC):
         # The other two kernels compute no scores, so calls with and without a bias share them.
         params, traits = layout.params._replace(bias=()), dataclasses.replace(self._traits, biased=False)
         constants = {"M": self.tile_m, "TRAITS": traits, "OVERLAP": layout.gpu.overlaps_launches}
-        arguments = params, (RULE, self._selection), QUEUE, int32("queue_size"), splits, self._span
+        limits = int32("queue_size"), int32("fewest_ctas")
+        arguments = params, (RULE, self._selection), QUEUE, *limits, splits, self._span
         build = launch.bind(layout.binder, build_work_queue, arguments, {"N": tile_n, **constants})
         return build, attend, launch.bind(layout.binder, combine_tiles, (params, splits), constants)
 
-    def plan(self, sizes: BatchSizes, max_short: int, longest: int, spare_bytes: int, min_keys: int = 0) -> Stage:
+    def plan(
+        self,
+        sizes: BatchSizes,
+        max_short: int,
+        longest: int,
+        spare_bytes: int,
+        min_keys: int = 0,
+        is_memory_bound: bool = False,
+    ) -> Stage:
         """Plan for the sequences with more than `max_short` queries, or fewer than `min_keys` keys.
 
         With a `max_short` of 0, this also fills the padding. `longest` is a guess at the most keys of a sequence, and
-        a wrong one costs only time.
+        a wrong one costs only time. With `is_memory_bound`, the queue may leave SMs idle; see `work_queue`.
         """
         layout, (build, attend, combine) = self._layout, self._kernels
         slots = self.count_slots(sizes, max_short, spare_bytes) if longest >= MIN_KEYS_TO_SPLIT else 0
@@ -88,6 +98,7 @@ class QueueSchedule(abc.ABC):
         programs = min(math.ceil((1 + queue_size) / sizes.sequences / TILES_PER_QUEUE_PROGRAM), 64)
         values = sizes._asdict()
         values.update(max_short=max_short, min_keys=min_keys, queue_size=queue_size, slots=slots)
+        values["fewest_ctas"] = math.ceil(layout.gpu.multiprocessors * (SATURATING_SHARE if is_memory_bound else 1))
         launches = [
             build.at((sizes.sequences, programs, 1), values),
             self._launch_attention(attend, max(1, queue_size), values),

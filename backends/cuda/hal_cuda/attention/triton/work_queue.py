@@ -3,6 +3,9 @@
 The sequence with the longest work tiles comes first, and within it the last tile, so that the tiles left at the end are
 short. A band of KV heads goes through all of a sequence's tiles before the next band begins, so that its keys stay in
 L2.
+
+Where memory is the limit, the running tiles share its bandwidth equally, and a very long one would run on alone at the
+end. So the queue then asks a persistent kernel for only so many CTAs that each gets as many keys as the longest tile.
 """
 
 import triton
@@ -70,16 +73,17 @@ def _place(
 ) -> tuple[tl.tensor, ...]:
     """Find where this program's sequence goes in the queue.
 
-    Returns its KV splits per tile, its first index in the queue, its first slot for partial results, and the numbers of
-    work tiles and of slots for the whole batch.
+    Returns its KV splits per tile, its first index in the queue, and its first slot for partial results. Then, for the
+    whole batch: the numbers of work tiles and of slots, and its keys as a multiple of the longest tile's.
     """
     b = tl.program_id(0)
     searched, zero = tl.where((own_tiles > 0) | (b == 0), p.batch.size, 0), tl.zeros_like(b)
-    own_keys, total_keys, blocks_before = zero, zero.to(tl.int64), zero
+    own_keys, most_keys, total_keys, blocks_before = zero, zero + 1, zero.to(tl.int64), zero
     for start in steps(0, searched, SEARCH):
         others = start + tl.arange(0, SEARCH)
         tiles, keys, blocks_before = _measure(p, rules, others, blocks_before, span, M, TRAITS)
         own_keys += tl.sum(tl.where(others == b, keys, 0))
+        most_keys = tl.maximum(most_keys, tl.max(tl.where(tiles > 0, keys, 0)))
         total_keys += tl.sum(tiles.to(tl.int64) * keys) * p.kv_heads
 
     own_splits, blocks_before = count_splits(own_keys, total_keys, slots), zero
@@ -95,7 +99,7 @@ def _place(
         if slots > 0:
             taken = tl.where(splits > 1, work_tiles, 0)
             first_slot, all_slots = first_slot + tl.sum(tl.where(is_before, taken, 0)), all_slots + tl.sum(taken)
-    return own_splits, first_index, first_slot, all_work_tiles, all_slots
+    return own_splits, first_index, first_slot, all_work_tiles, all_slots, tl.cdiv(total_keys, most_keys).to(tl.int32)
 
 
 @triton.jit
@@ -104,6 +108,7 @@ def build_work_queue(
     rules: tl.tuple,
     queue: tl.tensor,
     capacity: tl.tensor,
+    fewest_ctas: tl.tensor,
     tile_splits: tl.tuple,
     span: tl.tuple,
     N: tl.constexpr,
@@ -113,6 +118,7 @@ def build_work_queue(
 ) -> None:
     """Write up to `capacity` work tiles to `queue`, after a header of one tile's size. Grid axis 0 is the sequence.
 
+    The header counts the tiles claimed so far, all tiles, and the CTAs that should take them: at least `fewest_ctas`.
     `tile_splits` is a `TileSplits`. With expanded keys, the queue covers one MLA round, whose blocks are `span`.
     """
     await_previous_kernel(OVERLAP)
@@ -120,7 +126,7 @@ def build_work_queue(
     q_start, all_queries, kv_len, table_row, is_broken = inspect(p.batch, b)
     q_len = tl.where(is_broken, 0, all_queries)
     tiles = _tiles(p, rules, b, q_len, kv_len, M)
-    splits, first_index, first_slot, all_work_tiles, all_slots = _place(
+    splits, first_index, first_slot, all_work_tiles, all_slots, balanced_ctas = _place(
         p, rules, tiles, tile_splits.slots, span, M, TRAITS
     )
     may_mark = tl.full((), 1, tl.int1)
@@ -140,6 +146,7 @@ def build_work_queue(
     if (b == 0) & (tl.program_id(1) == 0):
         tl.store(queue, 0)
         tl.store(queue + 1, tl.minimum(all_work_tiles, capacity))
+        tl.store(queue + 2, tl.maximum(balanced_ctas, fewest_ctas))
         clear_unused_slots(tile_splits, all_slots)
 
     work_tiles = tiles * p.kv_heads * splits
