@@ -112,6 +112,16 @@ def test_sizes_and_most_options_compile_nothing_new(op):
     assert units_of(op, tokens=4, heads=8, page=1, return_lse=True, scale=0.3) == units_of(op)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_prefill_of_only_decodes_runs_the_kernels_of_decode(fp8):
+    call = make_call("chunked_prefill", fp8=fp8)
+    starts = torch.empty(3, dtype=torch.int32, device="meta")
+    call = call._replace(batch=hal.Batch(call.batch.page_table, call.batch.kv_lens, starts, max_q_len=1))
+    with platform.targeting(platform.GPUS["sm90"]):
+        units = [unit for unit, _ in required_kernels(kernel_of("chunked_prefill"), call)]
+    assert units == units_of("decode", fp8=fp8)
+
+
 RANGES = torch.empty(4096, 2, dtype=torch.int32, device="meta")
 TREE = torch.empty(2, 1, dtype=torch.bool, device="meta")
 

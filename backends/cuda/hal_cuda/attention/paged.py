@@ -21,7 +21,7 @@ from hal_cuda.attention.params import (
     scale,
 )
 from hal_cuda.common.arguments import Int32, divisor, field, vector_of
-from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, describe_sequences, matrix
+from hal_cuda.common.sequences import UNBOUNDED, BatchSizes, batch_sizes, describe_sequences, matrix
 
 DECODE_ROWS = 256  # a decode uses split-KV up to this many rows (queries times heads) for each KV head
 
@@ -74,10 +74,16 @@ class Division(NamedTuple):
     has_short: bool
 
 
+def sizes_of(call: hal.AttentionCall) -> BatchSizes:
+    """With a `max_q_len` of 1, `chunked_prefill` is a decode. Larger bounds would need more tile heights compiled."""
+    sizes = batch_sizes(call, is_decode=call.op == "decode")
+    return sizes._replace(most_queries=1) if call.batch.max_q_len == 1 and call.op != "decode" else sizes
+
+
 def divide_batch(call: hal.AttentionCall, sizes: BatchSizes, group: int, short_rows: int) -> Division:
     """Outside a decode, a sequence is short if it has at most `short_rows` rows for each KV head."""
-    if call.op == "decode" and sizes.q_len * group <= DECODE_ROWS:
-        return Division(max(sizes.q_len, 1), False, True)
+    if sizes.most_queries * group <= DECODE_ROWS:
+        return Division(sizes.most_queries, False, True)
     max_short = max(1, short_rows // group)
     if call.batch.q_starts is not None:
         return Division(max_short, True, True)

@@ -45,7 +45,7 @@ class Paged:
             self._not_widened = Persistent(layout, selection=Selection(selected, Int32(0)))
 
     def plan(self, call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
-        layout, sizes = self._layout, batch_sizes(call, is_decode=call.op == "decode")
+        layout, sizes = self._layout, paged.sizes_of(call)
         if call.batch_invariant:  # one kernel and one tile for every token, and no split keys
             queries = call.batch.max_q_len or (sizes.q_len if call.op == "decode" else sizes.tokens)
             is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8

@@ -13,7 +13,7 @@ from hal_cuda.attention.triton import mla_prefill as rounds
 from hal_cuda.attention.triton import tiling
 from hal_cuda.attention.triton.schedules import QTiled, Queued, SplitKV
 from hal_cuda.common.declaring import triton_kernel
-from hal_cuda.common.sequences import BatchSizes, batch_sizes
+from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.compile.binding import Plan, Planner, Stage
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "int8", "tensor_scale", "lse")
@@ -34,7 +34,7 @@ class Paged:
         )
 
     def plan(self, call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
-        layout, sizes = self._layout, batch_sizes(call, is_decode=call.op == "decode")
+        layout, sizes = self._layout, paged.sizes_of(call)
         if call.batch_invariant:  # one kernel and one tile for every token, and no split keys
             return Plan(layout.binder, self._q_tiled.plan_all(sizes)).run
         max_short, has_long, has_short = paged.divide_batch(call, sizes, layout.group, SHORT_ROWS)
