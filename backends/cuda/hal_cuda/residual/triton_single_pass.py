@@ -13,7 +13,7 @@ from triton.language.extra.cuda import num_threads
 
 from hal_cuda.common.triton_language import INTERPRETED, await_previous_kernel, narrow, spread, steps
 
-PREFETCHED_BLOCKS = tl.constexpr(2)  # more would evict from L2 what other programs still need
+PREFETCHED_BLOCKS = tl.constexpr(2)  # with many tokens, more would evict from L2 what other programs still need
 
 
 @triton.jit
@@ -31,14 +31,17 @@ def _widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(prefix: tl.tensor, delta: tl.tensor, blocks: tl.tensor, stride: tl.tensor, scalars: tl.tuple) -> None:
-    """Prefetch the first rows into L2, one thread per row. This reads no value, so it can precede the PDL wait."""
-    block = tl.arange(0, num_threads()) - 2
-    starts = tl.where(block == -2, prefix, tl.where(block == -1, delta, blocks + block * stride)).to(tl.int64)
-    size = scalars.size * (prefix.dtype.element_ty.primitive_bitwidth // 8)
-    wanted = (block < tl.minimum(scalars.num_blocks, PREFETCHED_BLOCKS)).to(tl.int32)
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-    tl.inline_asm_elementwise(code, "=r,l,r,r", [starts, size, wanted], tl.int32, is_pure=False, pack=1)
+def _prefetch(rows: tl.tuple, blocks: tl.tensor, stride: tl.tensor, count: tl.tensor, size: tl.tensor) -> None:
+    """Prefetch `rows` and `count` blocks into L2, a thread each. This reads no value, so it can precede a PDL wait."""
+    block = tl.arange(0, num_threads()) - len(rows)
+    starts = (blocks + block * stride).to(tl.int64)
+    sizes = tl.zeros_like(block) + size * (blocks.dtype.element_ty.primitive_bitwidth // 8)
+    for index in tl.static_range(len(rows)):
+        is_row = block == index - len(rows)
+        starts = tl.where(is_row, rows[index].to(tl.int64), starts)
+        sizes = tl.where(is_row, size * (rows[index].dtype.element_ty.primitive_bitwidth // 8), sizes)
+    code: tl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $3, $4; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    tl.inline_asm_elementwise(code, "=r,l,r,r,r", [starts, sizes, block, count], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -78,8 +81,11 @@ def attn_res_single_pass(
     blocks = rows.blocks.start + token * rows.blocks.strides[0]
     # The size is already a multiple of 8. Rounding it tells the compiler that it can use vector loads.
     inside = tl.arange(0, WIDTH) < scalars.size // 8 * 8
-    if OVERLAP:
-        _prefetch(prefix, delta, blocks, stride, scalars)
+    if OVERLAP and GROUP > 1:
+        whole_rows = prefix, delta, weights.norm, weights.qk, weights.output
+        _prefetch(whole_rows, blocks, stride, scalars.num_blocks, scalars.size)
+    elif OVERLAP:
+        _prefetch((prefix, delta), blocks, stride, tl.minimum(scalars.num_blocks, PREFETCHED_BLOCKS), scalars.size)
     await_previous_kernel(OVERLAP)
 
     stored = tl.load(_row(prefix, WIDTH), mask=inside, other=0.0)
