@@ -3,7 +3,7 @@
 A repeated call finds its launcher by its dispatch key: the shapes, strides and options of its arguments. That happens
 in the method that `hal.ops.declare` generates, and skips this module. A call with new sizes is validated again. It
 keeps the kernel and the planner of earlier calls with its layout, if the kernels are declared `any_size`. Where
-`hal tune` or a kernel's `max_keys` divides a layout's sizes among kernels, the layout has a planner for each.
+`hal tune`, a `preference` or a `max_keys` divides a layout's sizes among kernels, the layout has a planner for each.
 """
 
 import bisect
@@ -21,10 +21,10 @@ from hal.autograd import GradientGuard
 from hal.compile import operators
 from hal.errors import InvalidInput, Unsupported
 from hal.kernels import graphs
-from hal.kernels.choice import Explanation, choose
+from hal.kernels.choice import Explanation, choose, rank
 from hal.kernels.declarations import Kernel, Launch, Platform
 from hal.kernels.settings import Settings
-from hal.kernels.tuned import Bucket, Measurements, bucket, size_of
+from hal.kernels.tuned import UNTUNED, Bucket, Measurements, bucket, size_of
 from hal.model.spec import ModelSpec
 from hal.ops import Call, Context, Operation
 from hal.ops.overlap import OverlapGuard
@@ -57,7 +57,7 @@ class Slot:
     launch: Launch | None = None
     bound: Bound | None = None
     # Takes the place of `bound` in a layout whose kernel depends on the sizes.
-    by_bucket: "Callable[[Bucket], Slot] | None" = None
+    by_size: "Callable[[Call], Slot] | None" = None
 
 
 def _new_cache() -> "functools._lru_cache_wrapper[Slot]":
@@ -130,17 +130,19 @@ class Dispatcher:
 
     def _slot_for_size(self, layout: Slot, call: Call, name: str | None) -> Slot:
         """Return the slot that `call` shares with the calls of its layout that get the same kernel."""
-        if layout.by_bucket is None:
+        if layout.by_size is None:
             asked = name or self._forced.get(call.op)
             measured = None if asked else self.tuning.measurements(call)
             rankings = measured.rankings if measured else set()
             named = {asked, *itertools.chain(*rankings)}
-            limited = [kernel for kernel in self._kernels if kernel.op == call.op and kernel.max_keys]
-            limits = [k.key_limit(call) for k in limited if k.name in named or not k.not_automatic(call.device)]
-            if len(rankings) < 2 and not limits:
+            own = [kernel for kernel in self._kernels if kernel.op == call.op]
+            in_play = [kernel for kernel in own if kernel.name in named or not kernel.not_automatic(call.device)]
+            limits = [kernel.key_limit(call) for kernel in in_play if kernel.max_keys]
+            ranked = [] if asked else [kernel for kernel in in_play if callable(kernel.preference)]
+            if len(rankings) < 2 and not limits and not ranked:
                 return layout
-            layout.by_bucket = _slots_by_bucket(measured if rankings else None, sorted(limits))
-        return layout.by_bucket(bucket(*size_of(call)))
+            layout.by_size = _slots_by_size(measured if rankings else None, sorted(limits), ranked)
+        return layout.by_size(call)
 
     def _run_checked(
         self, operation: Operation, arguments: dict[str, Any], call: Call, kernel: Kernel, launch: Launch
@@ -236,16 +238,21 @@ class Dispatcher:
         return checked
 
 
-def _slots_by_bucket(measured: Measurements | None, key_limits: Sequence[float]) -> Callable[[Bucket], Slot]:
-    """Return a function from a bucket of sizes to a slot. Buckets that must get the same kernel share one."""
+def _slots_by_size(
+    measured: Measurements | None, key_limits: Sequence[float], ranked: Sequence[Kernel]
+) -> Callable[[Call], Slot]:
+    """Return a function from a call to a slot. Calls that must get the same kernel share one.
+
+    `ranked` has the kernels whose preference is a function of the call.
+    """
     slots: dict[Hashable, Slot] = collections.defaultdict(Slot)
 
     @functools.cache
-    def slot(where: Bucket) -> Slot:
+    def slot(where: Bucket, *preferences: float) -> Slot:
         ranking = tuple(measured.nearest(where).faster) if measured else ()
-        return slots[ranking, bisect.bisect_left(key_limits, 1 << where[2])]
+        return slots[ranking, bisect.bisect_left(key_limits, 1 << where[2]), preferences]
 
-    return slot
+    return lambda call: slot(bucket(*size_of(call)), *[rank(kernel, call, UNTUNED)[1] for kernel in ranked])
 
 
 def _layout_key(call: Call, arguments: dict[str, Any]) -> list[Any]:

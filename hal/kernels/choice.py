@@ -62,8 +62,8 @@ def choose(
     reasons = {}
     promoted = [kernel for first in verdict.first for kernel in kernels if kernel.name == first]
     others = [kernel for kernel in kernels if kernel.name not in verdict.first]
-    ranks = (_rank(kernel, call, verdict) for kernel in [*promoted, *others])
-    for kernel, preference, too_low in sorted(ranks, key=lambda rank: -rank[1]):
+    ranks = (rank(kernel, call, verdict) for kernel in [*promoted, *others])
+    for kernel, preference, too_low in sorted(ranks, key=lambda ranked: -ranked[1]):
         against = kernel.refusals(call, capturing=capturing)
         if name is None and preference <= Preference.BY_NAME:
             against.append(too_low)
@@ -80,7 +80,7 @@ def choose(
     return Explanation(call.op, backend, chosen, reasons, verdict.timing if name is None else None)
 
 
-def _rank(kernel: Kernel, call: Call, verdict: Verdict) -> tuple[Kernel, float, str]:
+def rank(kernel: Kernel, call: Call, verdict: Verdict) -> tuple[Kernel, float, str]:
     """The kernel, its preference, and the reason to give if that rules it out. A crash takes no other kernel down."""
     if kernel.name in verdict.failed:
         return kernel, Preference.BY_NAME, f"failed in hal tune: {verdict.failed[kernel.name]}"

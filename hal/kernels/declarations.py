@@ -210,10 +210,11 @@ def kernel(
         batch_invariant: Claims that a row's result does not depend on the rest of the batch, when that is asked for.
         needs_host_lengths: It reads the batch's host lists, or a function from the call to whether it does. During a
             capture it must then register with `Recording.current()`, and `hal` declines for it if there is none.
-        any_size: Its `preference` and `declines` do not depend on sizes that change from step to step: the first axis
-            of a tensor, and the batch's sizes, maxima and lengths. If all kernels of an operation say so, new sizes
-            keep the choice. A kernel that `specializes` then does so in two steps: its function is called once for all
-            sizes, and returns a planner, which is called for each new size and returns what runs the call.
+        any_size: Its `declines` does not depend on sizes that change from step to step: the first axis of a tensor,
+            and the batch's sizes, maxima and lengths. If all kernels of an operation say so, new sizes keep the choice
+            as long as no `preference` changes. A kernel that `specializes` then does so in two steps: its function is
+            called once for all sizes, and returns a planner, which is called for each new size and returns what runs
+            the call.
         max_keys: From a call to the most keys that a sequence may have, a power of two. `hal` declines on its behalf
             when the batch allows more, so that a kernel with such a limit can still be `any_size`.
         only_by_name: Yields why it should run on a device only by name or through tuning, whatever its `preference`.

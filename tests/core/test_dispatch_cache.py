@@ -13,7 +13,7 @@ HEADS, SIZE, PAGE, PAGES = 2, 8, 4, 64
 class Counted:
     """Adds a kernel to a plugin, and records which calls it was asked about, specialized for and planned for."""
 
-    def __init__(self, acme, op, any_size=True):
+    def __init__(self, acme, op, any_size=True, name=None, **declaration):
         self.asked, self.specialized, self.planned = [], [], []
         reference = getattr(hal_reference, op).hal_kernel
 
@@ -30,8 +30,9 @@ class Counted:
             return plan if any_size else plan(call)
 
         claims = {"options": reference.options, "declines": declines, "specializes": True, "any_size": any_size}
-        declare = hal.kernel(op, backend="acme", name=f"any_size_{any_size}", **claims)
-        setattr(acme.plugin, f"{op}_{any_size}", declare(specialize))
+        name = name or f"any_size_{any_size}"
+        declare = hal.kernel(op, backend="acme", name=name, **claims, **declaration)
+        setattr(acme.plugin, f"{op}_{name}", declare(specialize))
 
     def counts(self):
         return len(self.asked), len(self.specialized), len(self.planned)
@@ -108,6 +109,16 @@ def test_one_kernel_without_any_size_makes_each_size_a_new_choice(acme, cache):
     for arguments in [step(cache, [tokens]) for tokens in (5, 6, 7)] * 2:
         backend.chunked_prefill(*arguments)
     assert len(first.asked) == len(second.asked) == 3
+
+
+def test_a_preference_may_follow_the_sizes_and_each_kernel_is_still_specialized_once(acme, cache):
+    usual = Counted(acme, "chunked_prefill")
+    large = Counted(acme, "chunked_prefill", name="large", preference=lambda call: 30 if len(call.q) > 6 else 10)
+    backend = acme.backend(strict=True)
+    for tokens in (5, 7, 6, 8, 1):
+        backend.chunked_prefill(*step(cache, [tokens]))
+    assert [[len(call.q) for call in kernel.planned] for kernel in (usual, large)] == [[5, 6, 1], [7, 8]]
+    assert len(usual.specialized) == len(large.specialized) == 1
 
 
 def test_changing_token_counts_evict_no_specialization_and_no_plan_in_use(acme, cache, monkeypatch):
