@@ -21,11 +21,11 @@ from hal.tuning.trial import Trial
 MARGIN = 1.02  # the default stays unless it is this much slower, so that noise changes no kernel
 HOPELESS = 4  # a kernel that is this much slower than the best at each of the extreme sizes is not timed further
 EXTREMES = 3  # as `Sample.points` orders them
-REFINEMENTS = 16  # the most sizes that are added to the coarse grid
+REFINEMENTS = 64  # the most sizes that are added to the coarse grid
 ROUNDS = 4  # of samples, before the kernels are ranked
 CONFIRMATIONS = 3  # the most times that those rounds are repeated
 ROTATION_BYTES = 256 << 20  # more than any L2 cache, since a model reads each layer's tensors once in a step
-# The contract has a score's bits depend on its query and key alone, so these keep one kernel for all sizes.
+# The contract has a score's bits depend on its query and key alone, so these get one winner for all sizes.
 INVARIANT = ("indexer_scores", "indexer_topk")
 
 
@@ -169,7 +169,9 @@ class Contest:
         if self._sample.op in INVARIANT and right:
             everywhere = set.intersection(*map(set, right.values()))
             means = {name: statistics.geometric_mean(times[name] for times in right.values()) for name in everywhere}
-            faster = dict.fromkeys(right, _faster(means, self._defaults[min(right)]))
+            # The default may change with the size, among kernels that give the same bits.
+            defaults = (times.get(self._defaults[size] or "", math.inf) for size, times in right.items())
+            faster = dict.fromkeys(right, _beating(means, statistics.geometric_mean(defaults)))
         return [Timing(size, times, self._defaults[size], faster[size]) for size, times in right.items()]
 
 
@@ -179,5 +181,8 @@ def _winner(times: Mapping[str, float], default: str | None) -> str | None:
 
 def _faster(times: Mapping[str, float], default: str | None) -> list[str]:
     """Return the kernels that beat the default, the fastest first. If it has no time, all do."""
-    bar = times.get(default or "", math.inf) / MARGIN
-    return sorted((name for name in sorted(times) if times[name] < bar), key=times.__getitem__)
+    return _beating(times, times.get(default or "", math.inf))
+
+
+def _beating(times: Mapping[str, float], bar: float) -> list[str]:
+    return sorted((name for name in sorted(times) if times[name] < bar / MARGIN), key=times.__getitem__)

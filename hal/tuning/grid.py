@@ -22,12 +22,18 @@ class Point(NamedTuple):
     context: int
 
     def step(self, spec: Serving) -> Step:
-        """Give the first sequence the whole context, and the others uneven lengths, as in a server."""
+        """Give one sequence the whole context, and the others uneven lengths, as in a server.
+
+        Dispatch cannot tell whether a prompt or a decode beside it has the longest context, and a kernel may be slow
+        at either. So a decode gets the whole context, and the prompt half of it.
+        """
         q_lens = [self.queries] * self.sequences
         if self.chunk:
             q_lens[0] = max(1, min(self.chunk, spec.max_tokens - sum(q_lens[1:])))
         rng, most = random.Random(0), min(self.context, MAX_KEYS // self.sequences)
         lengths = [self.context, *(rng.randint(most // 4, most) for _ in q_lens[1:])]
+        if self.chunk and self.sequences > 1:
+            lengths[:2] = self.context // 2, self.context
         return Step(q_lens, list(map(max, q_lens, lengths)))
 
 

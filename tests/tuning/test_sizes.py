@@ -54,6 +54,18 @@ def test_a_prompt_beside_decodes_is_not_taken_for_drafts(planted, monkeypatch):
     assert planted.ran == ["even", "mixed"]
 
 
+def test_a_kernel_that_is_slow_on_a_long_decode_loses_mixed_steps_but_not_prompts(planted):
+    def seconds(call):
+        lengths = zip(call.batch.host_q_lens, call.batch.host_kv_lens, strict=True)
+        return 2 if (1, 256) in lengths else 0.2
+
+    planted.kernel("unsplit", seconds, op="chunked_prefill")
+    planted.tuned(spec=spec_of(planted, max_context=256, max_tokens=32))
+    (measured,) = (found for found in planted.report.calls.values() if found.op == "chunked_prefill")
+    winners = {timing.size.sequences: timing.faster for timing in measured.timings if timing.size.queries > 1}
+    assert (winners[1], winners[8]) == (["unsplit"], [])
+
+
 def test_short_drafts_follow_longer_ones_and_not_single_queries(planted, monkeypatch):
     monkeypatch.setattr(contest, "REFINEMENTS", 0)
     planted.kernel("single", lambda call: 0.5 if len(call.q) == len(call.batch) else 2)

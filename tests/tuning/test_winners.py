@@ -108,6 +108,16 @@ def test_the_indexer_keeps_one_kernel_for_all_sizes(planted):
         assert measured.rankings == {("small", "large")}
 
 
+def test_an_indexer_must_beat_a_default_that_changes_with_the_size(planted):
+    planted.kernel("small", lambda call: 0.1 * len(call.q), op="indexer_scores", preference=20)
+    planted.kernel("large", 0.6, op="indexer_scores", preference=lambda call: 30 if len(call.q) > 6 else 15)
+    layers = [hal.Indexer(heads=2, head_size=16, topk=4)]
+    planted.tuned(spec=hal.ModelSpec.from_layers(layers, indexer_dtype="bf16", max_batch=8, max_context=64))
+    for measured in planted.report.calls.values():
+        assert {timing.default for timing in measured.timings} == {"small", "large"}
+        assert measured.rankings == {()}
+
+
 def test_each_kernel_starts_from_the_same_state(planted):
     planted.kernel("first", 0.5, op="recurrent_kda")
     planted.kernel(
