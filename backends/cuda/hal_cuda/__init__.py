@@ -25,6 +25,7 @@ from hal_cuda.delta.chunked import chunked_kda
 from hal_cuda.delta.recurrent import recurrent_kda
 from hal_cuda.delta.sm90.operations import hopper_chunked_kda
 from hal_cuda.indexer.scores import indexer_scores
+from hal_cuda.indexer.sm90.operations import hopper_indexer_scores, hopper_indexer_topk
 from hal_cuda.indexer.topk import indexer_topk
 from hal_cuda.pooling.compress_kv import compress_kv
 from hal_cuda.prefixes.find import find_prefixes
@@ -75,6 +76,8 @@ __all__ = [
     "hopper_chunked_prefill",
     "hopper_compressed_attention",
     "hopper_decode",
+    "hopper_indexer_scores",
+    "hopper_indexer_topk",
     "hopper_mla_decode",
     "hopper_mla_prefill",
     "hopper_sparse_mla",

@@ -1,1 +1,1 @@
-"""DeepSeek's sparse indexer. Triton computes the scores, and the kernels of `hal_cuda.topk` select from them."""
+"""DeepSeek's sparse indexer. A Triton or a Hopper kernel computes the scores, and `hal_cuda.topk` selects from them."""

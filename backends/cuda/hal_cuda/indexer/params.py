@@ -1,6 +1,6 @@
-"""A call of the indexer as its Triton kernel sees it. Nearly all of it is a run-time value, and so compiles nothing."""
+"""A call of the indexer as its kernels see it. Nearly all of it is a run-time value, and so compiles nothing."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -52,6 +52,26 @@ WINDOW = Window(
     int64("ends"),
     int32("short"),
 )
+
+
+class QueryTile(NamedTuple):
+    """Some queries of one sequence, and the keys to score for them. Each field is a 32-bit word."""
+
+    token: Any  # the first query's row
+    count: Any  # of the queries
+    table_row: Any  # or the sequence's first token in an unpaged cache
+    columns: Any  # how many to write, from the window's first on
+
+
+class QueryTiles(NamedTuple):
+    """The scratch buffer in which `triton_list_tiles` lists a window's tiles for the Hopper kernel."""
+
+    start: torch.Tensor
+    length: Int32
+
+
+QUERY_TILE_BYTES = 4 * len(QueryTile._fields)
+QUERY_TILES = QueryTiles(pointer_to("query_tiles", torch.int32), int32("query_tile_count"))
 
 
 def describe(call: Call) -> Inputs:

@@ -1,61 +1,33 @@
 """`triton`: `indexer_scores` for any GPU from sm80 on. `triton_scores` and `triton_tile` have the device code."""
 
 import functools
-from collections.abc import Callable, Iterator
-
-import torch
+from collections.abc import Iterator
 
 import hal
-from hal_cuda import platform
-from hal_cuda.common.arguments import leaves, power_of_two
+from hal_cuda.common.arguments import power_of_two
 from hal_cuda.common.declaring import triton_kernel
-from hal_cuda.common.sequences import UNBOUNDED, batch_sizes
-from hal_cuda.compile import driver, launch
-from hal_cuda.compile.binding import Binder, BoundKernel, Launch, Planner, data_ptr
+from hal_cuda.compile import launch
+from hal_cuda.compile.binding import BoundKernel, Planner
 from hal_cuda.indexer import traits
-from hal_cuda.indexer.params import WINDOW, Call, describe
+from hal_cuda.indexer.params import WINDOW, Call
+from hal_cuda.indexer.scorer import Scorer, Submit
 
 OPTIONS = ("unpaged", "table_rows", "shard", "fp8", "fp8_q", "ratio")
 MAX_HEAD_SIZE = 256
 
 
-class Scorer:
-    """Launches the kernel for the calls of one layout."""
-
+class TritonScorer(Scorer):
     def __init__(self, call: Call) -> None:
-        self._inputs, self._gpu = describe(call), platform.gpu(call.device)
-        self._binder = Binder(call.device, self._inputs, [variable.name for variable in leaves(WINDOW, [])])
-        self._runtime = driver.runtime(call.device.type)
+        super().__init__(call)
         self._kernels: dict[int, tuple[BoundKernel, int]] = {}  # with their programs, by the queries of a sequence
 
-    def plan(self, call: Call) -> Launch:
-        sizes = batch_sizes(call, most_keys=call.batch.max_kv_len)
-        queries = min(power_of_two(-(-sizes.tokens // sizes.sequences)), traits.MAX_TILE_QUERIES)
+    def _plan_launch(self, call: Call, sizes: dict[str, int]) -> Submit:
+        queries = min(power_of_two(-(-sizes["tokens"] // sizes["sequences"])), traits.MAX_TILE_QUERIES)
         if queries not in self._kernels:
             self._kernels[queries] = self._bind(traits.plan(call, self._gpu))
         kernel, programs = self._kernels[queries]
-        for_entries = {"capacity": UNBOUNDED, "entries": sizes.capacity} if call.batch.ratio > 1 else {}
-        return kernel.at((programs, 1, 1), sizes._asdict() | for_entries)
-
-    def score(
-        self,
-        planned: Launch,
-        call: Call,
-        out: torch.Tensor,
-        row: int = 0,
-        column: int = 0,
-        ends: int = 0,
-        short: int = 0,
-    ) -> None:
-        """Fill `out` with the scores from that row and column on. `ends` and `short` are as in `Window`."""
-        index, (rows, columns) = self._binder.device.index, out.shape
-        if self._runtime.current_device() != index:
-            with torch.cuda.device(index):
-                return self.score(planned, call, out, row, column, ends, short)
-        window = out.data_ptr(), *out.stride(), row, row + rows, column, min(column + columns, UNBOUNDED), ends, short
-        values = [*map(data_ptr, self._binder.tensors_of(call)), *window]
-        kernel, grid, sizes = planned
-        return kernel.launch(grid, self._runtime.current_stream(index), values, sizes)
+        _, grid, own_sizes = kernel.at((programs, 1, 1), sizes)
+        return lambda stream, values, rows: kernel.launch(grid, stream, values, own_sizes)
 
     def _bind(self, plan: traits.Plan) -> tuple[BoundKernel, int]:
         from triton.language import constexpr
@@ -79,10 +51,4 @@ declare = functools.partial(triton_kernel, declines=_declines, any_size=True)
 
 @declare("indexer_scores", options=OPTIONS)
 def indexer_scores(call: hal.IndexerScoresCall) -> Planner[hal.IndexerScoresCall]:
-    scorer = Scorer(call)
-
-    def plan(first: hal.IndexerScoresCall) -> Callable[[hal.IndexerScoresCall], None]:
-        planned = scorer.plan(first)
-        return lambda call: scorer.score(planned, call, call.out)
-
-    return plan
+    return TritonScorer(call).plan_scores

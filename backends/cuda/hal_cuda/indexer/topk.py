@@ -1,4 +1,4 @@
-"""`triton`: `indexer_topk` scores as many rows as the workspace holds, and runs the best top-k kernel on them.
+"""`indexer_topk` scores as many rows as the workspace holds, and runs the best top-k kernel on them.
 
 If not even one row fits, its columns are taken in pieces.
 """
@@ -13,7 +13,8 @@ import torch
 import hal
 from hal import UNSHARDED
 from hal_cuda.compile.binding import Planner
-from hal_cuda.indexer.scores import OPTIONS, Scorer, declare
+from hal_cuda.indexer.scorer import Scorer
+from hal_cuda.indexer.scores import OPTIONS, TritonScorer, declare
 from hal_cuda.indexer.traits import KEYS
 from hal_cuda.topk.cooperative import cooperative
 from hal_cuda.topk.pack import pack_topk
@@ -23,16 +24,17 @@ from hal_cuda.topk.persistent import persistent
 Run: TypeAlias = Callable[[hal.IndexerTopkCall], None]
 
 SELECTORS: list[hal.Kernel] = [vars(function)["hal_kernel"] for function in (cooperative, persistent, per_row)]
+TOPK_OPTIONS = (*OPTIONS, "stable", "order", "candidates")
 SCORE_BYTES = 4
 KEPT_COPIES = 16  # of the best k between pieces: their scores, their columns and what moves them
 
 
-@declare("indexer_topk", options=(*OPTIONS, "stable", "order", "candidates"))
+@declare("indexer_topk", options=TOPK_OPTIONS)
 def indexer_topk(call: hal.IndexerTopkCall) -> Planner[hal.IndexerTopkCall]:
-    return functools.partial(_plan, Scorer(call))
+    return functools.partial(plan_topk, TritonScorer(call))
 
 
-def _plan(scorer: Scorer, call: hal.IndexerTopkCall) -> Run:
+def plan_topk(scorer: Scorer, call: hal.IndexerTopkCall) -> Run:
     width = _whole_blocks(call.batch.most_keys(call.cache))
     rows = call.workspace_bytes // (SCORE_BYTES * width)
     return InChunks(scorer, call, rows, width).run if rows else _in_pieces(scorer, call, width)
@@ -42,7 +44,7 @@ class InChunks:
     """Scores a chunk of rows and selects from it, one chunk after another in the same memory."""
 
     def __init__(self, scorer: Scorer, call: hal.IndexerTopkCall, most_rows: int, width: int) -> None:
-        self._scorer, self._planned, self._width, tokens = scorer, scorer.plan(call), width, len(call.q)
+        self._fill, self._width, tokens = scorer.plan(call), width, len(call.q)
         self._rows = math.ceil(tokens / math.ceil(tokens / most_rows))  # a small last chunk would leave the chip idle
         self._short = 0 if call.return_candidates else call.k  # such a row takes all its keys, whatever they score
         self._is_one_chunk = self._rows == tokens
@@ -53,7 +55,7 @@ class InChunks:
         row = 0
         for (topk, packing), (select, pack) in zip(self._records(call), self._kernels, strict=True):
             assert topk.ends is not None
-            self._scorer.score(self._planned, call, topk.scores, row, 0, topk.ends.data_ptr(), self._short)
+            self._fill(call, topk.scores, row, 0, topk.ends.data_ptr(), self._short)
             select(topk)
             if pack and packing:
                 pack(packing)
@@ -79,7 +81,7 @@ class InChunks:
 
 def _in_pieces(scorer: Scorer, call: hal.IndexerTopkCall, width: int) -> Run:
     """Each piece goes behind the best k so far, which are in order, so a stable top-k of both breaks ties rightly."""
-    planned, k, shard = scorer.plan(call), call.k, call.batch.shard or UNSHARDED
+    fill, k, shard = scorer.plan(call), call.k, call.batch.shard or UNSHARDED
     room = _whole_blocks(k)
     piece = max(room, call.workspace_bytes // SCORE_BYTES // KEYS * KEYS - KEPT_COPIES * room)
 
@@ -96,7 +98,7 @@ def _in_pieces(scorer: Scorer, call: hal.IndexerTopkCall, width: int) -> Run:
         for row, out in enumerate(call.out.split(1)):
             kept, columns = 0, torch.zeros_like(picks)
             for first in range(0, width, piece):
-                scorer.score(planned, call, scores[:, kept : kept + piece], row, first, end.data_ptr())
+                fill(call, scores[:, kept : kept + piece], row, first, end.data_ptr())
                 select(_selection(scores, end.clamp(max=kept) + (end - first).clamp(0, piece), "index", picks))
                 cells = picks.clamp(min=0).long()
                 columns = torch.where(picks < kept, columns.gather(1, cells.clamp(max=k - 1)), picks - kept + first)

@@ -57,6 +57,10 @@ class Plan(NamedTuple):
         return min(255, REGISTERS_PER_SM // (32 * WARPS * self.resident) // 8 * 8)
 
 
+def heads_in_tile(num_heads: int) -> int:
+    return min(power_of_two(num_heads, 16), MAX_TILE_HEADS)
+
+
 def plan(call: Call, gpu: platform.Gpu) -> Plan:
     """Choose the traits, the pipeline stages and the occupancy for a call.
 
@@ -64,13 +68,13 @@ def plan(call: Call, gpu: platform.Gpu) -> Plan:
     """
     (tokens, num_heads, head_size), cache = call.q.shape, call.cache
     limits = ARCH_LIMITS.get(gpu.arch // 10, DEFAULT_LIMITS)
-    native_fp8, dense = gpu.has_fp8, _is_dense(call)
+    native_fp8, dense = gpu.has_fp8, is_dense(call)
     tile_in_one_page = not cache.is_paged or cache.page_size % KEYS == 0
     wider = call.q.dtype if cache.is_fp8 else cache.dtype
     mma_dtype = ELEMENTS.get(wider, "fp8e4nv" if native_fp8 else "fp16")
     block_d = power_of_two(head_size, 32)
     row_bytes = block_d * (2 if mma_dtype == "fp16" else wider.itemsize)
-    tile_heads = 16 if wider == torch.float32 else min(power_of_two(num_heads, 16), MAX_TILE_HEADS)
+    tile_heads = 16 if wider == torch.float32 else heads_in_tile(num_heads)
 
     # With fp32 (no tensor cores) or strided data (no vector loads), large tiles would only spill registers.
     fast = dense and wider != torch.float32
@@ -107,7 +111,7 @@ def plan(call: Call, gpu: platform.Gpu) -> Plan:
     return Plan(traits, stages, max(1, min(resident, programs_that_fit(tile_queries))))
 
 
-def _is_dense(call: Call) -> bool:
+def is_dense(call: Call) -> bool:
     """Return whether the call has the layout that `Traits.dense` describes."""
     cache = call.cache
     parts = [cache.keys] if cache.scales is None else [cache.keys, cache.scales]

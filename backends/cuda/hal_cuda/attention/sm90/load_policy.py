@@ -6,8 +6,6 @@ from hal_cuda.attention.cute.config import GROUP
 from hal_cuda.attention.params import AttentionParams, Traits
 from hal_cuda.common.arguments import Int32
 
-NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # L2 cache policies, as `createpolicy` encodes them
-
 
 class LoadPolicy(NamedTuple):
     use_tma: Int32  # whether TMA may copy groups of keys

@@ -22,12 +22,12 @@ from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, USES_TMA, 
 from hal_cuda.attention.sm90 import copies, dequantize
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.copies import TmaDescriptor
-from hal_cuda.attention.sm90.load_policy import NORMAL, LoadPolicy
+from hal_cuda.attention.sm90.load_policy import LoadPolicy
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 from hal_cuda.common.sm90 import pipeline
-from hal_cuda.common.sm90.layout import CHUNK_BYTES, Pipeline, chunks
+from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, Pipeline, chunks
 
 
 class ProducerArgs(NamedTuple):

@@ -7,7 +7,6 @@ from hal_cuda.attention.layout import Layout, count_splits
 from hal_cuda.attention.params import Span
 from hal_cuda.attention.sm90 import launch
 from hal_cuda.attention.sm90.configs import COMBINE_CTAS_PER_SM
-from hal_cuda.attention.sm90.load_policy import EVICT_FIRST, NORMAL
 from hal_cuda.attention.triton.queue_schedule import (
     EVERY_SEQUENCE,
     NO_ROUND,
@@ -20,7 +19,7 @@ from hal_cuda.attention.triton.queue_schedule import (
 )
 from hal_cuda.common.arguments import divisor, int32
 from hal_cuda.common.sequences import BatchSizes
-from hal_cuda.common.sm90.layout import CHUNK, WGMMA_ROWS
+from hal_cuda.common.sm90.layout import CHUNK, EVICT_FIRST, NORMAL, WGMMA_ROWS
 from hal_cuda.compile.binding import BoundKernel, Launch, Stage
 
 FLOATS_PER_COMBINE_CTA = 2048  # of one partial result

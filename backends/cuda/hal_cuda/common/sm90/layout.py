@@ -6,6 +6,7 @@ from typing import NamedTuple
 WGMMA_ROWS = 64  # M of one WGMMA
 CHUNK = 64  # channels. Shared memory holds a tile as one chunk of channels after another
 CHUNK_BYTES = 128  # of one row of a chunk
+NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # L2 cache policies, as `createpolicy` encodes them
 
 
 def chunks(channels: int) -> int:
