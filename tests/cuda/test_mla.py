@@ -59,14 +59,23 @@ def test_compiles_and_fits(kernels, assert_fits, name):
     assert_fits(kernels(arch, op, **call), arch)
 
 
+def test_the_tallest_tile_copies_the_next_block_before_its_softmax(kernels):
+    """`Traits.copies_early` relies on how Triton orders a pipelined loop, which a release may change."""
+    from triton.backends.compiler import GPUTarget
+
+    (key,) = (key for key in kernels(90, "mla_decode", heads=128) if key.function.__name__ == "split_kv")
+    code = key.compile(GPUTarget("cuda", 90, 32)).asm["ttgir"]
+    from_qk = code[code.index("ttng.warp_group_dot ") :]
+    assert from_qk.rindex("ttg.async_copy_global_to_local") < from_qk.index("math.exp2")
+
+
 @pytest.mark.parametrize("op", ["mla_decode", "sparse_mla", "mla_prefill"])
 def test_sizes_and_most_options_compile_nothing_new(kernels, op):
     options = {"return_lse": True, "scale": 0.3, "workspace_bytes": 1 << 24}
-    options["batch_invariant"] = op != "mla_decode"  # whose invariant kernel has only the promoted loop
     for heads, tokens, page in [(1, 16, 1), (3, 10, 48), (8, 2, 16)]:
-        assert kernels(90, op, heads=heads, tokens=tokens, page=page, **options) == kernels(90, op)
-        invariant = kernels(90, op, heads=heads, tokens=tokens, page=page, **options | {"batch_invariant": True})
-        assert invariant == kernels(90, op, batch_invariant=True)
+        for batch_invariant in (False, True):
+            call = {"heads": heads, "tokens": tokens, "page": page, "batch_invariant": batch_invariant}
+            assert kernels(90, op, **call, **options) == kernels(90, op)
 
 
 def test_a_batch_invariant_decode_has_the_same_tiles_whatever_its_neighbours(kernels):

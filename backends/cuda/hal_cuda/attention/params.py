@@ -160,7 +160,9 @@ class Traits:
     evict_first: bool = False  # no other program wants the same keys, so L2 need not keep them
     warps_split_keys: bool = False  # the tile has so few rows that the warps divide a block's keys instead
     checks_lookups: bool = False  # missing pages are found in the main loop, and not by a scan before it
-    promotes: Literal["always", "long ranges", "never"] = "always"  # see `triton.mainloop`
+    copies_early: bool = False  # the next block's copies start before the softmax, and not after the PV GEMM
+    hoists: bool = True  # the compiler may hoist loop-invariant code, which saves instructions and takes registers
+    promotes: bool = True  # see `triton.mainloop`
 
     @property
     def quantized(self) -> bool:

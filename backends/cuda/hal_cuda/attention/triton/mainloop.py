@@ -8,7 +8,7 @@ Scores are kept in base 2. KV blocks start at multiples of N, so that the batch 
 
 Tensor cores truncate each term to the precision of their accumulator, so over many keys the small probabilities would
 drop out. A block's product therefore starts from 0, and is then promoted: added to the total in fp32. That stalls
-WGMMA and takes registers, so `Traits.promotes` may leave it out for short ranges, or keep a second loop for those.
+WGMMA and takes registers, so `Traits.promotes` may leave it out where the range is known to be short.
 """
 
 import triton
@@ -107,12 +107,11 @@ def attend(
     masks: tl.tuple,
     N: tl.constexpr,
     TRAITS: tl.constexpr,
-    PROMOTE: tl.constexpr,
 ) -> tl.tuple:
     """Add the keys `[low, high)` of a sequence to the accumulator, and return it.
 
     `bounds` has that range, and then `visible_to_all` of the tile, which needs no mask. `masks` is from
-    `tile_masks`. Without `PROMOTE`, the accumulator must be new.
+    `tile_masks`. Without `Traits.promotes`, the accumulator must be new.
     """
     low, high, unmasked_low, unmasked_high = bounds
     if len(masks) > 0:
@@ -137,7 +136,7 @@ def attend(
     row_sum = tl.where(tl.max(faults) != 0, nan(), row_sum)
     # A sum across warps needs barriers, so with `warps_split_keys` each column keeps its own sum until the end.
     row_sum = tl.where(columns == 0, row_sum[:, None], 0.0) if TRAITS.warps_split_keys else row_sum[:, None]
-    for block in steps(low // N, tl.where(high > low, (high - 1) // N + 1, 0)):
+    for block in steps(low // N, tl.where(high > low, (high - 1) // N + 1, 0), disable_licm=not TRAITS.hoists):
         if TRAITS.keys == "listed":
             k = read_listed(p, cursor, dtype, TRAITS)
             cursor = look_ahead(p, source, block + 1, cursor, N, TRAITS)
@@ -177,27 +176,28 @@ def attend(
         if len(masks) > 0:
             scores = apply_tree(p, masks, tile, block * N, scores)
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
-        rescale = tl.exp2(row_max - finite(new_max))[:, None]
-        probs = tl.exp2(scores * factor - finite(new_max)[:, None])
-        row_max = new_max
-        row_sum = row_sum * rescale + (probs if TRAITS.warps_split_keys else tl.sum(probs, 1, keep_dims=True))
-        acc_o = _gemm_pv(acc_o, rescale, probs, v, TRAITS, PROMOTE)
-    if dtype == tl.float16 and not PROMOTE:
+        # `high > low` always holds here. Triton issues the next block's copies at the end of the loop, but before a
+        # final `if`. With two stages, nothing would overlap them otherwise.
+        if not TRAITS.copies_early or high > low:
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+            rescale = tl.exp2(row_max - finite(new_max))[:, None]
+            probs = tl.exp2(scores * factor - finite(new_max)[:, None])
+            row_max = new_max
+            row_sum = row_sum * rescale + (probs if TRAITS.warps_split_keys else tl.sum(probs, 1, keep_dims=True))
+            acc_o = _gemm_pv(acc_o, rescale, probs, v, TRAITS)
+    if dtype == tl.float16 and not TRAITS.promotes:
         acc_o = [chunk * (1 / FP16_SCALE) for chunk in acc_o]
     return acc_o, row_max, tl.sum(row_sum, 1)
 
 
 @triton.jit
-def _gemm_pv(
-    acc_o: tl.tuple, rescale: tl.tensor, probs: tl.tensor, v: tl.tuple, TRAITS: tl.constexpr, PROMOTE: tl.constexpr
-) -> tl.tuple:
-    """Return `acc_o * rescale + probs @ v`. In fp16 without `PROMOTE`, `acc_o` is `FP16_SCALE` times too large."""
+def _gemm_pv(acc_o: tl.tuple, rescale: tl.tensor, probs: tl.tensor, v: tl.tuple, TRAITS: tl.constexpr) -> tl.tuple:
+    """Return `acc_o * rescale + probs @ v`. In fp16 without promotion, `acc_o` is `FP16_SCALE` times too large."""
     dtype: tl.constexpr = v[0].dtype
     probs = narrow(probs * FP16_SCALE if dtype == tl.float16 else probs, dtype)
     result: tl.tuple = ()
     for index in tl.static_range(len(v)):
-        if PROMOTE:
+        if TRAITS.promotes:
             pv = dot(probs, v[index])
             total = tl.fma(acc_o[index], rescale, pv * (1 / FP16_SCALE) if dtype == tl.float16 else pv)
         else:

@@ -208,7 +208,7 @@ def attend_round(
         acc_o, row_max, row_sum = load_partial(parts, rows, real & (low > 0), 0, TRAITS.value_chunks, TRAITS)
         acc = acc_o, row_max, tl.where(is_truncated, nan(), row_sum)
         bounds = low.to(tl.int32), tl.maximum(high, 0).to(tl.int32), unmasked_low, unmasked_high
-        acc = attend(p, None, origin.to(tl.int32), head, tile, acc, bounds, masks, N, TRAITS, PROMOTE=True)
+        acc = attend(p, None, origin.to(tl.int32), head, tile, acc, bounds, masks, N, TRAITS)
         if (high < stop) & (stop > 0):
             store_partial(parts, rows, real, acc, 0, TRAITS)
         else:

@@ -61,19 +61,16 @@ class Absorbed:
 
     def plan(self, call: hal.MLACall) -> Callable[[hal.MLACall], None]:
         first, sizes, sequences, queries = self._preparation.plan(call)
-        # With `batch_invariant`, neither the tiles nor promotion may depend on the other sequences.
+        # With `batch_invariant`, the tiles may not depend on the other sequences.
         tiles = self._tiles(self._layout.group * (1 if call.batch_invariant else queries))
         if call.positions is not None:
             is_short = call.positions.shape[1] <= keys_per_accumulator(call.out.dtype == torch.float16)
-            tiles = tiles._replace(promotes="never" if is_short and call.out.itemsize == 2 else "always")
-        elif call.batch_invariant:
-            tiles = tiles._replace(promotes="always")
+            tiles = tiles._replace(promotes=not (is_short and call.out.itemsize == 2))
         return Plan(self._layout.binder, *first, self._split_kv.plan(sizes, sequences, queries, tiles)).run
 
 
 def _schedule_lists(layout: Layout, batch_invariant: bool) -> compressed.PlanAttention:
     tiles = tiling.for_latents(layout.traits, layout.dtype, layout.gpu, layout.group)
-    tiles = tiles._replace(promotes="always") if batch_invariant else tiles
     split_kv = SplitKV(layout, may_split=not batch_invariant)
     return lambda sizes, spare_bytes: split_kv.plan(sizes, sizes.sequences, 1, tiles, spare_bytes)
 

@@ -54,7 +54,7 @@ def q_tiled(
     has_work, _, table_row, kv_head, tile, bounds, masks = own_tile(p, max_short, band, M)
     if has_work:
         acc = new_accumulator(M, TRAITS)
-        acc = attend(p, None, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS, PROMOTE=True)
+        acc = attend(p, None, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS)
         store_output(p, kv_head, tile, acc, 0, TRAITS)
     mark_broken(p, TRAITS)
 
@@ -82,7 +82,7 @@ def attend_work_tile(
         low, high = tl.maximum(bounds[0], work.block_begin * N), tl.minimum(bounds[1], work.block_end * N)
         bounds = low, high, bounds[2], bounds[3]
         acc = new_accumulator(M, TRAITS)
-        acc = attend(p, None, work.table_row, work.kv_head, tile, acc, bounds, masks, N, TRAITS, PROMOTE=True)
+        acc = attend(p, None, work.table_row, work.kv_head, tile, acc, bounds, masks, N, TRAITS)
         if work.partial_row >= 0:
             store_partial(partials, work.partial_row + tl.arange(0, M), tile[3], acc, 0, TRAITS)
         else:

@@ -140,7 +140,7 @@ class SplitKV:
         split = launch.bind(layout.binder, split_kv, arguments, constants, **options)
         block_d = 128 if traits.value_width % 128 == 0 else traits.block_d
         # `combine` computes no scores, so it is the same kernel with or without a bias or promotion.
-        combined = dataclasses.replace(traits, block_d=block_d, promotes="always", biased=False)
+        combined = dataclasses.replace(traits, block_d=block_d, promotes=True, biased=False)
         arguments = layout.params._replace(bias=()), *arguments[1:]
         # With few registers, `combine` fits beside the programs that it waits for, which hides its launch.
         loaded_rows, registers = (32, 0) if traits.warps_split_keys else (16, 64)

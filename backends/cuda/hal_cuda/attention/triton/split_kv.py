@@ -12,7 +12,6 @@ the same pages at about the same time.
 import triton
 import triton.language as tl
 
-from hal_cuda.attention.params import keys_per_accumulator
 from hal_cuda.attention.triton.epilogue import add_partials, fill_padding, mark_broken, store_output, store_partial
 from hal_cuda.attention.triton.keys import visible, visible_to_all, write_nan_key
 from hal_cuda.attention.triton.mainloop import attend, make_tile, new_accumulator
@@ -20,8 +19,6 @@ from hal_cuda.attention.triton.masks import tile_masks, within_ranges
 from hal_cuda.common.triton_language import await_previous_kernel, steps
 from hal_cuda.common.triton_sequences import inspect, locate, query_start, starts_ascend
 from hal_cuda.common.triton_splits import find_split, owner
-
-_keys_per_accumulator = triton.constexpr_function(keys_per_accumulator)
 
 
 @triton.jit
@@ -78,7 +75,6 @@ def _run_split(
     M: tl.constexpr,
     N: tl.constexpr,
     TRAITS: tl.constexpr,
-    PROMOTE: tl.constexpr,
 ) -> None:
     """Attend for each sequence in this program's KV split, which `find_split` has `found`."""
     splits, total, begin, end, b, seq_begin = found
@@ -102,7 +98,7 @@ def _run_split(
             # Any sparse key may be skipped, so every block of them needs a mask.
             bounds = low, high, unmasked_low, unmasked_high if TRAITS.keys != "sparse" else unmasked_low
             acc, masks = new_accumulator(M, TRAITS), tile_masks(p, tile[0], tile[3], q_len, kv_len)
-            acc = attend(p, scratch.nan_key, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS, PROMOTE)
+            acc = attend(p, scratch.nan_key, table_row, kv_head, tile, acc, bounds, masks, N, TRAITS)
             if began_earlier | continues:
                 own = _partial_rows(scratch, 2 * split + tl.where(began_earlier, 0, 1), rows)
                 store_partial(scratch.partials, own, tile[3], acc, 0, TRAITS)
@@ -140,15 +136,7 @@ def split_kv(
         if len(p.sparse_batch) > 0:  # `attend` marks a query whose own sequence breaks a bound
             any_broken = ~starts_ascend(p.sparse_batch)
         tl.store(scratch.records, any_broken.to(tl.int32))
-    found = splits, total, begin, end, b, seq_begin
-    if TRAITS.promotes == "long ranges":
-        blocks = tl.minimum(tl.where(scratch.rows > 0, end - begin, total), tl.cdiv(p.batch.capacity, N))
-        if blocks <= _keys_per_accumulator(p.out.pointer.dtype.element_ty == tl.float16) // N:
-            _run_split(p, max_short, scratch, found, M, N, TRAITS, PROMOTE=False)
-        else:
-            _run_split(p, max_short, scratch, found, M, N, TRAITS, PROMOTE=True)
-    else:
-        _run_split(p, max_short, scratch, found, M, N, TRAITS, PROMOTE=TRAITS.promotes == "always")
+    _run_split(p, max_short, scratch, (splits, total, begin, end, b, seq_begin), M, N, TRAITS)
 
 
 @triton.jit

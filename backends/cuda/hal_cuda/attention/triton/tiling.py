@@ -5,7 +5,7 @@ The sizes are the fastest measured on an H100. The other architectures get those
 
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +26,9 @@ class TileConfig(NamedTuple):
     evict_first: bool = False
     warps_split_keys: bool = False
     checks_lookups: bool = False
-    promotes: Literal["always", "long ranges", "never"] = "always"
+    copies_early: bool = False
+    hoists: bool = True
+    promotes: bool = True
 
     def applied_to(self, traits: Traits) -> Traits:
         names = self._fields[self._fields.index("block_d") :]
@@ -62,9 +64,12 @@ TABLES = {
     90: TileTable(
         # 16 warps leave a thread 128 registers, enough only for plain attention with one key row per thread.
         long_plain=TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True),
+        # These tiles have no registers to spare for addresses and WGMMA descriptors hoisted out of the main loop.
+        short=PORTABLE.short._replace(block_d=64, hoists=False),
         # 192 registers leave room on the SM for a program of `combine`.
-        latent_16=PORTABLE.latent_16._replace(registers=192, promotes="long ranges"),
-        latent_64=TileConfig(64, 32, 8, 4, resident=1, block_d=64, promotes="long ranges"),
+        latent_16=PORTABLE.latent_16._replace(registers=192, block_d=64, hoists=False),
+        # Each QK WGMMA reads Q from shared memory again, so a block takes as many keys as two stages can hold.
+        latent_64=TileConfig(64, 64, 8, 2, resident=1, block_d=64, copies_early=True, hoists=False),
     ),
     # From 64 rows on, the accumulators are in tensor memory, whose 512 columns cannot hold a wide O beside the scores.
     **dict.fromkeys((100, 103, 110), TileTable(long_wide=PORTABLE.long_wide._replace(tile_m=32))),
