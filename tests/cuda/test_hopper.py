@@ -80,6 +80,16 @@ def test_declines_with_the_reason(arch, call, reason):
     assert any(reason in text for text in reasons) if reason else not reasons
 
 
+def test_declines_exponent_bytes_that_are_not_side_by_side():
+    call = attention(fp8=True, heads=64)
+    apart = torch.empty(9, 64, 16, dtype=torch.uint8, device="meta")[..., ::2]
+    cache = hal.MLACache(call.cache.latent, call.cache.rope, apart)
+    with platform.targeting(platform.GPUS["sm90"]):
+        refusals = kernel_of("compressed_attention").refusals
+        assert not [*refusals(call)]
+        assert ["side by side" in reason for reason in refusals(call._replace(compressed=cache))] == [True]
+
+
 def test_every_size_that_is_taken_fits_shared_memory():
     heads = itertools.product(range(64, 257, 64), (0, 64, 128), range(64, 257, 64), (64, 128), [False])
     latents = [(size, 64, size, rows, True) for size in range(128, 513, 64) for rows in (16, 32, 64)]
@@ -146,7 +156,7 @@ COMPILED = {
     "fp8": ("decode", {"fp8": True, "heads": 512, "softcap": 30.0, "tree_mask": TREE}),
     "fp8-queries": ("mla_decode", {"heads": 128, "fp8_q": True}),
     "transposed": ("sparse_mla", {"fp8": True}),
-    "listed": ("compressed_attention", {"heads": 64, "fp8": True}),
+    "compressed": ("compressed_attention", {"heads": 64, "fp8": True}),
 }
 HELPERS = ("build_work_queue", "combine_tiles")
 
@@ -164,8 +174,11 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
 
     code = disassembled(unit, tmp_path)
     assert len(re.findall("[HQ]GMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
-    assert code.count("R2UR") < 70, "the WGMMA descriptors should stay in uniform registers"
-    assert ("UTMALDG" in code) == unit.key.config.can_use_tma
+    # The producer comes first. For compressed keys it has two caches' worth of uniform values, none of a WGMMA.
+    checked = code.partition("USETMAXREG.TRY_ALLOC")[2] if unit.key.config.traits.keys == "compressed" else code
+    assert "GMMA" in checked
+    assert checked.count("R2UR") < 70, "the WGMMA descriptors should stay in uniform registers"
+    assert ("UTMALDG" in code) == (unit.key.config.can_use_tma or unit.key.config.q_by_tma)
 
 
 def test_the_host_function_reads_each_argument_from_a_bound_kernels_table():

@@ -59,6 +59,7 @@ CASES = {
         "model/flash-584-chunk",
         "model/pro-584",
         "prompt/584-listed",
+        "prompt/584-more-queries-than-sms-listed",
         "broken/entry-pages-listed",
     ],
     "chunked_kda": [

@@ -1,11 +1,12 @@
 """Widening FP8 keys into scratch memory, in the interpreter, for which this file runs as a script.
 
-The Triton attention kernels stand in for Hopper's, and read the widened copy.
+The Triton attention kernels stand in for Hopper's, and read the widened copy. For `compressed_attention`, torch does.
 """
 
 import ctypes
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from hal_conformance.attention.paging import Paged
 from hal_conformance.attention.recipe import Recipe
 from hal_conformance.compressed_attention.cases import BYTES
 from hal_conformance.mla import recipe as latent
-from hal_cuda.attention import compressed, mla, paged, records, widening
+from hal_cuda.attention import mla, paged, widening
+from hal_cuda.attention.records import QueryRecord
+from hal_cuda.attention.sm90 import compressed
 from hal_cuda.attention.triton import schedules, tiling
 from hal_cuda.common.sequences import batch_sizes
 from hal_cuda.compile.binding import Plan, Stage
@@ -26,7 +29,7 @@ pytest.importorskip("triton")
 
 
 def test_attention_on_the_widened_keys(interpreting_python):
-    assert interpreting_python(Path(__file__)).split() == ["selected", "missing", "sparse", "listed"]
+    assert interpreting_python(Path(__file__)).split() == ["selected", "missing", "sparse", "compressed"]
 
 
 def prepare(op, recipe):
@@ -78,38 +81,52 @@ def read(address, count, dtype):
     return torch.frombuffer(bytearray(ctypes.string_at(address, count * dtype.itemsize)), dtype=dtype)
 
 
-def attend_to_widened_lists(call):
-    """Return the results of the queries whose lists point to widened rows, by their tokens. Torch computes them."""
-    results, first = {}, [0]
+def locate_queries(call):
+    """Return each query's `QueryRecord`, and the widened rows. A stand-in for Hopper's split-KV reads them."""
+    found = []
 
-    def schedule(layout, batch_invariant):
-        def attend(grid, stream, values, sizes):
+    def stand_in(layout):
+        def read_scratch(grid, stream, values, rows):
             scratch = dict(zip(reversed(layout.binder.per_call), reversed(values), strict=False))
-            for query, length in enumerate(read(scratch["kv_lens"], sizes.sequences, torch.int32).tolist()):
-                words = read(scratch["words"] + query * sizes.table_stride, max(length, 1), torch.int64)[:length]
-                if length and (words & records.WIDENED).all():
-                    rows = torch.stack([read(word - 1, 512, torch.bfloat16) for word in words.tolist()]).float()
-                    token = first[0] + query
-                    results[token] = (call.q[token].float() @ rows.T * call.scale).softmax(1) @ rows
-            first[0] += sizes.sequences
+            fields = read(scratch["located"], len(QueryRecord._fields) * len(call.q), torch.int32).view(-1, len(call.q))
+            found.append([*map(QueryRecord._make, fields.T.tolist())])
+            found.append(read(scratch["widened"], rows * 512, torch.bfloat16).view(rows, 512).float())
 
-        return lambda sizes, spare: Stage([(types.SimpleNamespace(launch=attend), None, sizes)], {})
+        def plan(sizes, tokens, *_, variables, **options):
+            return Stage([(types.SimpleNamespace(launch=read_scratch), None, tokens * variables["room"])], {})
 
-    compressed.Compressed(call, schedule, may_widen=True).plan(call)(call)
-    return results
+        return types.SimpleNamespace(plan=plan)
+
+    with mock.patch.object(compressed, "SplitKV", stand_in):
+        compressed.Compressed(call).plan(call)(call)
+    return found
 
 
-def check_listed():
+def check_compressed():
     """The second sequence has too few queries, the third too many rows, and the last starts with keyless queries."""
-    recipe = BYTES.but(kv_lens=[200, 90, 900, 9], q_lens=[14, 1, 8, 11], heads=2, sinks=None, listed=True, k=24)
-    problem, call = prepare("compressed_attention", recipe)
+    sizes = {"kv_lens": [200, 90, 900, 9], "q_lens": [14, 1, 8, 11], "padding": 100}
+    problem, call = prepare("compressed_attention", BYTES.but(**sizes, heads=2, sinks=None, listed=True, k=24))
     expected = hal.get_backend("reference").compressed_attention(**problem.arguments | {"out": None})
-    results = attend_to_widened_lists(call)
-    assert [*results] == [*range(14), *range(25, 34)]
-    torch.testing.assert_close(torch.stack([*results.values()]), expected[[*results]].float(), atol=0.02, rtol=0.01)
-    return "listed"
+    records, rows = locate_queries(call)
+    assert [record.sequence for record in records] == [0] * 14 + [1] + [2] * 8 + [3] * 11 + [4] * 100
+    ends = [*range(187, 201), 90, *range(893, 901), 0, 0, *range(1, 10), *[0] * 100]
+    assert [record.keys for record in records] == [min(end, 128) + min(end // 4, 24) for end in ends]
+    widened = [token for token, record in enumerate(records) if record.entries_origin >= 0]
+    assert widened == [*range(14), *range(25, 34)]
+    for token in widened:
+        record, end, positions = records[token], ends[token], call.positions[token]
+        entries = positions[(positions >= 0) & (positions < end // 4)] + record.entries_origin
+        seen = rows[torch.cat([torch.arange(max(end - 128, 0), end) + record.window_origin, entries])]
+        out = (call.q[token].float() @ seen.T * call.scale).softmax(1) @ seen
+        torch.testing.assert_close(out, expected[token].float(), atol=0.02, rtol=0.01)
+
+    call.batch.page_table[0, 2] = -1
+    records, rows = locate_queries(call)
+    tokens = rows[records[0].window_origin + 59 :][: 200 - 59]
+    assert tokens.isnan().all(1).tolist() == [128 <= position < 192 for position in range(59, 200)]
+    return "compressed"
 
 
 if __name__ == "__main__":
     with np.errstate(all="ignore"):  # the interpreter computes masked rows too
-        print(check_selection(), check_missing_page(), check_sparse(), check_listed())
+        print(check_selection(), check_missing_page(), check_sparse(), check_compressed())

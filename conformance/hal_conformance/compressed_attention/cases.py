@@ -70,6 +70,7 @@ MODELS = {
     "flash": V4.but(**FLASH),
     "flash-584": BYTES.but(**FLASH),
     "flash-584-ratio-128": BYTES.but(kv_lens=[9000, 100], q_lens=1, **HEAVY),
+    "flash-584-many-decodes": BYTES.but(kv_lens=[300, 20] * 35, q_lens=2, listed=True, k=70, hints="maxima"),
     "flash-584-window-only": BYTES.but(entry_ratio=None),
     "flash-584-chunk": BYTES.but(kv_lens=[2300, 9], q_lens=[21, 1], listed=True, k=512, heads=8),
     "pro-584": BYTES.but(kv_lens=[4500], q_lens=1, listed=True, k=1024, heads=128),
@@ -119,6 +120,11 @@ PROMPTS = {
     "ratio-128": ALL.but(kv_lens=[1100], q_lens=[90], window=128, pattern=patterns.tally, **HEAVY),
     "584": BYTES.but(kv_lens=[420, 900, 200], q_lens=[40, 1, 9], heads=4),
     "584-listed": BYTES.but(kv_lens=[900, 60], q_lens=[50, 70], heads=4, listed=True, k=100, gain=64.0),
+    "584-more-queries-than-sms": BYTES.but(kv_lens=[300, 900, 70, 9], q_lens=[90, 8, 75, 1], heads=40, padding=3),
+    "584-more-queries-than-sms-listed": BYTES.but(
+        kv_lens=[60, 700], q_lens=[60, 90], heads=24, listed=True, k=200, picks=[picks.top, picks.holes]
+    ),
+    "many-queries": LISTED.but(kv_lens=[400, 9, 200], q_lens=[400, 1, 150], heads=1, padding=2),
     "584-window-only": BYTES.but(kv_lens=[300], q_lens=[24], entry_ratio=None),
     "584-ratio-128": BYTES.but(kv_lens=[1100], q_lens=[30], pattern=patterns.tally, **HEAVY),
     "exponents-unpacked": ALL.but(kv_lens=[140], q_lens=[90], window=64, fp8="exponents", packed=False),
@@ -151,7 +157,7 @@ BAD_PAGES = Paged(8, bad=[BadPage(0, -1, -1), BadPage(2, 0, "past the end")])
 BROKEN = {
     "entry-pages": SOUND.but(entry_paging=BAD_PAGES),
     "entry-pages-listed": SOUND.but(entry_paging=BAD_PAGES, listed=True),
-    "entry-pages-584-prompts": BYTES.but(kv_lens=[150, 70, 90], q_lens=30, heads=4, entry_paging=BAD_PAGES),
+    "entry-pages-584-prompts": BYTES.but(kv_lens=[150, 70, 90], q_lens=50, heads=4, entry_paging=BAD_PAGES),
     "entry-pages-int64": SOUND.but(entry_paging=Paged(8, bad=[BadPage(3, 9, "plus 2^32")]), indices=torch.int64),
     "entries-beyond-the-table": SOUND.but(kv_lens=[132, 37, 131, 200, 90], entry_paging=Paged(8, width=4)),
     "entries-beyond-the-table-listed": SOUND.but(entry_paging=Paged(8, width=4), listed=True),

@@ -1,12 +1,8 @@
-"""`compressed_attention` as the kernels see it: absorbed MLA in which each query has a list of its rows' addresses.
+"""`compressed_attention` as the kernels see it: absorbed MLA in which each query is a sequence, as in `sparse_mla`.
 
-A first launch, `list_rows`, looks up the window and the entries in their two caches. The split-KV kernel of
-`sparse_mla` then needs to know of neither. Each query is a sequence whose "page table" is its list, without gaps, and a
-row's latent and rope part together are its key and its value.
-
-A prompt's queries read the same FP8 rows many times. For the Hopper kernel, `list_rows` therefore also widens them once
-into scratch memory, and lists the copies. Each query brings room for a fixed number of rows. A sequence is widened if
-its rows fit into the room of its queries, so the device decides that with no prefix sum.
+A row's latent and rope part together are its key and its value. The Hopper kernel looks the rows up itself; see
+`sm90.compressed`. For the Triton kernel a first launch, `list_rows`, looks up the window and the entries in their two
+caches. It writes a list of addresses without gaps for each query, which split-KV then takes for a page table.
 """
 
 import functools
@@ -19,9 +15,18 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import mla
 from hal_cuda.attention.layout import NAN_KEY, SCRATCH, Layout
-from hal_cuda.attention.params import NO_SCALE, AttentionParams, Pages, Traits, needs_biased, pages, rows, scale
+from hal_cuda.attention.params import (
+    NO_SCALE,
+    AttentionParams,
+    Entries,
+    RowCache,
+    Traits,
+    needs_biased,
+    pages,
+    rows,
+    scale,
+)
 from hal_cuda.common.arguments import (
-    Divisor,
     Int32,
     divisor,
     field,
@@ -49,30 +54,12 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import Binder, BoundKernel, Plan, Stage
 
 OPTIONS = ("unpaged", "table_rows", "fp8_exponents", "lse", "sinks", "compressed", "positions")
-MIN_READS_TO_WIDEN = 8  # of each row, on average
-# With few queries `list_rows` is bound by latency, so each gets many warps. With many it is bound by instructions,
-# and every warp repeats those that find its sequence.
+# The warps of a `list_rows` program. A small batch is bound by latency, so more warps finish a list sooner. A large one
+# is bound by instructions, and every warp repeats the search for its query's sequence.
 WARPS_FOR_FEW, WARPS_FOR_MANY, FEW_QUERIES_PER_SM = 8, 2, 2
 Call = hal.CompressedAttentionCall
 PlanAttention = Callable[[BatchSizes, int], Stage]
 """Plans split-KV for sequences of one query, given their sizes and the workspace that is left."""
-
-
-class Source(NamedTuple):
-    """One of the two caches, and the batch with its table."""
-
-    batch: Sequences
-    latent: Pages
-    rope: Pages
-    exponents: Pages | Absent
-
-
-class Entries(NamedTuple):
-    source: Source
-    ratio: Divisor
-    positions: Matrix
-    kind: Int32  # of `positions`, as in a `Vector`. Without them it is 0, and a query sees all complete entries
-    k: Int32
 
 
 class Lists(NamedTuple):
@@ -84,20 +71,12 @@ class Lists(NamedTuple):
     kv_lens: torch.Tensor
 
 
-class Widened(NamedTuple):
-    """The 16-bit copies of FP8 rows."""
-
-    rows: torch.Tensor  # [queries * room, D], each a latent and then its rope part
-    room: Int32  # the rows that each query brings
-    min_queries: Int32
-
-
-def _caches(call: Call) -> list[hal.MLACache]:
+def caches_of(call: Call) -> list[hal.MLACache]:
     return [call.cache] if call.compressed is None else [call.cache, call.compressed]
 
 
 def traits_of(call: Call) -> Traits:
-    parts = [part for cache in _caches(call) for part in (cache.latent, cache.rope) if part.shape[-1]]
+    parts = [part for cache in caches_of(call) for part in (cache.latent, cache.rope) if part.shape[-1]]
     return Traits(
         keys="listed",
         key_size=call.q.shape[2],
@@ -115,7 +94,7 @@ def declines(call: Call, multiple: int) -> Iterator[str]:
 
     A chunk must not reach from the latent into the rope part.
     """
-    cache, other = _caches(call)[0], _caches(call)[-1]
+    cache, other = caches_of(call)[0], caches_of(call)[-1]
     if call.q.shape[2] > mla.MAX_LATENT_SIZE:
         yield f"needs rows of at most {mla.MAX_LATENT_SIZE} channels, got {call.q.shape[2]}"
     if cache.latent_size % multiple:
@@ -124,31 +103,30 @@ def declines(call: Call, multiple: int) -> Iterator[str]:
         yield "needs both caches to have the same stride between channels"
 
 
-def _has_dense_exponents(cache: hal.MLACache) -> bool:
+def has_dense_exponents(cache: hal.MLACache) -> bool:
     """Return whether each row's exponent bytes, if any, can be loaded as one int64."""
     if not isinstance(scales := cache.scales, torch.Tensor):
         return True
     return scales.stride(-1) == 1 and not any(offset % 8 for offset in (scales.data_ptr(), *scales.stride()[:-1]))
 
 
-def _source(call: Call, cache: str, batch: Sequences) -> Source:
+def row_cache(call: Call, cache: str, batch: Sequences) -> RowCache:
     held: hal.MLACache = getattr(call, cache)
     latent, rope = (pages(field(call, f"{cache}.{part}"), held.is_paged) for part in ("latent", "rope"))
-    return Source(batch, latent, rope, pages(field(call, f"{cache}.scales"), held.is_paged) if held.is_fp8 else ())
+    return RowCache(batch, latent, rope, pages(field(call, f"{cache}.scales"), held.is_paged) if held.is_fp8 else ())
 
 
-def _entries(call: Call, batch: Sequences) -> Entries | Absent:
+def entries_of(call: Call, batch: Sequences) -> Entries | Absent:
     if call.compressed_batch is None:
         return ()
-    source = _source(call, "compressed", batch._replace(**describe_table(call, "compressed_batch", "compressed")))
+    cache = row_cache(call, "compressed", batch._replace(**describe_table(call, "compressed_batch", "compressed")))
     positions, k = field(call, "positions"), 0 if call.positions is None else call.positions.shape[1]
-    return Entries(source, divisor(call.compressed_batch.ratio), matrix(positions), vector_of(positions).kind, Int32(k))
+    return Entries(cache, divisor(call.compressed_batch.ratio), matrix(positions), vector_of(positions).kind, Int32(k))
 
 
-def _describe(call: Call, recent: Source) -> AttentionParams:
-    """Of `k` and `k_rope`, the kernels use only the dtype and the stride between channels."""
+def _describe_lists() -> Sequences:
     queries = int32("tokens")
-    lists = Sequences(
+    return Sequences(
         size=queries,
         tokens=queries,
         q_len=Int32(1),
@@ -163,8 +141,15 @@ def _describe(call: Call, recent: Source) -> AttentionParams:
         page_size=divisor(1),
         shard=(),
     )
+
+
+def describe(call: Call, queries: Sequences, recent: RowCache) -> AttentionParams:
+    """Describe a call, given a batch in which each query is a sequence.
+
+    Of `k` and `k_rope`, the kernels use only the dtype and the stride between channels.
+    """
     return AttentionParams(
-        batch=lists,
+        batch=queries,
         kv_heads=Int32(1),
         group=divisor(call.q.shape[1]),
         q=rows(field(call, "q")),
@@ -181,32 +166,46 @@ def _describe(call: Call, recent: Source) -> AttentionParams:
     )
 
 
-class Compressed:
-    """Plans the calls of one layout."""
+def sizes_of(call: Call) -> dict[str, int]:
+    """Return the values of the variables that describe the two batches."""
+    values = batch_sizes(call)._asdict()
+    if call.compressed is not None and call.compressed_batch is not None:
+        values |= table_sizes(call.compressed_batch, call.compressed, "compressed_batch")
+    return values
 
-    def __init__(self, call: Call, schedule: Callable[[Layout, bool], PlanAttention], may_widen: bool = False) -> None:
-        """`schedule` makes the planner of the attention kernel. `may_widen` says that it can read widened rows."""
-        batch, self._widens = describe_sequences(call), may_widen and call.cache.is_fp8
-        self._recent, self._entries = _source(call, "cache", batch), _entries(call, batch)
-        self._has_dense_exponents = all(map(_has_dense_exponents, _caches(call)))
-        params = _describe(call, self._recent)
-        buffers = *SCRATCH, NAN_KEY, *Lists._fields, "widened"
+
+def most_keys(call: Call) -> int:
+    """Return the most rows that a query can see."""
+    keys = min(call.window, call.batch.most_keys(call.cache))
+    if call.compressed is not None and call.compressed_batch is not None:
+        keys += call.compressed_batch.most_keys(call.compressed) if call.positions is None else call.positions.shape[1]
+    return keys
+
+
+class Compressed:
+    """Plans the calls of one layout with lists."""
+
+    def __init__(self, call: Call, schedule: Callable[[Layout, bool], PlanAttention]) -> None:
+        """`schedule` makes the planner of the attention kernel."""
+        batch = describe_sequences(call)
+        self._recent, self._entries = row_cache(call, "cache", batch), entries_of(call, batch)
+        self._has_dense_exponents = all(map(has_dense_exponents, caches_of(call)))
+        params = describe(call, _describe_lists(), self._recent)
+        buffers = *SCRATCH, NAN_KEY, *Lists._fields
         binder = Binder(call.device, (params, self._recent, self._entries), buffers)
         self._layout = Layout(call, params, traits_of(call), binder)
         self._plan_attention, self._window = schedule(self._layout, call.batch_invariant), Int32(call.window)
 
     @functools.cached_property
     def _list_rows(self) -> dict[int, BoundKernel]:
-        """The kernel by its warps. A thread takes one row of the window and four entries at a time."""
+        """`list_rows` for each number of warps. In a step, a thread takes one row of the window and four entries."""
         from hal_cuda.attention.list_rows import list_rows
 
         lists = Lists._make(pointer_to(name, torch.int64 if name == "words" else torch.int32) for name in Lists._fields)
         layout = self._layout
-        widened = Widened(pointer_to("widened", layout.dtype), int32("room"), Int32(MIN_READS_TO_WIDEN))
         sources = self._recent, self._window, self._entries
-        arguments = *sources, lists, widened if self._widens else (), int32("first_token"), int32("width")
-        constants = {"TRAITS": layout.traits if self._widens else None, "DENSE": self._has_dense_exponents}
-        constants["OVERLAP"] = layout.gpu.overlaps_launches
+        arguments = *sources, lists, int32("first_token"), int32("width")
+        constants = {"DENSE": self._has_dense_exponents, "OVERLAP": layout.gpu.overlaps_launches}
         kernels = {}
         for warps in (WARPS_FOR_FEW, WARPS_FOR_MANY):
             steps = {"WINDOW_STEP": 32 * warps, "STEP": 128 * warps}
@@ -215,34 +214,18 @@ class Compressed:
 
     def plan(self, call: Call) -> Callable[[Call], None]:
         """The queries go in rounds, so that their lists take at most half of the workspace."""
-        values: dict[str, Any] = batch_sizes(call)._asdict()
-        width = min(call.window, call.batch.most_keys(call.cache))
-        if call.compressed is not None and call.compressed_batch is not None:
-            values |= table_sizes(call.compressed_batch, call.compressed, "compressed_batch")
-            width += (
-                call.compressed_batch.most_keys(call.compressed) if call.positions is None else call.positions.shape[1]
-            )
-        values["width"] = width = min(max(width, 1), UNBOUNDED - 1)
+        width = min(max(most_keys(call), 1), UNBOUNDED - 1)
+        values = sizes_of(call) | {"width": width}
         tokens, list_bytes = len(call.q), 8 * (2 + call.cache.is_fp8) * width
         step = max(1, call.workspace_bytes // 2 // (list_bytes + 8))
-        values["room"] = self._room(call, min(step, tokens), width)
         rounds = {
             first: self._plan_round(values | {"first_token": first}, min(step, tokens - first), list_bytes)
             for first in range(0, tokens, step)
         }
         return rounds[0].run if len(rounds) == 1 else functools.partial(_run_rounds, rounds, step)
 
-    def _room(self, call: Call, queries: int, width: int) -> int:
-        """Return how many widened rows each query has room for, in a quarter of the workspace."""
-        longest = call.batch.max_q_len or len(call.q) // (len(call.batch) if call.batch.q_starts is None else 1)
-        if not self._widens or longest < MIN_READS_TO_WIDEN:
-            return 0
-        most = min(call.workspace_bytes // 4 // (2 * call.q.shape[2]), UNBOUNDED)
-        return min(width // MIN_READS_TO_WIDEN, most // queries)
-
     def _plan_round(self, values: dict[str, Any], queries: int, list_bytes: int) -> Plan:
         scratch = {"words": queries * list_bytes, "q_starts": 4 * (queries + 1), "kv_lens": 4 * queries}
-        scratch["widened"] = queries * values["room"] * 2 * self._layout.traits.key_size
         sizes = BatchSizes(queries, queries, 1, queries, list_bytes, values["width"], UNBOUNDED, UNBOUNDED)
         attention = self._plan_attention(sizes, self._layout.workspace_bytes // 4)
         is_few = queries <= FEW_QUERIES_PER_SM * self._layout.gpu.multiprocessors

@@ -1,4 +1,4 @@
-"""Finds the rows of a `compressed.Source` in its cache."""
+"""Finds the rows of a `params.RowCache` in its cache."""
 
 import triton
 import triton.language as tl

@@ -33,7 +33,7 @@ class Layout:
         self.kv_heads, self.group = int(params.kv_heads), int(params.group.value)
         self.partial_bytes = 4 * traits.partial_width  # of one row's partial result
         # Whether the cache's `k_scale` and `v_scale` apply.
-        self.scaled = traits.fp8 and not (params.tile_scales or traits.keys == "listed")
+        self.scaled = traits.fp8 and not (params.tile_scales or traits.listed_latent)
         self.is_ragged = bool(params.batch.q_starts.kind)
 
 

@@ -3,8 +3,8 @@
 A program takes one query. It lists the window, and then the entries that the query sees, leaving no gaps. If the
 sequence breaks a bound, or a row is not in its cache, the list gets an impossible length, which marks the query.
 
-It is bound by latency: a position gives a page, and that the exponent bytes. So each step looks up a stretch of the
-window and one of the entries side by side.
+An entry takes three dependent loads: its position, its page number, and its exponent bytes. The kernel is bound by
+their latency, so each step looks up a part of the window and a part of the entries side by side.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hal_cuda.attention import records
 from hal_cuda.attention.find_rows import find, rows_of
-from hal_cuda.attention.widen_rows import widen_share
 from hal_cuda.common import sequences
 from hal_cuda.common.arguments import Vector
 from hal_cuda.common.triton_language import await_previous_kernel, divide, read_index, steps
@@ -22,13 +20,12 @@ from hal_cuda.common.triton_sequences import inspect, query_start, sequence_of, 
 
 
 class Words(NamedTuple):
-    """What the list gets for some keys."""
+    """The list's three int64 words for each of a step's keys."""
 
-    is_there: tl.tensor
-    in_cache: tl.tensor  # whether it is there and is not widened. If not, only `latent` is listed
-    latent: tl.tensor
-    rope: tl.tensor
-    exponents: tl.tensor
+    is_there: tl.tensor  # whether the key is wanted and is in the cache. If not, its words mean nothing
+    latent: tl.tensor  # an address
+    rope: tl.tensor  # an address
+    exponents: tl.tensor  # the row's 8 exponent bytes, if it is FP8
 
 
 @triton.jit
@@ -44,16 +41,13 @@ def _load_exponents(first: tl.tensor, stride: tl.tensor, mask: tl.tensor, DENSE:
 
 
 @triton.jit
-def _read(source: tl.tuple, copies: tl.tuple, keys: tl.tensor, found: tl.tuple, DENSE: tl.constexpr) -> Words:
+def _read(source: tl.tuple, found: tl.tuple, DENSE: tl.constexpr) -> Words:
     pages, places, is_there = found
     latent, rope = rows_of(source.latent, pages, places).to(tl.int64), rows_of(source.rope, pages, places).to(tl.int64)
-    in_cache, exponents = is_there, rope * 0
-    if len(copies) > 0:
-        latent = tl.where(copies.exist, copies.origin + keys.to(tl.int64) * copies.row_bytes + records.WIDENED, latent)
-        in_cache &= ~copies.exist
+    exponents = rope * 0
     if len(source.exponents) > 0:
-        exponents = _load_exponents(rows_of(source.exponents, pages, places), source.exponents.channel, in_cache, DENSE)
-    return Words(is_there, in_cache, latent, rope, exponents)
+        exponents = _load_exponents(rows_of(source.exponents, pages, places), source.exponents.channel, is_there, DENSE)
+    return Words(is_there, latent, rope, exponents)
 
 
 @triton.jit
@@ -62,15 +56,15 @@ def _store(words: tl.tuple, wanted: tl.tensor, own_list: tl.tuple, columns: tl.t
     start, width = own_list
     is_listed = words.is_there & (columns < width)
     tl.store(start + columns, words.latent, mask=is_listed)
-    tl.store(start + width + columns, words.rope, mask=is_listed & words.in_cache)
+    tl.store(start + width + columns, words.rope, mask=is_listed)
     if FP8:
-        tl.store(start + width + width + columns, words.exponents, mask=is_listed & words.in_cache)
+        tl.store(start + width + width + columns, words.exponents, mask=is_listed)
     return wanted & ~is_listed
 
 
 @triton.jit
 def _selected(entries: tl.tuple, token: tl.tensor, step: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    """Return one step's stretch of a query's positions, or without any of all the entries. -1 is past their end."""
+    """Return the entries of one step: the next `STEP` positions, and -1 after the last. Without positions, count up."""
     table, index = entries.positions, tl.arange(0, STEP) + step * STEP
     positions = Vector(table.address + token.to(tl.int64) * table.row, table.column, entries.kind)
     return read_index(positions, index, index < entries.k, tl.where(entries.kind == 0, index, -1))
@@ -82,12 +76,10 @@ def list_rows(
     window: tl.tensor,
     entries: tl.tuple,
     lists: tl.tuple,
-    widened: tl.tuple,
     first_token: tl.tensor,
     width: tl.tensor,
     WINDOW_STEP: tl.constexpr,
     STEP: tl.constexpr,
-    TRAITS: tl.constexpr,
     DENSE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -101,12 +93,6 @@ def list_rows(
     in_order, b = starts_ascend(batch), sequence_of(batch, token)
     q_start, q_len, kv_len, _, broken = inspect(batch, b)
     end = tl.where(in_order & (b < batch.size), tl.maximum(kv_len - q_len + token - q_start + 1, 0), 0)
-    of_window, of_entries = (), ()
-    if len(widened) > 0:
-        # Only this round's queries copy rows, and only those that have a position.
-        first = tl.maximum(q_start + tl.maximum(q_len - kv_len, 0) - first_token, 0)
-        programs = first, tl.minimum(q_start + q_len - first_token, tl.num_programs(0))
-        of_window, of_entries = widen_share((recent, window, entries), widened, b, programs, end, TRAITS)
 
     own_list, tokens = (lists.words + query.to(tl.int64) * width * (2 + FP8), width), tl.minimum(end, window)
     length, count = tokens, tl.cdiv(tokens, WINDOW_STEP)
@@ -119,8 +105,8 @@ def list_rows(
         in_window = find(recent, b, end - tokens + columns, columns < tokens)
         if len(entries) > 0:
             is_seen = (keys >= 0) & (keys < complete)
-            seen = _read(entries.source, of_entries, keys, find(entries.source, b, keys, is_seen), DENSE)
-        words = _read(recent, of_window, end - tokens + columns, in_window, DENSE)
+            seen = _read(entries.cache, find(entries.cache, b, keys, is_seen), DENSE)
+        words = _read(recent, in_window, DENSE)
         if len(entries) > 0:
             keys, counted = _selected(entries, token, step + 1, STEP), tl.cumsum(is_seen.to(tl.int32))
             lost_entries |= _store(seen, is_seen, own_list, length + counted - 1, FP8)

@@ -109,6 +109,36 @@ def masks(key_ranges: Field, tree_mask: Field) -> Masks | Absent:
     return Masks(vector_of(key_ranges), to_end, matrix(tree_mask), Int32(width))
 
 
+class RowCache(NamedTuple):
+    """One of the two caches of `compressed_attention`, and the batch with its table."""
+
+    batch: Sequences
+    latent: Pages
+    rope: Pages
+    exponents: Pages | Absent
+
+
+class Entries(NamedTuple):
+    """The compressed entries, and which of them each query sees."""
+
+    cache: RowCache
+    ratio: Divisor
+    positions: Matrix
+    kind: Int32  # of `positions`, as in a `Vector`. Without them it is 0, and a query sees all complete entries
+    k: Int32
+
+
+class Caches(NamedTuple):
+    """Where "compressed" keys are looked up."""
+
+    recent: RowCache
+    window: Int32
+    entries: Entries
+    is_located: Int32  # whether `locate_queries` has filled the next two
+    located: torch.Tensor  # int32: the `QueryRecord`s
+    widened: torch.Tensor  # [rows, D]: 16-bit copies of FP8 rows, each a latent and then its rope part
+
+
 class AttentionParams(NamedTuple):
     batch: Sequences
     kv_heads: Int32
@@ -131,21 +161,22 @@ class AttentionParams(NamedTuple):
     # The real batch of a sparse call. `batch` then has a sequence for each query, and the positions for a table.
     sparse_batch: Sequences | Absent = ()
     masks: Masks | Absent = ()
+    caches: Caches | Absent = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
     """The part of a call that is compiled in, beside its dtypes. Triton code has it as `TRAITS`.
 
-    Keys are "cached" behind a page table, "sparse" at selected positions, "listed" by their addresses, or "expanded"
-    into scratch memory.
+    Keys are "cached" behind a page table, "sparse" at selected positions, "expanded" into scratch memory, or the rows
+    of `compressed_attention`: "listed" by their addresses, or "compressed", to be looked up in its two caches.
     """
 
-    keys: Literal["cached", "sparse", "listed", "expanded"] = "cached"  # how the keys are found
+    keys: Literal["cached", "sparse", "listed", "compressed", "expanded"] = "cached"  # how the keys are found
     key_size: int
     rope_size: int = 0
     value_size: int
-    listed_latent: int = 0  # the channels of a listed key that come before its rope part
+    listed_latent: int = 0  # the channels of a listed or compressed key that come before its rope part
     aligned: bool
     biased: bool  # there is a `Bias`, or a scale that may not be above 0
     masked: bool = False  # there are `Masks`
@@ -167,6 +198,11 @@ class Traits:
     @property
     def quantized(self) -> bool:
         return self.fp8 or self.int8
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any key may be one that the query does not see."""
+        return self.keys in ("sparse", "compressed")
 
     @property
     def key_width(self) -> int:

@@ -34,5 +34,10 @@ WORK_TILE_BYTES = 4 * len(WorkTile._fields)  # a multiple of 16, as it moves in 
 SPLIT_RECORD_WORDS = 7  # in the record of one KV split of a tile; see `triton.combine_tiles`
 
 
-WIDENED = 1
-"""This bit is set in a listed key's address if that points to a 16-bit copy of the whole row."""
+class QueryRecord(NamedTuple):
+    """What `locate_queries` writes for a query of `compressed_attention`. Each field is an array over the queries."""
+
+    keys: Word  # its window's tokens and its entries
+    sequence: Word
+    window_origin: Word  # the row of the widened copy that the token at position 0 would have
+    entries_origin: Word  # the row that entry 0 has there, or -1 if the sequence is not widened

@@ -90,9 +90,9 @@ def store_half(address: Int64, word: Int32, wanted: Boolean) -> None:
     run_if(wanted, "st.global.b16 [{$r0}], {$r1};", address, word)
 
 
-def store_transposed(address: Int32, words: Sequence[Int32]) -> None:
-    """Store four 8x8 matrices transposed, with `stmatrix`. Each lane gives the address of one row."""
-    code = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [{{$r0}}], {_operands('r', 4, 1)};"
+def store_fragment(address: Int32, words: Sequence[Int32], transposed: bool = False) -> None:
+    """Store four 8x8 matrices with `stmatrix`. Each lane gives the address of one row."""
+    code = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [{{$r0}}], {_operands('r', 4, 1)};"
     cute.arch.inline_ptx(code, read_only_args=[address, *words])
 
 

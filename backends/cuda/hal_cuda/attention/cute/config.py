@@ -18,6 +18,7 @@ class SchedulerMemory(NamedTuple):
     work_tiles: int  # `WORK_TILE_SLOTS` work tiles: the current one and those after it
     faults: int  # a word for each of those slots; see `work_tiles.report_fault`
     scratch: int  # six words, through which the producer's warps agree on the next work tile
+    all_faulty: int  # a word; see `work_tiles.report_fault_in_all`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,12 +23,18 @@ from hal_cuda.common.ptx import below, maximum, minimum, where
 from hal_cuda.common.sequences import Sequences
 
 
+class Table(NamedTuple):
+    """One sequence's part of a page table."""
+
+    address: Int64  # of its row
+    page_size: Int32  # 0 for an unpaged cache, which counts as one page
+    first_token: Int32  # of the sequence in an unpaged cache, or else 0
+
+
 class Source(NamedTuple):
     """Where a work tile's keys are looked up."""
 
-    table: Int64  # the address of the sequence's row of the page table
-    page_size: Int32  # 0 for an unpaged cache, which counts as one page
-    first_token: Int32  # of the sequence in an unpaged cache, or else 0
+    table: Table
     # The keys that some query sees, or the valid sparse positions. Any other key may hold NaN, and must not be read.
     low: Int32
     high: Int32
@@ -55,13 +61,22 @@ def own_row() -> Int32:
     return GROUP * (lane() >> 2) + 4 * warp_in_warpgroup() + (lane() & 3)
 
 
-def row_address(batch: Sequences, row: Int32) -> Int64:
-    address = batch.table.address + Int64(row) * batch.table.row
+def uniform_address(address: Int64) -> Int64:
     return Int64(uniform(Int32(address >> 32))) << 32 | Int64(Uint32(uniform(Int32(address))))
+
+
+def row_address(batch: Sequences, row: Int32) -> Int64:
+    return uniform_address(batch.table.address + Int64(row) * batch.table.row)
 
 
 def entry_address(batch: Sequences, row: Int64, column: Int32) -> Int64:
     return row + Int64(Uint32(column)) * batch.table.column
+
+
+def open_table(batch: Sequences, table_row: Int32) -> Table:
+    is_paged = batch.table.address != 0
+    page_size, first_token = where(is_paged, batch.page_size.value, 0), where(is_paged, Int32(0), table_row)
+    return Table(row_address(batch, table_row), uniform(page_size), uniform(first_token))
 
 
 def open_source(p: AttentionParams, work: WorkTile, work_index: Int32, config: CuteConfig) -> Source:
@@ -76,33 +91,34 @@ def open_source(p: AttentionParams, work: WorkTile, work_index: Int32, config: C
             low = minimum(maximum(low, least_start(p, work, config.tile_m)), high)
         low, high, table_row, positions = uniform(low), minimum(high, end), work.table_row, (Int64(0), Int32(0))
     if config.traits.keys == "expanded":
-        return Source(Int64(0), Int32(0), table_row, low, uniform(high), *positions)
-    is_paged = batch.table.address != 0
-    page_size, first_token = where(is_paged, batch.page_size.value, 0), where(is_paged, Int32(0), table_row)
-    table = row_address(batch, table_row)
-    return Source(table, uniform(page_size), uniform(first_token), low, uniform(high), *positions)
+        return Source(Table(Int64(0), Int32(0), table_row), low, uniform(high), *positions)
+    return Source(open_table(batch, table_row), low, uniform(high), *positions)
 
 
-def _find(batch: Sequences, source: Source, key: Int32, config: CuteConfig) -> tuple[Int32, Int32, Int32]:
+def find(batch: Sequences, table: Table, key: Int32, config: CuteConfig) -> tuple[Int32, Int32, Int32]:
     """Start the lookup of a key's page, and return the first fields of its cursor. A key of -1 is not wanted."""
     wanted = key >= 0
     page = where(wanted, Int32(0), -1)
     if config.traits.keys == "expanded":
-        return page, source.first_token + key, Int32(0)
+        return page, table.first_token + key, Int32(0)
     column = divide(key, batch.page_size)
-    address = entry_address(batch, source.table, column)
+    address = entry_address(batch, table.address, column)
     (page,), (upper,) = (
-        load_or(page, wanted & (source.page_size != 0), address),
+        load_or(page, wanted & (table.page_size != 0), address),
         load_or(0, wanted & (batch.wide_table != 0), address + 4),
     )
-    return page, where(wanted, source.first_token + key - column * source.page_size, -1), upper
+    return page, where(wanted, table.first_token + key - column * table.page_size, -1), upper
 
 
 def check_page(p: AttentionParams, cursor: Cursor, work_index: Int32, config: CuteConfig) -> Cursor:
-    """Wait for a cursor's page. One outside the cache becomes -1, which reads as zeros, and reports a fault."""
-    if config.traits.keys in ("expanded", "listed"):  # an earlier kernel has checked
+    if config.traits.keys == "expanded":  # an earlier kernel has checked
         return cursor
-    exists = below(cursor.page, (p.sparse_batch or p.batch).pages) & (cursor.page_upper == 0)
+    return checked(p.sparse_batch or p.batch, cursor, work_index, config)
+
+
+def checked(batch: Sequences, cursor: Cursor, work_index: Int32, config: CuteConfig) -> Cursor:
+    """Wait for a cursor's page. One outside the cache becomes -1, which reads as zeros, and reports a fault."""
+    exists = below(cursor.page, batch.pages) & (cursor.page_upper == 0)
     report_fault(work_index, where(exists, Int32(-1), cursor.offset) >= 0, config)
     return cursor._replace(page=where(exists, cursor.page, -1), page_upper=Int32(0))
 
@@ -120,10 +136,10 @@ def first_index(work: WorkTile, config: CuteConfig) -> Int32:
     return where(own_row() < config.tile_n, work.block_begin * config.tile_n + own_row(), -(2**31))
 
 
-def first_cursor(p: AttentionParams, work: WorkTile, source: Source, config: CuteConfig) -> Cursor:
-    """Return the cursor to pass to `look_ahead` for a work tile's first block."""
-    index = first_index(work, config)
-    return Cursor(Int32(0), Int32(0), Int32(0), index, *_read_position(p, source, index))
+def start(p: AttentionParams, work: WorkTile, work_index: Int32, config: CuteConfig) -> tuple[Source, Cursor]:
+    """Return a work tile's source, and the cursor to pass to `look_ahead` for its first block."""
+    source, index = open_source(p, work, work_index, config), first_index(work, config)
+    return source, Cursor(Int32(0), Int32(0), Int32(0), index, *_read_position(p, source, index))
 
 
 def look_ahead(p: AttentionParams, source: Source, cursor: Cursor, config: CuteConfig) -> Cursor:
@@ -134,7 +150,7 @@ def look_ahead(p: AttentionParams, source: Source, cursor: Cursor, config: CuteC
     else:
         key = where((cursor.index >= source.low) & (cursor.index < source.high), cursor.index, -1)
     index = cursor.index + config.tile_n
-    return Cursor(*_find(p.sparse_batch or p.batch, source, key, config), index, *_read_position(p, source, index))
+    return Cursor(*find(p.sparse_batch or p.batch, source.table, key, config), index, *_read_position(p, source, index))
 
 
 def key_address(tensor: Pages, head: Int32, cursor: Cursor, itemsize: int = 2) -> Int64:

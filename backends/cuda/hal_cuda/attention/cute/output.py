@@ -46,12 +46,17 @@ def value_scale(p: AttentionParams, kv_head: Int32, config: CuteConfig) -> Float
     return read_scale(p.v_scale, kv_head) if config.scaled else 1.0
 
 
+def read_sink(p: AttentionParams, head: Int32, wanted: Boolean) -> Float32:
+    """Return a head's attention sink in base 2, or -inf if it has none or it is not `wanted`."""
+    return _read_float(p.sinks, head, wanted) * LOG2_E
+
+
 def _sink(p: AttentionParams, row: work_tiles.Row) -> Float32:
-    """Return a row's attention sink in base 2, or -inf if it has none."""
+    """Return a row's attention sink. The padding has none."""
     wanted = row.is_real
     if p.sparse_batch:
         wanted &= row.token < query_start(p.sparse_batch, p.sparse_batch.size)
-    return _read_float(p.sinks, row.head, wanted) * LOG2_E
+    return read_sink(p, row.head, wanted)
 
 
 def write_lse(p: AttentionParams, row: work_tiles.Row, lse: Float32, wanted: Boolean) -> None:
@@ -60,10 +65,15 @@ def write_lse(p: AttentionParams, row: work_tiles.Row, lse: Float32, wanted: Boo
 
 
 def finalize_row(
-    p: AttentionParams, row: work_tiles.Row, row_max: Float32, row_sum: Float32, writes_lse: Boolean | None
+    p: AttentionParams,
+    row: work_tiles.Row,
+    row_max: Float32,
+    row_sum: Float32,
+    writes_lse: Boolean | None,
+    sink: Float32 | None = None,
 ) -> Float32:
-    """Add a row's sink and write its LSE. Return the factor that turns its `acc_o` into the output."""
-    sink = _sink(p, row)
+    """Add a row's sink, which is read unless it is given, and write its LSE. Return the factor for its `acc_o`."""
+    sink = _sink(p, row) if sink is None else sink
     new_max = finite(cute.arch.fmax(row_max, sink))
     root = exp2(0.5 * (row_max - new_max))  # exp2 gives no subnormals, and under a large sink the whole result is one
     row_sum = row_sum * (root * root) + exp2(sink - new_max)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from hal_cuda.attention.cute import combine, masks, work_tiles
+from hal_cuda.attention.cute import combine, compressed_queries, masks, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.params import SplitKVParams, WorkQueue
 from hal_cuda.attention.cute.sequences import locate, visible
@@ -21,6 +21,7 @@ from hal_cuda.attention.records import WORK_TILE_BYTES, WorkTile
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread, warp_scan, warp_sum
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
+from hal_cuda.common.sequences import UNBOUNDED
 
 
 class Progress(NamedTuple):
@@ -80,9 +81,13 @@ def block_range(
     return block, where((q_len > 0) & (q_len <= rule.max_queries) & (kv_len >= rule.min_keys), blocks, 0)
 
 
+def _locate(p: AttentionParams, b: Int32, config: CuteConfig) -> tuple[Int32, Int32, Int32, Int32]:
+    return compressed_queries.locate(p, b) if p.caches else locate(p.batch, b)
+
+
 def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteConfig) -> Int32:
     """Return the number of KV blocks that sequence `b` adds to the split-KV work."""
-    q_start, q_len, kv_len, _ = locate(p.batch, b)
+    q_start, q_len, kv_len, _ = _locate(p, b, config)
     return block_range(p, split_kv.rule, q_start, q_len, kv_len, config)[1]
 
 
@@ -144,14 +149,25 @@ def clear_records(split_kv: SplitKVParams) -> None:
 
 
 @cute.jit
+def _own_split(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> tuple[Int32, ...]:
+    """Do what `find_split` does. Queries of compressed keys that may not be split go round-robin, with no search."""
+    found = Int32(1), Int32(1), Int32(0), Int32(UNBOUNDED), Int32(cute.arch.block_idx()[1]), Int32(0)
+    if cutlass.const_expr(config.traits.keys != "compressed"):  # noqa: SIM114 - this one is decided while compiling
+        found = find_split(_cost, p, split_kv, config)
+    elif split_kv.rows != 0:
+        found = find_split(_cost, p, split_kv, config)
+    return found
+
+
+@cute.jit
 def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> Progress:
     """Load a work tile for each sequence in this CTA's KV split. The grid is head tiles by KV splits."""
     progress, none = Progress(Int32(0), Int32(0)), Int32(0)
     row, head = combine.own_head_tile(p, config)
-    splits, total, begin, end, b, seq_begin = find_split(_cost, p, split_kv, config)
+    splits, total, begin, end, b, seq_begin = _own_split(p, split_kv, config)
     clear_records(split_kv)
     while (begin < end) & (seq_begin < end):
-        q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in locate(p.batch, b))
+        q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in _locate(p, b, config))
         block, cost = block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
         low, high = maximum(begin - seq_begin, 0), minimum(end - seq_begin, cost)
         # A sequence that may not be split goes whole to the KV split in which it begins.
@@ -165,4 +181,7 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
         if is_split:
             record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + cost, splits, total)])
         b, seq_begin = b + 1, seq_begin + cost
+        if cutlass.const_expr(config.traits.keys == "compressed"):
+            b += where(split_kv.rows == 0, Int32(cute.arch.grid_dim()[1]) - 1, 0)
+            end = where(b < p.batch.size, end, 0)
     return progress

@@ -63,7 +63,7 @@ def _narrowed(values: Vector, halves: tuple[Int32, Int32]) -> Int32:
     return where((values.kind != 2) | (high == (low >> 31)), low, where(high < 0, Int32(-1), UNBOUNDED))
 
 
-def read_index(values: Vector, index: Int32, wanted: Boolean, default: int = 0) -> Int32:
+def read_index(values: Vector, index: Int32, wanted: Boolean, default: Int32 | int = 0) -> Int32:
     """Return an element as an int32, or `default` if it is not `wanted` or there is no vector."""
     return _narrowed(values, _read(values, index, wanted, Int32(default)))
 
@@ -77,6 +77,12 @@ def query_start(batch: Sequences, b: Int32) -> Int32:
     return clamp(_narrowed(batch.q_starts, _read_start(batch, b)), batch.tokens)
 
 
+def room_in(batch: Sequences, table_row: Int32) -> Int32:
+    """Return how many keys that row of the table can name, or how many follow that start in an unpaged cache."""
+    exists = below(table_row, batch.row_count)
+    return where(exists, where(batch.table.address != 0, batch.capacity, batch.capacity - table_row), 0)
+
+
 def inspect(batch: Sequences, b: Int32) -> tuple[Int32, Int32, Int32, Int32, Boolean]:
     """Return a sequence's `q_start`, `q_len`, `kv_len` and table row, and whether it breaks a bound."""
     real = b < batch.size
@@ -85,11 +91,7 @@ def inspect(batch: Sequences, b: Int32) -> tuple[Int32, Int32, Int32, Int32, Boo
     q_start, stop = (_narrowed(batch.q_starts, start) for start in starts)
     q_start, table_row = clamp(q_start, batch.tokens), _narrowed(batch.table_rows, table_rows)
     q_len, kv_len = maximum(clamp(stop, batch.tokens) - q_start, 0), maximum(_narrowed(batch.kv_lens, lengths), 0)
-    room = where(
-        below(table_row, batch.row_count),
-        where(batch.table.address != 0, batch.capacity, batch.capacity - table_row),
-        0,
-    )
+    room = room_in(batch, table_row)
     too_many_keys = (keys_before(batch.shard, kv_len) > room) | (kv_len > batch.most_keys)
     broken = real & (too_many_keys | (stop > batch.tokens) | (q_len > batch.most_queries))
     return q_start, q_len, where(broken, Int32(0), where(real, kv_len, 0)), table_row, broken
@@ -101,15 +103,19 @@ def locate(batch: Sequences, b: Int32) -> tuple[Int32, Int32, Int32, Int32]:
     return q_start, where(broken, Int32(0), q_len), kv_len, table_row
 
 
+def descends(batch: Sequences, b: Int32) -> Boolean:
+    """Return whether sequence `b` ends before it starts, or is the first and does not start at 0."""
+    low, high = _read_start(batch, b), _read_start(batch, b + 1)
+    first, stop = _narrowed(batch.q_starts, low), _narrowed(batch.q_starts, high)
+    return (stop < first) | ((b == 0) & (first != 0))
+
+
 @cute.jit
 def starts_ascend(batch: Sequences) -> Boolean:
     """Return whether `q_starts` ascends from 0. The CTA must be one warpgroup, and all its threads must call this."""
     descents = Int32(0)
     for start in cutlass.range(0, batch.size, WARPGROUP_THREADS, unroll=1):
-        b = start + thread()
-        low, high = _read_start(batch, b), _read_start(batch, b + 1)
-        first, stop = _narrowed(batch.q_starts, low), _narrowed(batch.q_starts, high)
-        descents += Int32((stop < first) | ((b == 0) & (first != 0)))
+        descents += Int32(descends(batch, start + thread()))
     return Int32(any_in_warpgroup(descents != 0)) == 0
 
 

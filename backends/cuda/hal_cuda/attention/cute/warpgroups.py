@@ -24,11 +24,19 @@ def sync_consumer(consumer: Int32) -> None:
 
 def any_in_warpgroup(flag: Boolean, consumer: Int32 | int = 0) -> Boolean:
     """Return whether any thread of the warpgroup has set `flag`. This is also that consumer's barrier."""
+    return _any(flag, Int32(CONSUMER_BARRIERS + consumer))
+
+
+def any_in_producer(flag: Boolean) -> Boolean:
+    return _any(flag, Int32(PRODUCER_BARRIER))
+
+
+def _any(flag: Boolean, barrier: Int32) -> Boolean:
     found = cute.arch.inline_ptx(
         "{ .reg .pred own, found; setp.ne.b32 own, {$r0}, 0;"
         f"bar.red.or.pred found, {{$r1}}, {WARPGROUP_THREADS}, own; selp.b32 {{$w0}}, 1, 0, found; }}",
         write_only_types=[Int32],
-        read_only_args=[Int32(flag), Int32(CONSUMER_BARRIERS + consumer)],
+        read_only_args=[Int32(flag), barrier],
     )
     return cute.arch.vote_any_sync(found != 0)
 

@@ -57,8 +57,16 @@ def report_fault(work_index: Int32, is_faulty: Boolean, config: CuteConfig) -> N
     memory.store(_fault_address(work_index, config), [work_index + 1], is_faulty)
 
 
+def report_fault_in_all(is_faulty: Boolean, config: CuteConfig) -> None:
+    """Make all the CTA's work tiles faulty, if `is_faulty`. This is only for compressed keys."""
+    memory.store(memory.shared(config.scheduler_memory.all_faulty), [1], is_faulty)
+
+
 def is_faulty(work_index: Int32, config: CuteConfig) -> Boolean:
-    return memory.load(_fault_address(work_index, config))[0] == work_index + 1
+    is_reported = memory.load(_fault_address(work_index, config))[0] == work_index + 1
+    if config.traits.keys == "compressed":
+        is_reported |= memory.load(memory.shared(config.scheduler_memory.all_faulty))[0] != 0
+    return is_reported
 
 
 class Row(NamedTuple):

@@ -14,6 +14,8 @@ def init(config: Sm90Config) -> None:
     for pipe in (config.memory.queries, config.memory.keys, config.memory.values):
         pipeline.init(pipe, config.consumers)
     store(shared(config.memory.scheduler.faults), [0] * WORK_TILE_SLOTS)
+    if config.traits.keys == "compressed":
+        store(shared(config.memory.scheduler.all_faulty), [0])
     cute.arch.mbarrier_init_fence()
 
 

@@ -15,9 +15,10 @@ from hal_cuda import platform
 from hal_cuda.attention.cute.config import WORK_TILE_SLOTS, CuteConfig, SchedulerMemory
 from hal_cuda.attention.params import FP16_BOOST, keys_per_accumulator
 from hal_cuda.attention.records import WORK_TILE_BYTES
-from hal_cuda.common.sm90.layout import CHUNK_BYTES, WGMMA_ROWS, Pipeline, chunks
+from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS, Pipeline, chunks
 
 COMBINE_CTAS_PER_SM = 4
+STAGED_CHUNK_BYTES = 64 * CHUNK  # one chunk of a block of FP8 keys
 SMALL_BYTES = 1 << 10  # for barriers and the like
 
 
@@ -31,6 +32,8 @@ class Memory(NamedTuple):
     row_values: int  # and after it, four floats for each row
     flags: int  # a word per stage and producer warp, with a bit for each sparse key that is valid
     scheduler: SchedulerMemory
+    sinks: int  # a float for each row; see `staged_output`
+    staging: int  # FP8 keys that are yet to be converted; see `fp8_rows`
     end: int
 
 
@@ -105,17 +108,38 @@ class Sm90Config(CuteConfig):
         return not self.latent and max(self.key_chunks, self.value_chunks) <= 2
 
     @property
-    def registers(self) -> tuple[int, int]:
-        """The registers per thread of the producer and of each of two consumers. They average the 168 at launch."""
+    def stages_output(self) -> bool:
+        """Whether the output leaves through shared memory; see `staged_output`."""
+        return self.traits.keys == "compressed" and not self.transposed
+
+    @property
+    def q_by_tma(self) -> bool:
+        """Whether TMA loads Q. With short work tiles, a producer that issued it by `cp.async` would fall behind."""
+        return self.traits.keys == "compressed" and self.tile_m == self.tile_n
+
+    @property
+    def registers(self) -> tuple[int, ...]:
+        """The registers per thread of the producer, and of both consumers or of each. They average the 168 at launch.
+
+        With fewer than 208 in MLA's first consumer, ptxas serializes the WGMMAs.
+        """
         if self.dequantizes:
-            return 88, 208
+            return (112, 208, 184) if self.traits.keys == "compressed" else (88, 208)
         return (56, 224) if self.latent and not self.stores_fp8 else (40, 232)
 
     @functools.cached_property
     def memory(self) -> Memory:
-        """The layout with the largest KV block that fits, and then with the most stages."""
+        """The layout with the largest KV block that fits, and then with the most stages. Staging gets the rest."""
         choices = itertools.starmap(self._lay_out, itertools.product((self._most_keys(), 64, 32), (4, 3, 2)))
-        return next(memory for memory in choices if memory.end <= platform.GPUS["sm90"].shared_bytes)
+        most = platform.GPUS["sm90"].shared_bytes
+        memory = next(memory for memory in choices if memory.end <= most)
+        staged = min(self.traits.fp8 * chunks(self.traits.listed_latent), (most - memory.end) // STAGED_CHUNK_BYTES)
+        return memory._replace(end=memory.end + staged * STAGED_CHUNK_BYTES)
+
+    @property
+    def staged_chunks(self) -> int:
+        """The chunks of an FP8 key that the spare shared memory has room for; see `fp8_rows`."""
+        return (self.memory.end - self.memory.staging) // STAGED_CHUNK_BYTES
 
     @property
     def tile_n(self) -> int:
@@ -168,5 +192,7 @@ class Sm90Config(CuteConfig):
             offset, barriers = offset + size * count, barriers + 16 * count
         flags = barriers + WORK_TILE_SLOTS * WORK_TILE_BYTES
         faults = flags + 16 * stages
-        scheduler = SchedulerMemory(barriers, faults, faults + 4 * WORK_TILE_SLOTS)
-        return Memory._make([*pipelines, probs, row_values, flags, scheduler, small + SMALL_BYTES])
+        scratch = faults + 4 * WORK_TILE_SLOTS
+        scheduler = SchedulerMemory(barriers, faults, scratch, scratch + 24)
+        end = small + SMALL_BYTES
+        return Memory._make([*pipelines, probs, row_values, flags, scheduler, scratch + 32, end, end])

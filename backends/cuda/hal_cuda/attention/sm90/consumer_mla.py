@@ -8,7 +8,7 @@ before the next is awaited, so that the producer always has a load in flight.
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import work_tiles
 from hal_cuda.attention.cute.warpgroups import sync_both_consumers
@@ -62,12 +62,32 @@ def _receive_row_stats(acc: Accumulator, config: Sm90Config) -> None:
     )
 
 
+@cute.jit
 def _accumulate_block(
-    acc: Accumulator, probs: cute.Tensor, values: Int32, iteration: Int32, config: Sm90Config
+    acc: Accumulator, probs: cute.Tensor, values: Int32, iteration: Int32, is_last: Boolean, config: Sm90Config
 ) -> None:
+    """Run the PV GEMM and release the block. A staged output needs the last block's buffer, and releases it later."""
     mma.gemm_pv(acc.acc_o, probs, values, config)
     wgmma.wait_wgmma()
-    pipeline.consumer_release(config.memory.keys, iteration)
+    if const_expr(not config.stages_output):  # noqa: SIM114 - this one is decided while compiling
+        pipeline.consumer_release(config.memory.keys, iteration)
+    elif ~is_last:
+        pipeline.consumer_release(config.memory.keys, iteration)
+
+
+@cute.jit
+def _softmax(
+    p: AttentionParams, scores: cute.Tensor, acc: Accumulator, probs: cute.Tensor, is_first: Boolean, config: Sm90Config
+) -> tuple[Float32, Float32]:
+    """Do what `softmax.update` does. Tiles of compressed keys are short, so their first block sets the max at once."""
+    rescales = Float32(1), Float32(1)
+    if const_expr(config.traits.keys != "compressed"):
+        rescales = softmax.update(p, scores, acc, probs, config)
+    elif is_first:
+        softmax.update_with_new_max(p, scores, acc, probs, config)
+    else:
+        rescales = softmax.update(p, scores, acc, probs, config)
+    return rescales
 
 
 def _first_consumer_chunks(config: Sm90Config) -> int:
@@ -89,21 +109,21 @@ def _run_first_consumer(
         )
         scores, probs = mma.gemm_qk(queries, keys, config), wgmma.new_fragment_a(config.tile_n)
         sync_both_consumers()
-        seen = masks.sparse_columns(iteration, config) if const_expr(config.traits.keys == "sparse") else None
+        seen = masks.sparse_columns(iteration, config) if const_expr(config.traits.has_gaps) else None
         wgmma.wait_wgmma()
         if block == work.block_end - 1:
             pipeline.consumer_release(config.memory.queries, work_index)
-        if const_expr(config.traits.keys == "sparse"):
+        if const_expr(config.traits.has_gaps):
             masks.mask_sparse(seen, scores, config)
         else:
             masks.mask(p, work_index, 0, block, unmasked, scores, config)
-        _send_probs(probs, softmax.update(p, scores, acc, probs, config), config)
-        _accumulate_block(acc, probs, keys, iteration, config)
+        _send_probs(probs, _softmax(p, scores, acc, probs, block == work.block_begin, config), config)
+        _accumulate_block(acc, probs, keys, iteration, block == work.block_end - 1, config)
         iteration += 1
     softmax.reduce_row_sum(acc)
     sync_both_consumers()
     _send([acc.row_max[0], acc.row_max[1], acc.row_sum[0], acc.row_sum[1]], config)
-    epilogue.run(p, scratch, carry, work_index, epilogue.Origin(0, 0), acc, config)
+    epilogue.run(p, scratch, carry, work_index, epilogue.Origin(0, 0), acc, config, iteration - 1)
     return iteration
 
 
@@ -115,15 +135,16 @@ def _run_second_consumer(
     work, first = work_tiles.fetch(work_index, config), _first_consumer_chunks(config)
     pipeline.consumer_release(config.memory.queries, work_index)
     acc = softmax.new_accumulator(wgmma.new_fragment_c((config.value_chunks - first) * CHUNK))
-    for _ in cutlass.range(work.block_begin, work.block_end, unroll=1):
+    for block in cutlass.range(work.block_begin, work.block_end, unroll=1):
         keys = pipeline.consumer_wait_operand(config.memory.keys, iteration)
         probs, rescales = _receive_probs(config)
         if cute.arch.vote_any_sync((rescales[0] != 1.0) | (rescales[1] != 1.0)):
             softmax.rescale_rows(acc.acc_o, rescales)
-        _accumulate_block(acc, probs, keys + first * config.tile_n * CHUNK_BYTES, iteration, config)
+        values = keys + first * config.tile_n * CHUNK_BYTES
+        _accumulate_block(acc, probs, values, iteration, block == work.block_end - 1, config)
         iteration += 1
     _receive_row_stats(acc, config)
-    epilogue.run(p, scratch, carry, work_index, epilogue.Origin(0, _first_consumer_chunks(config) * CHUNK), acc, config)
+    epilogue.run(p, scratch, carry, work_index, epilogue.Origin(0, first * CHUNK), acc, config, iteration - 1)
     return iteration
 
 
@@ -133,12 +154,16 @@ def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Conf
     work_index, iteration = Int32(0), Int32(0)
     carry = accumulators.new_carry(config)
     if consumer == 0:
+        if const_expr(len(config.registers) == 3):
+            cute.arch.setmaxregister_increase(config.registers[1])
         while barriers.wait_work_tile(work_index, config):
             work_index, iteration = (
                 work_index + 1,
                 _run_first_consumer(p, scratch, carry, work_index, iteration, config),
             )
     else:
+        if const_expr(len(config.registers) == 3):
+            cute.arch.setmaxregister_increase(config.registers[2])
         while barriers.wait_work_tile(work_index, config):
             work_index, iteration = (
                 work_index + 1,

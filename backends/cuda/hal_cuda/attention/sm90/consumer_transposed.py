@@ -162,7 +162,7 @@ def _run_work_tile(
         else:
             scores = _compute_scores(queries + first_row * CHUNK_BYTES, iteration, config)
         factors = _apply_softcap(p, scores, row_factors, config)
-        if const_expr(config.traits.keys == "sparse"):
+        if const_expr(config.traits.has_gaps):
             _mask_sparse(iteration, scores, config)
         elif masks.needs_mask(block, unmasked, config):
             _mask_block(p, work, block, scores, consumer, config)

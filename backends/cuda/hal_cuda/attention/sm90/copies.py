@@ -26,14 +26,18 @@ class TmaDescriptor(NamedTuple):
     tensor: cute.Tensor
 
 
-def make_tma_descriptor(pages: Pages, size: int, heads: Int32, config: Sm90Config) -> TmaDescriptor:
-    """Make a descriptor on the host. Only keys that were looked up are copied, so tokens and pages need no bounds."""
+def make_tma_descriptor(
+    pages: Pages, size: int, heads: Int32, config: Sm90Config, rows: Int32 | None = None
+) -> TmaDescriptor:
+    """Make a descriptor on the host. Rows past a page's first `rows` read as zeros.
+
+    Only keys that were looked up are copied, so a cache's tokens and pages need no bounds.
+    """
     pointer = cute.make_ptr(element(config), pages.pointer, AddressSpace.gmem, assumed_align=16)
     strides = [cute.assume(where(stride > 0, stride, 8), divby=8) for stride in (pages.token, pages.head, pages.page)]
     unbounded = where(heads > 0, Int32(UNBOUNDED), 1)  # as a constant, the DSL would multiply it out
-    tensor = cute.make_tensor(
-        pointer, cute.make_layout((unbounded, size, heads, unbounded), stride=(strides[0], 1, *strides[1:]))
-    )
+    shape = unbounded if rows is None else rows, size, heads, unbounded
+    tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(strides[0], 1, *strides[1:])))
     smem_layout = cute.make_composed_layout(
         cute.make_swizzle(*SWIZZLE), 0, cute.make_layout((GROUP, CHUNK), stride=(CHUNK, 1))
     )
@@ -71,6 +75,15 @@ def own_piece(target: Int32) -> Int32:
     return target + memory.swizzled(thread() >> 3, thread() & 7)
 
 
+def copy_piece(target: Int32, target_offset: int, source: Int64, offset: int, count: Int32, policy: Int64) -> None:
+    """Copy 16 bytes with `cp.async`, or write zeros if `count` is 0."""
+    cute.arch.inline_ptx(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+        f"[{{$r0}} + {target_offset}], [{{$r1}} + {offset}], 16, {{$r2}}, {{$r3}};",
+        read_only_args=[target, source, count, policy],
+    )
+
+
 def copy_cp_async(target: Int32, address: Int64, rows: int, size: int, policy: Int64) -> None:
     """Gather rows of `size` bytes with `cp.async`. One with the address 0 becomes zeros, as does a chunk's rest."""
     target, own = own_piece(target), 16 * (thread() & 7)
@@ -79,11 +92,8 @@ def copy_cp_async(target: Int32, address: Int64, rows: int, size: int, policy: I
         count, source = where(row != 0, Int32(16), 0), row + Int64(own)
         for chunk in range(math.ceil(size / CHUNK_BYTES)):
             left, offset = size - chunk * CHUNK_BYTES, (chunk * rows + group * GROUP) * CHUNK_BYTES
-            cute.arch.inline_ptx(
-                "cp.async.cg.shared.global.L2::cache_hint.L2::128B "
-                f"[{{$r0}} + {offset}], [{{$r1}} + {chunk * CHUNK_BYTES}], 16, {{$r2}}, {{$r3}};",
-                read_only_args=[target, source, count if left >= CHUNK_BYTES else where(own < left, count, 0), policy],
-            )
+            wanted = count if left >= CHUNK_BYTES else where(own < left, count, 0)
+            copy_piece(target, offset, source, chunk * CHUNK_BYTES, wanted, policy)
 
 
 def prefetch_row(address: Int64, count: int) -> None:

@@ -15,7 +15,6 @@ from hal_cuda.attention.sm90.copies import from_owner, own_piece
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import thread
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import maximum
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, chunks
 
 SCALED_CHUNKS = 2  # chunks that have one fp32 scale
@@ -26,7 +25,7 @@ class Row(NamedTuple):
     """The row that one lane has looked up."""
 
     address: Int64  # 0 if the row is not wanted
-    scales: tuple[Int32, ...]  # the bits of its fp32 scales, or for listed keys its exponent bytes
+    scales: tuple[Int32, ...]  # the bits of its fp32 scales, or in `fp8_rows` its exponent bytes
 
 
 class Block(NamedTuple):
@@ -37,7 +36,7 @@ class Block(NamedTuple):
 
 
 def _chunks(config: Sm90Config) -> int:
-    return chunks(config.traits.listed_latent or config.traits.key_size)
+    return chunks(config.traits.key_size)
 
 
 def with_scales_at(address: Int64, scales: Int64, config: Sm90Config) -> Row:
@@ -54,14 +53,11 @@ def _load_group(row: Row, group: int, config: Sm90Config) -> list[Int32]:
 
 def _scales_of_chunks(row: Row, group: int, config: Sm90Config) -> list[Int32]:
     words = [from_owner(word, group) for word in row.scales]
-    if config.traits.keys != "listed":
-        return [words[chunk // SCALED_CHUNKS] for chunk in range(_chunks(config))]
-    exponents = ((words[chunk // 4] >> 8 * (chunk % 4)) & 0xFF for chunk in range(_chunks(config)))
-    return [maximum(exponent << 23, 1 << 22) for exponent in exponents]  # the byte 0 means 2^-127, a subnormal
+    return [words[chunk // SCALED_CHUNKS] for chunk in range(_chunks(config))]
 
 
-def _convert(word: Int32, scale: Float32, config: Sm90Config) -> list[Int32]:
-    """Return four FP8 values times a scale as two packed words, rounded once."""
+def to_fp32(word: Int32) -> tuple[Float32, ...]:
+    """Return a word's four FP8 values."""
     values = cute.arch.inline_ptx(
         "{ .reg .b16 a, b, c, d; .reg .b32 x, y; mov.b32 { a, b }, {$r0};"
         "cvt.rn.f16x2.e4m3x2 x, a; cvt.rn.f16x2.e4m3x2 y, b; mov.b32 { a, b }, x; mov.b32 { c, d }, y;"
@@ -69,6 +65,12 @@ def _convert(word: Int32, scale: Float32, config: Sm90Config) -> list[Int32]:
         write_only_types=[Float32] * 4,
         read_only_args=[word],
     )
+    return tuple(values)
+
+
+def _convert(word: Int32, scale: Float32, config: Sm90Config) -> list[Int32]:
+    """Return four FP8 values times a scale as two packed words, rounded once."""
+    values = to_fp32(word)
     return [pack(values[i] * scale, values[i + 1] * scale, config) for i in (0, 2)]
 
 

@@ -24,7 +24,7 @@ def launch(key: cutlass.Constexpr, table: Int64, stream: object, x: Int32, y: In
         use_pdl=True,
         stream=stream,
     )
-    if const_expr(not key.config.persistent):
+    if const_expr(not key.config.persistent) and z > 0:
         hal_combine(key, scalars).launch(
             grid=[x, y, z],
             block=[WARPGROUP_THREADS, 1, 1],

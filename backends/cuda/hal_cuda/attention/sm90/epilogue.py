@@ -1,6 +1,7 @@
 """The epilogue, which writes a consumer's accumulator to the output, or to scratch memory as a partial result.
 
 The four threads of a quad exchange columns until each has 16 contiguous bytes, so no shared memory is needed.
+`staged_output` has another way, for short work tiles.
 """
 
 from typing import NamedTuple
@@ -10,12 +11,13 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import BEFORE_SEGMENT, WorkTile
-from hal_cuda.attention.sm90 import accumulators, mma
+from hal_cuda.attention.sm90 import accumulators, mma, staged_output
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import Accumulator, elements
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import where
+from hal_cuda.common.sm90 import pipeline
 
 
 class Origin(NamedTuple):
@@ -114,9 +116,16 @@ def run(
     origin: Origin,
     acc: Accumulator,
     config: Sm90Config,
+    last_block: Int32 | None = None,
 ) -> None:
-    """Close the segment. After the last segment of a work tile, write its output or its partial results."""
+    """Close the segment. After the last segment of a work tile, write its output or its partial results.
+
+    With `config.stages_output`, the consumers still hold the KV block of the iteration `last_block`. This releases it.
+    """
     work = work_tiles.fetch(work_index, config)
+    if const_expr(config.stages_output):  # noqa: SIM102 - only the outer one is decided while compiling
+        if (work.flags & BEFORE_SEGMENT != 0) | (work.partial_row >= 0):
+            pipeline.consumer_release(config.memory.keys, last_block)
     accumulators.close_segment(p, work, work_index, carry, mma.own_rows(origin.row), acc, _layout(acc), config)
     if work.flags & BEFORE_SEGMENT == 0:
         if const_expr(config.traits.keys == "expanded"):  # noqa: SIM102 - only the outer one is decided while compiling
@@ -124,6 +133,8 @@ def run(
                 _add_earlier_round(p, scratch, work, origin.row, acc, config)
         if work.partial_row >= 0:
             _store_partial(p, scratch, work, origin, acc, config)
+        elif const_expr(config.stages_output):
+            staged_output.store(p, work, origin.channel, acc, last_block, config)
         else:
             _store_output(p, work, origin, acc, config)
     reconverge_warp()

@@ -15,7 +15,7 @@ from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from hal_cuda.attention.cute import combine, schedulers, shared_prefixes
-from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, producer
+from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, preamble, producer
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
@@ -43,9 +43,12 @@ def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Co
 
 
 @cute.jit
-def _consumer(arguments: Arguments, consumer: Int32, config: Sm90Config) -> None:
-    if const_expr(config.consumers == 2):
+def _consumer(arguments: Arguments, scalars: Any, consumer: Int32, config: Sm90Config) -> None:
+    if const_expr(config.consumers == 2 and len(config.registers) == 2):
         cute.arch.setmaxregister_increase(config.registers[1])
+    if const_expr(config.traits.keys == "compressed"):  # noqa: SIM102 - only the outer one is decided while compiling
+        if consumer == 0:
+            preamble.run(arguments.params, arguments.schedule, scalars, config)
     mainloop = (
         consumer_transposed
         if const_expr(config.transposed)
@@ -66,7 +69,7 @@ def hal_attention(key: cutlass.Constexpr, scalars: Any, descriptors: tuple[Any, 
     if consumer < 0:
         _producer(arguments, descriptors, config)
     else:
-        _consumer(arguments, consumer if const_expr(config.consumers == 2) else Int32(0), config)
+        _consumer(arguments, scalars, consumer if const_expr(config.consumers == 2) else Int32(0), config)
 
 
 @cute.kernel

@@ -6,12 +6,14 @@ from cutlass import Boolean, Int32, cute
 from hal_cuda.attention.cute import masks, work_tiles
 from hal_cuda.attention.cute.numerics import NEG_INF
 from hal_cuda.attention.cute.sequences import clamp, visible
+from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import USES_TMA, WorkTile
 from hal_cuda.attention.sm90 import mma
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import elements
 from hal_cuda.common import cute_memory as memory
+from hal_cuda.common.cute_block import lane
 from hal_cuda.common.ptx import minimum, where
 from hal_cuda.common.sm90 import pipeline
 from hal_cuda.common.sm90.layout import WGMMA_ROWS
@@ -85,6 +87,12 @@ def mask(
 ) -> None:
     if needs_mask(block, unmasked, config):
         _mask_block(p, work_tiles.fetch(work_index, config), first_row, block, scores, config)
+
+
+def flag_keys(is_valid: Boolean, iteration: Int32, config: Sm90Config) -> None:
+    """Tell the consumers whether this lane's sparse key is valid. The producer calls this for each block."""
+    flags = config.memory.flags + 16 * pipeline.stage(config.memory.keys, iteration) + 4 * warp_in_warpgroup()
+    memory.store(memory.shared(flags), [cute.arch.vote_ballot_sync(is_valid)], lane() == 0)
 
 
 def sparse_columns(iteration: Int32, config: Sm90Config) -> Int32:

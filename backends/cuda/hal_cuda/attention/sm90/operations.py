@@ -9,7 +9,8 @@ import hal
 from hal_cuda import platform
 from hal_cuda.attention import compressed, mla, paged
 from hal_cuda.attention.params import MAX_SOFTCAP, Traits, needs_biased
-from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse, schedule_lists
+from hal_cuda.attention.sm90.compressed import Compressed, declines_lookups
+from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse
 from hal_cuda.attention.sm90.schedules import Persistent
 from hal_cuda.attention.triton import mla_prefill
 from hal_cuda.common.sm90.layout import CHUNK
@@ -56,6 +57,7 @@ def _declines_latents(call: hal.MLACall) -> Iterator[str]:
 
 def _declines_compressed(call: hal.CompressedAttentionCall) -> Iterator[str]:
     yield from compressed.declines(call, multiple=CHUNK)
+    yield from declines_lookups(call)
     yield from _declines_traits(compressed.traits_of(call), call.q.dtype, call.scale)
     if call.q.shape[2] < 2 * CHUNK:
         yield f"needs rows of at least {2 * CHUNK} channels, got {call.q.shape[2]}"
@@ -117,4 +119,4 @@ def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Planner[hal.MLAPrefillCall]:
 
 @_declare("compressed_attention", options=compressed.OPTIONS, declines=_declines_compressed)
 def hopper_compressed_attention(call: hal.CompressedAttentionCall) -> Planner[hal.CompressedAttentionCall]:
-    return compressed.Compressed(call, schedule_lists, may_widen=True).plan
+    return Compressed(call).plan

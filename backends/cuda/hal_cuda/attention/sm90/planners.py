@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 import hal
-from hal_cuda.attention import compressed, mla, mla_sequences, paged, widening
+from hal_cuda.attention import mla, mla_sequences, paged, widening
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT
 from hal_cuda.attention.sm90.schedules import Persistent, SplitKV
@@ -148,9 +148,3 @@ class Sparse:
             return Plan(layout.binder, widen, stage).run
         stage = self._split_kv.plan(sizes, sizes.tokens, 1, rereads_keys=sizes.q_len * k > sizes.capacity)
         return Plan(layout.binder, stage).run
-
-
-def schedule_lists(layout: Layout, batch_invariant: bool) -> compressed.PlanAttention:
-    """Plan `compressed_attention`'s split-KV. L2 keeps the rows, as a sequence's queries share most of them."""
-    split_kv = SplitKV(layout, batch_invariant)
-    return lambda sizes, spare: split_kv.plan(sizes, sizes.sequences, 1, rereads_keys=True, spare_bytes=spare)

@@ -11,29 +11,28 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import listed_rows, lookups, work_tiles
+from hal_cuda.attention.cute import compressed_queries, compressed_rows, lookups, work_tiles
 from hal_cuda.attention.cute.config import GROUP
-from hal_cuda.attention.cute.listed_rows import LATENT, ROPE
 from hal_cuda.attention.cute.lookups import Cursor, Source
 from hal_cuda.attention.cute.schedulers import Progress
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, Pages
 from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, USES_TMA, WorkTile
-from hal_cuda.attention.sm90 import copies, dequantize
+from hal_cuda.attention.sm90 import compressed_loads, copies, dequantize, fp8_rows, masks
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.load_policy import LoadPolicy
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import lane
+from hal_cuda.common.cute_block import thread
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 from hal_cuda.common.sm90 import pipeline
-from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, Pipeline, chunks
+from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, Pipeline
 
 
 class ProducerArgs(NamedTuple):
     params: AttentionParams
     load_policy: LoadPolicy
-    descriptors: tuple[TmaDescriptor, ...]  # one for each of `cache_tensors`, or none without TMA
+    descriptors: tuple[TmaDescriptor, ...]  # one for each of `cache_tensors`, or one for Q, or none without TMA
 
 
 class CacheTensor(NamedTuple):
@@ -57,6 +56,8 @@ def cache_tensors(p: AttentionParams, config: Sm90Config) -> list[CacheTensor]:
 
 
 def make_tma_descriptors(p: AttentionParams, config: Sm90Config) -> tuple[TmaDescriptor, ...]:
+    if config.q_by_tma:
+        return (compressed_loads.make_q_descriptor(p, config),)
     if not config.can_use_tma:
         return ()
     return tuple(
@@ -109,50 +110,37 @@ def _gather(
                 args.load_policy.policy,
             )
     if p.sparse_batch:
-        flags = memory.shared(config.memory.flags + 16 * pipeline.stage(pipe, iteration) + 4 * warp_in_warpgroup())
-        memory.store(flags, [cute.arch.vote_ballot_sync(cursor.page >= 0)], lane() == 0)
+        masks.flag_keys(cursor.page >= 0, iteration, config)
 
 
-def _gather_listed(args: ProducerArgs, cursor: listed_rows.Cursor, iteration: Int32, config: Sm90Config) -> None:
-    """Do the same for listed keys. The rope part goes into the chunks after the latent's."""
-    latent, policy = config.traits.listed_latent, args.load_policy.policy
-    target, rope = pipeline.buffer(config.memory.keys, iteration), config.traits.key_size - latent
-    if rope:
-        rope_target = target + chunks(latent) * config.tile_n * CHUNK_BYTES
-        copies.copy_cp_async(rope_target, cursor.word(ROPE), config.tile_n, 2 * rope, policy)
-    if not config.traits.fp8:
-        copies.copy_cp_async(target, cursor.word(LATENT), config.tile_n, 2 * latent, policy)
-
-
-def _fp8_row(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Config) -> dequantize.Row:
-    if config.traits.keys == "listed":
-        return dequantize.Row(*cursor.fp8_row())
+def _fp8_row(p: AttentionParams, work: WorkTile, cursor: Cursor, config: Sm90Config) -> dequantize.Row:
     assert p.tile_scales
     scales = lookups.key_address(p.tile_scales, work.kv_head, cursor, 4)
     return dequantize.with_scales_at(lookups.key_address(p.k, work.kv_head, cursor, 1), scales, config)
 
 
-@cute.jit
+def _start_dequantizing(args: ProducerArgs, work: WorkTile, cursor: Any, config: Sm90Config) -> Any:
+    """Start the loads of a work tile's first block, if the producer converts it."""
+    if not config.dequantizes:
+        return ()
+    if args.params.caches:
+        return fp8_rows.start(fp8_rows.row_of(cursor), args.load_policy.policy, config)
+    return dequantize.start(_fp8_row(args.params, work, cursor, config), config)
+
+
 def _load_dequantized(
     args: ProducerArgs,
     work: WorkTile,
-    cursors: tuple[Any, Any],
+    cursors: tuple[Cursor, Cursor],
     block: dequantize.Block,
     iteration: Int32,
     config: Sm90Config,
 ) -> dequantize.Block:
     """Do what `_load_block` does, for FP8 latents with tile scales. `cursors` are this block's and the next one's."""
-    cursor, following = cursors[0], _fp8_row(args.params, work, cursors[1], config)
+    following = _fp8_row(args.params, work, cursors[1], config)
     target = pipeline.producer_acquire(config.memory.keys, iteration)
-    if const_expr(config.traits.keys != "listed"):
-        _gather(args, work, cursor, iteration, False, config)
-        block = dequantize.store(target, block, following, config)
-    elif cute.arch.vote_any_sync(cursor.is_widened()):
-        row_bytes = 2 * config.traits.key_size
-        copies.copy_cp_async(target, cursor.widened_row(), config.tile_n, row_bytes, args.load_policy.policy)
-    else:
-        _gather_listed(args, cursor, iteration, config)
-        block = dequantize.store(target, block, following, config)
+    _gather(args, work, cursors[0], iteration, False, config)
+    block = dequantize.store(target, block, following, config)
     pipeline.producer_commit_cp_async(config.memory.keys, iteration)
     return block
 
@@ -171,7 +159,7 @@ def _is_in(block: Int32, blocks: tuple[Int32, Int32]) -> Boolean:
 def _load_block(
     args: ProducerArgs,
     work: WorkTile,
-    cursor: Any,
+    cursor: Cursor,
     use_tma: Boolean,
     iteration: Int32,
     is_value: bool,
@@ -181,10 +169,7 @@ def _load_block(
     pipe = _pipeline(is_value, config)
     pipeline.producer_acquire(pipe, iteration)
     if const_expr(not config.can_use_tma):
-        if const_expr(config.traits.keys == "listed"):
-            _gather_listed(args, cursor, iteration, config)
-        else:
-            _gather(args, work, cursor, iteration, is_value, config)
+        _gather(args, work, cursor, iteration, is_value, config)
         pipeline.producer_commit_cp_async(pipe, iteration)
     elif use_tma:
         groups = config.tile_n // GROUP  # the four warps take them in turn
@@ -230,49 +215,61 @@ def _prefetch(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Confi
     if p.tile_scales:
         copies.prefetch_row(lookups.key_address(p.k, work.kv_head, cursor, 1), config.traits.key_size)
         copies.prefetch_row(lookups.key_address(p.tile_scales, work.kv_head, cursor, 4), 1)
-    elif config.traits.keys == "listed" and config.traits.fp8:
-        copies.prefetch_row(cursor.fp8_row()[0], config.traits.listed_latent)
+    elif p.caches:
+        compressed_loads.prefetch_row(cursor, config)
 
 
-def _start_lookups(p: AttentionParams, work: WorkTile, work_index: Int32, config: Sm90Config) -> tuple[Any, Any]:
-    """Return the `Source` and the first `Cursor`, of `lookups` or of `listed_rows`."""
-    if config.traits.keys == "listed":
-        return listed_rows.start(p, work, config)
-    source = lookups.open_source(p, work, work_index, config)
-    return source, lookups.first_cursor(p, work, source, config)
+def _lookups(p: AttentionParams) -> Any:
+    """Return the module that finds the keys, with its `start`, `look_ahead` and `check_page`."""
+    return compressed_rows if p.caches else lookups
 
 
-def _look_ahead(p: AttentionParams, source: Any, cursor: Any, config: Sm90Config) -> Any:
-    look_ahead = listed_rows.look_ahead if config.traits.keys == "listed" else lookups.look_ahead
-    return look_ahead(p, source, cursor, config)
+@cute.jit
+def _load_compressed_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
+    if const_expr(not config.q_by_tma):
+        _load_queries(args, work, work_index, config)
+    elif (args.params.q.token > 0) & (args.params.q.head > 0):  # TMA takes no stride of 0
+        compressed_loads.copy_queries(args.descriptors[0], work, work_index, config)
+    else:
+        _load_queries(args, work, work_index, config)
 
 
 @cute.jit
 def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Config) -> Progress:
-    """Load Q, K and V for one segment. V stays one block behind K, which is the order that the consumers need."""
+    """Load Q, K and V for one segment. V stays one block behind K, which is the order that the consumers need.
+
+    Q follows the first block of K. Compressed keys take longer to look up, so their Q loads meanwhile.
+    """
     p, work_index, iteration = args.params, progress.work_tiles, progress.blocks
-    source, first = _start_lookups(p, work, work_index, config)
+    if const_expr(config.traits.keys == "compressed"):
+        compressed_loads.prefetch_queries(p, work.q_start, work.first_row, config)
+        compressed_queries.prefetch_positions(p, work.q_start, thread())
+    source, first = _lookups(p).start(p, work, work_index, config)
     by_tma = _tma_blocks(args, source, config) if const_expr(config.can_use_tma) else (Int32(0), Int32(0))
-    cursor = _look_ahead(p, source, first, config)
-    ahead = _look_ahead(p, source, cursor, config)
-    cursor, ahead = lookups.check_page(p, cursor, work_index, config), lookups.check_page(p, ahead, work_index, config)
+    cursor = _lookups(p).look_ahead(p, source, first, config)
+    ahead = _lookups(p).look_ahead(p, source, cursor, config)
+    if const_expr(config.traits.keys == "compressed"):
+        _load_compressed_queries(args, work, work_index, config)
+    cursor = _lookups(p).check_page(p, cursor, work_index, config)
+    ahead = _lookups(p).check_page(p, ahead, work_index, config)
     _prefetch(p, work, cursor, config)
     _prefetch(p, work, ahead, config)
-    previous = cursor
-    in_flight: Any = (
-        dequantize.start(_fp8_row(p, work, cursor, config), config) if const_expr(config.dequantizes) else ()
-    )
+    previous, in_flight = cursor, _start_dequantizing(args, work, cursor, config)
     for block in cutlass.range(work.block_begin, work.block_end, unroll=1):
-        further = _look_ahead(p, source, ahead, config)
-        if const_expr(config.dequantizes):
+        further = _lookups(p).look_ahead(p, source, ahead, config)
+        if const_expr(config.traits.keys == "compressed"):
+            policy = args.load_policy.policy
+            in_flight = compressed_loads.load_block(cursor, ahead, in_flight, iteration, policy, config)
+        elif const_expr(config.dequantizes):
             in_flight = _load_dequantized(args, work, (cursor, ahead), in_flight, iteration, config)
         else:
             _load_block(args, work, cursor, _is_in(block, by_tma), iteration, False, config)
         if block == work.block_begin:
-            _load_queries(args, work, work_index, config)
+            if const_expr(config.traits.keys != "compressed"):
+                _load_queries(args, work, work_index, config)
         elif const_expr(not config.latent):
             _load_block(args, work, previous, _is_in(block - 1, by_tma), iteration - 1, True, config)
-        further = lookups.check_page(p, further, work_index, config)
+        further = _lookups(p).check_page(p, further, work_index, config)
         _prefetch(p, work, further, config)
         previous, cursor, ahead, iteration = cursor, ahead, further, iteration + 1
     if const_expr(not config.latent):
@@ -286,6 +283,8 @@ def load(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Con
 
     In the persistent schedule, segments end at fixed keys, so that a row's bits do not depend on its tile's window.
     """
+    if const_expr(config.traits.keys == "compressed"):
+        work = compressed_queries.cover_positions(args.params, work, config)
     flags, length = work.flags & AFTER_SEGMENT, config.segment_blocks
     first = quotient(work.block_begin, length) * length if const_expr(config.persistent) else work.block_begin
     for start in cutlass.range(

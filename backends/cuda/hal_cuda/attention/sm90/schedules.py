@@ -1,6 +1,7 @@
 """The launches of the Hopper kernel's two schedules: split-KV for short sequences, and persistent for long ones."""
 
 import math
+from collections.abc import Mapping
 
 from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, SplitKVParams, WorkQueue
 from hal_cuda.attention.layout import Layout, count_splits
@@ -54,10 +55,14 @@ class SplitKV:
         min_keys: int = 0,
         rereads_keys: bool = False,
         spare_bytes: int | None = None,
+        combines: bool = True,
+        variables: Mapping[str, int] | None = None,
     ) -> Stage:
         """Plan for those of `sequences` that have at most `max_short` queries, and `min_keys` keys or more.
 
-        L2 keeps the keys only if `rereads_keys`. `spare_bytes` is by default the whole workspace.
+        L2 keeps the keys only if `rereads_keys`. `spare_bytes` is by default the whole workspace. Without
+        `combines`, which only compressed keys allow, the CTAs take whole sequences round-robin and no combine kernel
+        follows. `variables` stands in for `sizes` if the layout has more variables.
         """
         layout, all_rows = self._layout, max_short * self._layout.group
         # Tiles of different heights round differently, so with `batch_invariant` only the heads choose the height.
@@ -70,15 +75,15 @@ class SplitKV:
         kernel = self._kernels.get((tile_m, packs)) or self._bind(tile_m, packs)
         head_tiles, rows = layout.kv_heads * math.ceil(all_rows / tile_m), min(all_rows, tile_m)
         floats = (tile_m // 2 if packs else rows) * layout.traits.value_size
-        rows = tile_m if packs else 0 if self._batch_invariant else rows
+        rows = tile_m if packs else 0 if self._batch_invariant or not combines else rows
         split_bytes = 2 * head_tiles * rows * layout.partial_bytes  # a partial result for each end of a split
         spare_bytes = layout.workspace_bytes if spare_bytes is None else spare_bytes
         most = min(layout.gpu.multiprocessors // head_tiles, spare_bytes // (split_bytes + 32))
         # Sparse queries are equally long, and idle SMs then cost less than their large partial results would.
         is_whole = layout.traits.keys == "sparse" and MIN_BUSY_UNSPLIT * most <= sequences <= most
-        splits = sequences if is_whole else count_splits(most, sequences)
-        combining = min(math.ceil(floats / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM)
-        values = sizes._asdict()
+        splits = min(sequences, max(most, 1)) if is_whole or not combines else count_splits(most, sequences)
+        combining = min(math.ceil(floats / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM) if combines else 0
+        values = dict(variables or sizes._asdict())
         values.update(
             rows=rows, max_short=max_short, min_keys=min_keys, l2_policy=NORMAL if rereads_keys else EVICT_FIRST
         )

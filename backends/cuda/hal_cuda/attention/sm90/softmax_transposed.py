@@ -89,7 +89,7 @@ def store_probs(scores: cute.Tensor, factors: Factors, acc: Accumulator, consume
     for start in range(0, cute.size(scores), 8):  # 16 rows of this warp's 16 keys
         chunk, row = divmod(2 * start, rows)
         words = [pack(scores[i], scores[i + 1], config.of_operands) for i in range(start, start + 8, 2)]
-        memory.store_transposed(own + (chunk * config.tile_m + row) * CHUNK_BYTES, words)
+        memory.store_fragment(own + (chunk * config.tile_m + row) * CHUNK_BYTES, words, transposed=True)
     cute.arch.fence_view_async_shared()
     sync_consumer(consumer)
     return tile

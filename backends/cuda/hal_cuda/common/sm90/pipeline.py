@@ -65,7 +65,17 @@ def producer_commit_tma(pipe: Pipeline, iteration: Int32) -> None:
 
 def producer_commit_cp_async(pipe: Pipeline, iteration: Int32) -> None:
     """Commit a stage. Each thread arrives once its copies have landed, and each warp at once."""
+    producer_commit_copies(pipe, iteration)
+    producer_commit_stores(pipe, iteration)
+
+
+def producer_commit_copies(pipe: Pipeline, iteration: Int32) -> None:
+    """Do the first half of `producer_commit_cp_async`. The stage does not wait for copies that start after this."""
     cute.arch.cp_async_mbarrier_arrive_noinc(as_barrier(full_barrier(pipe, iteration)))
+
+
+def producer_commit_stores(pipe: Pipeline, iteration: Int32) -> None:
+    """Do the second half, after the warp's ordinary stores to the stage."""
     _arrive(full_barrier(pipe, iteration))
 
 

@@ -53,7 +53,7 @@ def _store_outputs(results: cute.Tensor, scan: Scan, work: Work, part: Part, con
     tile, words = memory.shared(OUTPUTS) + consumer * NARROW, tiles.rounded(results, config)
     _sync(consumer)  # the last part's outputs have been read
     for step in range(TOKENS // WGMMA_K):
-        memory.store_transposed(_matrix_rows(tile, step), [words[4 * step + i] for i in range(4)])
+        memory.store_fragment(_matrix_rows(tile, step), [words[4 * step + i] for i in range(4)], transposed=True)
     _sync(consumer)
     first = tiles.row_address(scan.out, part.first, work.head) + Int64(2 * (work.first_row + consumer * WGMMA_ROWS))
     tiles.copy_out(tile, first, 2 * scan.out.strides[0], part.count)

@@ -1,0 +1,112 @@
+"""Plans `compressed_attention` for the Hopper kernel, whose producer looks the rows up itself.
+
+Queries are short, so the CTAs usually take whole ones round-robin, in a single launch. Split-KV and its combine kernel
+are for batches that would leave too many SMs idle.
+
+A large batch may get a launch before that, `locate_queries`. It counts each query's keys, which split-KV's search would
+be slow to do in one warpgroup. It also widens a prompt's FP8 rows to 16 bits, once, as the queries read them many
+times. Each query adds a fixed number of rows to the scratch memory for that, and a sequence is widened if its rows fit
+into the part of its own queries. So the device decides with no prefix sum.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from hal_cuda.attention import compressed
+from hal_cuda.attention.compressed import Call
+from hal_cuda.attention.layout import Layout
+from hal_cuda.attention.params import Caches, Entries
+from hal_cuda.attention.records import QueryRecord
+from hal_cuda.attention.sm90.schedules import SplitKV
+from hal_cuda.common.arguments import KINDS, Int32, divisor, int32, pointer_to, vector
+from hal_cuda.common.sequences import UNBOUNDED, Matrix, batch_sizes, describe_sequences
+from hal_cuda.common.sm90.layout import WGMMA_ROWS
+from hal_cuda.compile import launch
+from hal_cuda.compile.binding import BoundKernel, Plan, Stage
+
+MIN_READS_TO_WIDEN = 8  # of each row, on average
+MAX_UNLOCATED = 512  # the most queries whose keys the scheduler counts itself
+# What splitting costs, in keys that take as long: its partial results and combine kernel, and its search, per query.
+SPLIT_COST, SEARCH_COST = 500, 0.1
+
+
+def declines_lookups(call: Call) -> Iterator[str]:
+    """Yield why the producer cannot look up the rows of `call`."""
+    caches = compressed.caches_of(call)
+    parts = [part for cache in caches for part in cache.paged() if isinstance(part, torch.Tensor)]
+    if (stride := max(stride for part in parts for stride in part.stride()[:2])) >> 32:
+        yield f"needs strides of pages and tokens that fit 32 bits, got {stride}"
+    if not all(map(compressed.has_dense_exponents, caches)):
+        yield "needs each row's exponent bytes side by side, at a multiple of 8 bytes"
+
+
+def _layout(call: Call) -> Layout:
+    batch = describe_sequences(call)
+    recent = compressed.row_cache(call, "cache", batch)
+    # A call without entries gets positions of no columns, and so needs no kernel of its own.
+    none = Entries(recent, divisor(UNBOUNDED), Matrix(0, 0, 0), Int32(KINDS[torch.int32]), Int32(0))
+    scratch = int32("is_located"), pointer_to("located", torch.int32), pointer_to("widened", call.q.dtype)
+    caches = Caches(recent, Int32(call.window), compressed.entries_of(call, batch) or none, *scratch)
+    queries = batch._replace(size=batch.tokens, q_len=Int32(1), q_starts=vector(None))
+    params = compressed.describe(call, queries, recent)._replace(sparse_batch=batch, caches=caches)
+    traits = dataclasses.replace(compressed.traits_of(call), keys="compressed")
+    return Layout(call, params, traits, buffers=("located", "widened"))
+
+
+class Compressed:
+    """Plans the calls of one layout."""
+
+    def __init__(self, call: Call) -> None:
+        self._layout = layout = _layout(call)
+        self._split_kv = SplitKV(layout)
+        self._at_once = layout.gpu.multiprocessors // math.ceil(layout.group / WGMMA_ROWS)  # queries that fill the GPU
+
+    @functools.cached_property
+    def _locate_queries(self) -> BoundKernel:
+        from hal_cuda.attention.locate_queries import locate_queries
+
+        layout = self._layout
+        arguments = layout.params.caches, int32("room"), Int32(MIN_READS_TO_WIDEN)
+        constants = {"TRAITS": layout.traits, "OVERLAP": layout.gpu.overlaps_launches}
+        return launch.bind(layout.binder, locate_queries, arguments, constants, warps=2)
+
+    def plan(self, call: Call) -> Callable[[Call], None]:
+        tokens, variables, most_keys = len(call.q), compressed.sizes_of(call), compressed.most_keys(call)
+        is_whole = call.batch_invariant or self._is_better_whole(call, most_keys)
+        room, record_bytes = self._room(call, most_keys), 4 * len(QueryRecord._fields) * tokens
+        is_wanted = room > 0 or (tokens > MAX_UNLOCATED and not is_whole)
+        is_located = is_wanted and record_bytes <= call.workspace_bytes // 4
+        variables |= {"room": room, "is_located": is_located}
+        scratch = {"located": record_bytes, "widened": tokens * room * 2 * call.q.shape[2]}
+        # This is bound even if it is not launched, so that a warmup of any size compiles it.
+        locate = Stage([self._locate_queries.at((tokens, 1, 1), variables)], scratch)
+        attend = self._split_kv.plan(
+            batch_sizes(call),
+            tokens,
+            1,
+            rereads_keys=True,
+            spare_bytes=call.workspace_bytes - is_located * sum(scratch.values()),
+            combines=not is_whole,
+            variables=variables,
+        )
+        return Plan(self._layout.binder, *[locate] * is_located, attend).run
+
+    def _room(self, call: Call, most_keys: int) -> int:
+        """Return how many rows each query adds to the widened copy, which may take half of the workspace."""
+        tokens, batch = len(call.q), call.batch
+        longest = batch.max_q_len or (tokens // len(batch) if batch.q_starts is None else tokens - len(batch) + 1)
+        if not call.cache.is_fp8 or longest < MIN_READS_TO_WIDEN or tokens <= self._at_once:
+            return 0
+        rows = min(call.workspace_bytes // 2 // (2 * call.q.shape[2]), UNBOUNDED)
+        return min(most_keys // MIN_READS_TO_WIDEN, rows // tokens)
+
+    def _is_better_whole(self, call: Call, most_keys: int) -> bool:
+        """Return whether the SMs that idle in the last wave of whole queries would lose less than splitting costs."""
+        # Positions cap the keys, so most queries have them all. Without them, one long query may keep the rest waiting.
+        tokens = len(call.q)
+        idle = -tokens % self._at_once / self._at_once if call.positions is not None else 1
+        return most_keys * idle <= SPLIT_COST + tokens * SEARCH_COST
