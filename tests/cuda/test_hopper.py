@@ -169,7 +169,8 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     op, call = COMPILED[name]
     units = units_of(op, **call)
-    (unit,) = (unit for unit in units if isinstance(unit, CuteTask))
+    kernels = [unit for unit in units if isinstance(unit, CuteTask)]
+    (unit,) = (unit for unit in kernels if name != "compressed" or not unit.key.config.transposed)
     assert all(other.key.compile(GPUTarget("cuda", 90, 32)) for other in units if other.name in HELPERS)
 
     code = disassembled(unit, tmp_path)
@@ -178,7 +179,7 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
     checked = code.partition("USETMAXREG.TRY_ALLOC")[2] if unit.key.config.traits.keys == "compressed" else code
     assert "GMMA" in checked
     assert checked.count("R2UR") < 70, "the WGMMA descriptors should stay in uniform registers"
-    assert ("UTMALDG" in code) == (unit.key.config.can_use_tma or unit.key.config.q_by_tma)
+    assert ("UTMALDG" in code) == unit.key.config.can_use_tma
 
 
 def test_the_host_function_reads_each_argument_from_a_bound_kernels_table():

@@ -85,7 +85,7 @@ def locate_queries(call):
     """Return each query's `QueryRecord`, and the widened rows. A stand-in for Hopper's split-KV reads them."""
     found = []
 
-    def stand_in(layout):
+    def stand_in(layout, **options):
         def read_scratch(grid, stream, values, rows):
             scratch = dict(zip(reversed(layout.binder.per_call), reversed(values), strict=False))
             fields = read(scratch["located"], len(QueryRecord._fields) * len(call.q), torch.int32).view(-1, len(call.q))

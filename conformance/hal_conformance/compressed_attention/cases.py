@@ -70,6 +70,7 @@ MODELS = {
     "flash": V4.but(**FLASH),
     "flash-584": BYTES.but(**FLASH),
     "flash-584-ratio-128": BYTES.but(kv_lens=[9000, 100], q_lens=1, **HEAVY),
+    "flash-584-some-decodes": BYTES.but(kv_lens=[2100, 700] * 4, q_lens=2, listed=True, k=512),
     "flash-584-many-decodes": BYTES.but(kv_lens=[300, 20] * 35, q_lens=2, listed=True, k=70, hints="maxima"),
     "flash-584-window-only": BYTES.but(entry_ratio=None),
     "flash-584-chunk": BYTES.but(kv_lens=[2300, 9], q_lens=[21, 1], listed=True, k=512, heads=8),

@@ -133,12 +133,6 @@ def _vectors_at_once(has_few_splits: bool, config: CuteConfig) -> int:
     return math.gcd(config.traits.value_size // 4, 4) if has_few_splits and is_large else 1
 
 
-def _few_splits(config: CuteConfig) -> int:
-    """Return the most splits that count as few. Compressed keys are short, so their queries often have 5 to 12."""
-    takes_more = config.traits.keys == "compressed" and _vectors_at_once(True, config) > 1
-    return 3 * SMALL_BATCH if takes_more else SMALL_BATCH
-
-
 @cute.jit
 def _combine(
     p: AttentionParams, split_kv: SplitKVParams, record: SplitRecord, has_few_splits: bool, config: CuteConfig
@@ -165,10 +159,7 @@ def _combine(
         own = start + (lane() & width - 1)
         index = quotient(minimum(own, end - 1), columns)
         channel, acc = 4 * (minimum(own, end - 1) - index * columns), _new_accumulator(at_once)
-        if const_expr(has_few_splits and _few_splits(config) > SMALL_BATCH):
-            for split in cutlass.range(0, record.splits, SMALL_BATCH, unroll=1):
-                _add_partials(acc, split_kv, record, (index, channel), _steps(split, Int32(1), SMALL_BATCH), config)
-        elif const_expr(has_few_splits):
+        if const_expr(has_few_splits):
             _add_partials(acc, split_kv, record, (index, channel), _steps(Int32(0), Int32(1), SMALL_BATCH), config)
         else:
             for split in cutlass.range(0, record.splits, LARGE_BATCH * lanes_per_vector, unroll=1):
@@ -249,7 +240,7 @@ def run(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> None
         record = SplitRecord(*memory.load(record_address(split_kv, split, 0), 4))
         last = SplitRecord(*memory.load(record_address(split_kv, split, 1), 4))
         for _ in cutlass.range(2, unroll=1):
-            if record.splits > _few_splits(config):
+            if record.splits > SMALL_BATCH:
                 _combine(p, split_kv, record, False, config)
             elif record.splits > 0:
                 _combine(p, split_kv, record, True, config)

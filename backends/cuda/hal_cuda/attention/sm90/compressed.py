@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -29,6 +30,8 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import BoundKernel, Plan, Stage
 
 MIN_READS_TO_WIDEN = 8  # of each row, on average
+# A tiny batch gets tiles of few heads, for their small partial results, while that makes few keys for each SM.
+LOW_TILE, MAX_LOW_KEYS = 16, 192
 MAX_UNLOCATED = 512  # the most queries whose keys the scheduler counts itself
 # What splitting costs, in keys that take as long: its partial results and combine kernel, and its search, per query.
 SPLIT_COST, SEARCH_COST = 500, 0.1
@@ -57,12 +60,19 @@ def _layout(call: Call) -> Layout:
     return Layout(call, params, traits, buffers=("located", "widened"))
 
 
+def _rereads_rows(call: Call) -> bool:
+    """Return whether a sequence may have so many queries that its rows are worth keeping."""
+    tokens, batch = len(call.q), call.batch
+    longest = batch.max_q_len or (tokens // len(batch) if batch.q_starts is None else tokens - len(batch) + 1)
+    return longest >= MIN_READS_TO_WIDEN
+
+
 class Compressed:
     """Plans the calls of one layout."""
 
     def __init__(self, call: Call) -> None:
         self._layout = layout = _layout(call)
-        self._split_kv = SplitKV(layout)
+        self._split_kv, self._low_split_kv = SplitKV(layout), SplitKV(layout, tile_m=LOW_TILE)
         self._at_once = layout.gpu.multiprocessors // math.ceil(layout.group / WGMMA_ROWS)  # queries that fill the GPU
 
     @functools.cached_property
@@ -82,24 +92,22 @@ class Compressed:
         is_located = is_wanted and record_bytes <= call.workspace_bytes // 4
         variables |= {"room": room, "is_located": is_located}
         scratch = {"located": record_bytes, "widened": tokens * room * 2 * call.q.shape[2]}
-        # This is bound even if it is not launched, so that a warmup of any size compiles it.
+        # All kernels are bound, launched or not, so that a warmup of any size compiles them.
         locate = Stage([self._locate_queries.at((tokens, 1, 1), variables)], scratch)
-        attend = self._split_kv.plan(
-            batch_sizes(call),
-            tokens,
-            1,
-            rereads_keys=True,
-            spare_bytes=call.workspace_bytes - is_located * sum(scratch.values()),
-            combines=not is_whole,
-            variables=variables,
-        )
+        options: dict[str, Any] = {"rereads_keys": _rereads_rows(call), "combines": not is_whole}
+        options |= {"spare_bytes": call.workspace_bytes - is_located * sum(scratch.values()), "variables": variables}
+        attend = self._split_kv.plan(batch_sizes(call), tokens, 1, **options)
+        if not call.batch_invariant:
+            low = self._low_split_kv.plan(batch_sizes(call), tokens, 1, **options)
+            head_tiles = math.ceil(call.q.shape[1] / LOW_TILE)
+            is_tiny = tokens * most_keys * head_tiles <= MAX_LOW_KEYS * self._layout.gpu.multiprocessors
+            attend = low if is_tiny and not is_whole else attend
         return Plan(self._layout.binder, *[locate] * is_located, attend).run
 
     def _room(self, call: Call, most_keys: int) -> int:
         """Return how many rows each query adds to the widened copy, which may take half of the workspace."""
-        tokens, batch = len(call.q), call.batch
-        longest = batch.max_q_len or (tokens // len(batch) if batch.q_starts is None else tokens - len(batch) + 1)
-        if not call.cache.is_fp8 or longest < MIN_READS_TO_WIDEN or tokens <= self._at_once:
+        tokens = len(call.q)
+        if not call.cache.is_fp8 or not _rereads_rows(call) or tokens <= self._at_once:
             return 0
         rows = min(call.workspace_bytes // 2 // (2 * call.q.shape[2]), UNBOUNDED)
         return min(most_keys // MIN_READS_TO_WIDEN, rows // tokens)

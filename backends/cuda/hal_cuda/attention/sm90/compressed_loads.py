@@ -8,27 +8,16 @@ from typing import Any
 
 from cutlass import Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import work_tiles
 from hal_cuda.attention.cute.compressed_rows import Found
-from hal_cuda.attention.cute.config import GROUP
-from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
-from hal_cuda.attention.params import AttentionParams, Pages
-from hal_cuda.attention.records import WorkTile
+from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90 import copies, fp8_rows, masks
 from hal_cuda.attention.sm90.configs import Sm90Config
-from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.dequantize import Block
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
 from hal_cuda.common.ptx import minimum
 from hal_cuda.common.sm90 import pipeline
-from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, chunks
-
-
-def make_q_descriptor(p: AttentionParams, config: Sm90Config) -> TmaDescriptor:
-    """Describe Q to TMA as a cache in which each token is a page, with its heads for rows."""
-    queries = Pages(p.q.pointer, p.q.token, p.q.head, p.q.head, p.q.channel)
-    return copies.make_tma_descriptor(queries, config.traits.key_size, p.kv_heads, config, p.group.value)
+from hal_cuda.common.sm90.layout import CHUNK_BYTES, chunks
 
 
 def prefetch_queries(p: AttentionParams, token: Int32, first_head: Int32, config: Sm90Config) -> None:
@@ -37,17 +26,6 @@ def prefetch_queries(p: AttentionParams, token: Int32, first_head: Int32, config
     count = 2 * config.traits.key_size * minimum(p.group.value - first_head, config.tile_m)
     wanted = (p.q.head == config.traits.key_size) & (thread() & WARPGROUP_THREADS - 1 == 0)
     memory.run_if(wanted, "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", address, count)
-
-
-def copy_queries(descriptor: TmaDescriptor, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
-    """Publish a work tile to the consumers, and load its Q by TMA. Each warp takes a group of heads."""
-    pipe, first = config.memory.queries, GROUP * warp_in_warpgroup()
-    target = pipeline.producer_acquire(pipe, work_index) + first * CHUNK_BYTES
-    work_tiles.publish(work, work_index, config)
-    pipeline.expect_bytes(pipe, work_index, pipe.size * GROUP // config.tile_m)
-    coordinates, barrier = (work.first_row + first, Int32(0), work.q_start), pipeline.full_barrier(pipe, work_index)
-    copies.copy_tma(target, descriptor, coordinates, config.traits.key_size, barrier, Int64(NORMAL), config)
-    pipeline.producer_commit_tma(pipe, work_index)
 
 
 def _rope_bytes(config: Sm90Config) -> int:

@@ -113,11 +113,6 @@ class Sm90Config(CuteConfig):
         return self.traits.keys == "compressed" and not self.transposed
 
     @property
-    def q_by_tma(self) -> bool:
-        """Whether TMA loads Q. With short work tiles, a producer that issued it by `cp.async` would fall behind."""
-        return self.traits.keys == "compressed" and self.tile_m == self.tile_n
-
-    @property
     def registers(self) -> tuple[int, ...]:
         """The registers per thread of the producer, and of both consumers or of each. They average the 168 at launch.
 

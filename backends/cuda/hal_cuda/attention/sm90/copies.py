@@ -26,18 +26,14 @@ class TmaDescriptor(NamedTuple):
     tensor: cute.Tensor
 
 
-def make_tma_descriptor(
-    pages: Pages, size: int, heads: Int32, config: Sm90Config, rows: Int32 | None = None
-) -> TmaDescriptor:
-    """Make a descriptor on the host. Rows past a page's first `rows` read as zeros.
-
-    Only keys that were looked up are copied, so a cache's tokens and pages need no bounds.
-    """
+def make_tma_descriptor(pages: Pages, size: int, heads: Int32, config: Sm90Config) -> TmaDescriptor:
+    """Make a descriptor on the host. Only keys that were looked up are copied, so tokens and pages need no bounds."""
     pointer = cute.make_ptr(element(config), pages.pointer, AddressSpace.gmem, assumed_align=16)
     strides = [cute.assume(where(stride > 0, stride, 8), divby=8) for stride in (pages.token, pages.head, pages.page)]
     unbounded = where(heads > 0, Int32(UNBOUNDED), 1)  # as a constant, the DSL would multiply it out
-    shape = unbounded if rows is None else rows, size, heads, unbounded
-    tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(strides[0], 1, *strides[1:])))
+    tensor = cute.make_tensor(
+        pointer, cute.make_layout((unbounded, size, heads, unbounded), stride=(strides[0], 1, *strides[1:]))
+    )
     smem_layout = cute.make_composed_layout(
         cute.make_swizzle(*SWIZZLE), 0, cute.make_layout((GROUP, CHUNK), stride=(CHUNK, 1))
     )

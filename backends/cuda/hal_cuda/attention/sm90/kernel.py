@@ -43,12 +43,12 @@ def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Co
 
 
 @cute.jit
-def _consumer(arguments: Arguments, scalars: Any, consumer: Int32, config: Sm90Config) -> None:
+def _consumer(arguments: Arguments, consumer: Int32, config: Sm90Config) -> None:
     if const_expr(config.consumers == 2 and len(config.registers) == 2):
         cute.arch.setmaxregister_increase(config.registers[1])
     if const_expr(config.traits.keys == "compressed"):  # noqa: SIM102 - only the outer one is decided while compiling
         if consumer == 0:
-            preamble.run(arguments.params, arguments.schedule, scalars, config)
+            preamble.run(arguments.params, arguments.schedule, config)
     mainloop = (
         consumer_transposed
         if const_expr(config.transposed)
@@ -69,7 +69,7 @@ def hal_attention(key: cutlass.Constexpr, scalars: Any, descriptors: tuple[Any, 
     if consumer < 0:
         _producer(arguments, descriptors, config)
     else:
-        _consumer(arguments, scalars, consumer if const_expr(config.consumers == 2) else Int32(0), config)
+        _consumer(arguments, consumer if const_expr(config.consumers == 2) else Int32(0), config)
 
 
 @cute.kernel

@@ -5,17 +5,12 @@ consumer shortens that chain by prefetching, before the PDL wait, what the produ
 takes on the loads that would otherwise delay the producer or the epilogue.
 """
 
-import functools
-import operator
-from collections.abc import Sequence
-
 import cutlass
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Int32, const_expr, cute
 
 from hal_cuda.attention.cute import combine, compressed_queries, output, work_tiles
 from hal_cuda.attention.cute.params import SplitKVParams
 from hal_cuda.attention.cute.sequences import descends
-from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90 import compressed_loads, staged_output
 from hal_cuda.attention.sm90.configs import Sm90Config
@@ -23,25 +18,9 @@ from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
 from hal_cuda.common.ptx import quotient, where
 
-SCALARS_PER_LINE = 6  # of the constant cache, at least
-
 
 def _own_thread() -> Int32:
     return thread() & WARPGROUP_THREADS - 1
-
-
-def _touch(scalars: Sequence[cute.Numeric], harmless: Int64) -> None:
-    """Read kernel arguments. They decide on a prefetch, as ptxas would drop reads that have no use."""
-    word = functools.reduce(operator.xor, (Int32(value) for value in scalars if isinstance(value, Int32 | Int64)))
-    memory.run_if(word == 1, "prefetch.global.L2 [{$r0}];", harmless)
-
-
-@cute.jit
-def _fill_constant_cache(p: AttentionParams, scalars: Sequence[cute.Numeric]) -> None:
-    """Read all lines of the kernel's arguments, a quarter with each warp. The producer would miss them one by one."""
-    for warp in cutlass.range_constexpr(4):
-        if warp_in_warpgroup() == warp:
-            _touch(scalars[warp * SCALARS_PER_LINE :: 4 * SCALARS_PER_LINE], p.q.pointer)
 
 
 @cute.jit
@@ -53,7 +32,7 @@ def _mark_if_unordered(p: AttentionParams, config: Sm90Config) -> None:
 
 
 @cute.jit
-def run(p: AttentionParams, split_kv: SplitKVParams, scalars: Sequence[cute.Numeric], config: Sm90Config) -> None:
+def run(p: AttentionParams, split_kv: SplitKVParams, config: Sm90Config) -> None:
     """The first consumer calls this. The main loop's barriers make its stores visible to the epilogues."""
     first_row = combine.own_head_tile(p, config)[0]
     # This is the CTA's first query if queries are not split, or if they are all equally long.
@@ -61,7 +40,6 @@ def run(p: AttentionParams, split_kv: SplitKVParams, scalars: Sequence[cute.Nume
     token = where(split_kv.rows == 0, split, quotient(split * p.batch.size, splits))
     compressed_queries.prefetch_lookups(p, token, _own_thread())
     compressed_loads.prefetch_queries(p, token, first_row, config)
-    _fill_constant_cache(p, scalars)
     cute.arch.griddepcontrol_wait()
     if const_expr(config.stages_output):
         head = first_row + _own_thread()

@@ -32,7 +32,7 @@ from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, Pipeline
 class ProducerArgs(NamedTuple):
     params: AttentionParams
     load_policy: LoadPolicy
-    descriptors: tuple[TmaDescriptor, ...]  # one for each of `cache_tensors`, or one for Q, or none without TMA
+    descriptors: tuple[TmaDescriptor, ...]  # one for each of `cache_tensors`, or none without TMA
 
 
 class CacheTensor(NamedTuple):
@@ -56,8 +56,6 @@ def cache_tensors(p: AttentionParams, config: Sm90Config) -> list[CacheTensor]:
 
 
 def make_tma_descriptors(p: AttentionParams, config: Sm90Config) -> tuple[TmaDescriptor, ...]:
-    if config.q_by_tma:
-        return (compressed_loads.make_q_descriptor(p, config),)
     if not config.can_use_tma:
         return ()
     return tuple(
@@ -225,16 +223,6 @@ def _lookups(p: AttentionParams) -> Any:
 
 
 @cute.jit
-def _load_compressed_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
-    if const_expr(not config.q_by_tma):
-        _load_queries(args, work, work_index, config)
-    elif (args.params.q.token > 0) & (args.params.q.head > 0):  # TMA takes no stride of 0
-        compressed_loads.copy_queries(args.descriptors[0], work, work_index, config)
-    else:
-        _load_queries(args, work, work_index, config)
-
-
-@cute.jit
 def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Config) -> Progress:
     """Load Q, K and V for one segment. V stays one block behind K, which is the order that the consumers need.
 
@@ -249,7 +237,7 @@ def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config
     cursor = _lookups(p).look_ahead(p, source, first, config)
     ahead = _lookups(p).look_ahead(p, source, cursor, config)
     if const_expr(config.traits.keys == "compressed"):
-        _load_compressed_queries(args, work, work_index, config)
+        _load_queries(args, work, work_index, config)
     cursor = _lookups(p).check_page(p, cursor, work_index, config)
     ahead = _lookups(p).check_page(p, ahead, work_index, config)
     _prefetch(p, work, cursor, config)

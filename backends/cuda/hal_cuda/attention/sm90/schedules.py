@@ -40,10 +40,11 @@ def tile_heights(layout: Layout) -> tuple[int, ...]:
 class SplitKV:
     """Equal splits of all sequences' keys, and a kernel that combines their partial results and fills the padding."""
 
-    def __init__(self, layout: Layout, batch_invariant: bool = False, may_pack: bool = False) -> None:
-        """With `may_pack`, it reads the shared prefixes that the batch names once."""
+    def __init__(self, layout: Layout, batch_invariant: bool = False, may_pack: bool = False, tile_m: int = 0) -> None:
+        """With `may_pack`, it reads the shared prefixes that the batch names once. `tile_m` fixes the tiles' height."""
         self._may_pack = may_pack and bool(layout.prefix_lens.kind) and not batch_invariant
-        self._layout, self._tiles, self._batch_invariant = layout, tile_heights(layout), batch_invariant
+        self._layout, self._batch_invariant = layout, batch_invariant
+        self._tiles = (tile_m,) if tile_m else tile_heights(layout)
         self._kernels: dict[tuple[int, bool], BoundKernel] = {}
 
     def plan(
