@@ -11,6 +11,7 @@ from tests.cuda.compiling import keys_of
 pytest.importorskip("triton")
 
 FP8 = torch.float8_e4m3fn
+TREE = torch.empty(2, 1, dtype=torch.bool, device="meta")
 
 
 @pytest.fixture
@@ -44,6 +45,7 @@ def kernels():
 CALLS = {
     "decode-sm80": (80, "mla_decode", {"heads": 128}),
     "decode-sm90": (90, "mla_decode", {"heads": 128}),
+    "decode-tree-sm90": (90, "mla_decode", {"heads": 128, "tree_mask": TREE}),
     "decode-fp32-sm86": (86, "mla_decode", {"dtype": torch.float32}),
     "decode-fp8-queries-sm86": (86, "mla_decode", {"heads": 128, "fp8_q": True}),
     "sparse-fp8-sm86": (86, "sparse_mla", {"heads": 64, "fp8": True, "shard": hal.Shard(1, 2)}),

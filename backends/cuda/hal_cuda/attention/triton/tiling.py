@@ -119,6 +119,8 @@ def for_latents(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, rows: int
         tiling = table.quantized_16 if rows <= 16 else table.quantized
     elif rows > 32 and table.latent_64:
         tiling = table.latent_64
+        if traits.masked:  # a tree mask passes through shared memory, and the full tile leaves it no room
+            tiling = tiling._replace(tile_n=tiling.tile_n // 2, stages=2 * tiling.stages)
     elif traits.keys == "sparse":
         tiling = table.sparse._replace(tile_m=16) if rows <= 16 else table.sparse
     else:
