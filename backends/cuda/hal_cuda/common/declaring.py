@@ -1,4 +1,4 @@
-"""The declaration that the Triton kernels share."""
+"""The declarations that the Triton kernels share, and that the Hopper kernels share."""
 
 import functools
 
@@ -15,3 +15,8 @@ triton_kernel = functools.partial(
     batch_invariant=True,
 )
 """Declares a kernel as `hal.kernel` does. One that is not graph safe or not batch invariant must say so."""
+
+hopper_kernel = functools.partial(
+    triton_kernel, name="hopper", preference=hal.Preference.TUNED, requires=platform.needs_hopper, any_size=True
+)
+"""The same for a kernel that needs sm90."""

@@ -1,18 +1,17 @@
 """`hopper`: the attention operations for sm90, and the calls that they leave to the Triton kernels."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
 
 import hal
-from hal_cuda import platform
 from hal_cuda.attention import compressed, mla, paged
 from hal_cuda.attention.params import MAX_SOFTCAP, Traits, needs_biased
 from hal_cuda.attention.sm90.compressed import Compressed, declines_lookups
 from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse
 from hal_cuda.attention.sm90.schedules import Persistent
 from hal_cuda.attention.triton import mla_prefill
+from hal_cuda.common.declaring import hopper_kernel
 from hal_cuda.common.sm90.layout import CHUNK
 from hal_cuda.compile.binding import Planner
 
@@ -70,30 +69,17 @@ def _declines_prefill(call: hal.MLAPrefillCall) -> Iterator[str]:
     yield from _declines_traits(mla_prefill.traits_of(call), call.q.dtype, call.scale)
 
 
-_declare = functools.partial(
-    hal.kernel,
-    backend="cuda",
-    name="hopper",
-    preference=hal.Preference.TUNED,
-    requires=platform.needs_hopper,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
-
-
-@_declare("chunked_prefill", options=PAGED_OPTIONS, declines=_declines_paged)
+@hopper_kernel("chunked_prefill", options=PAGED_OPTIONS, declines=_declines_paged)
 def hopper_chunked_prefill(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare("decode", options=PAGED_OPTIONS, declines=_declines_paged)
+@hopper_kernel("decode", options=PAGED_OPTIONS, declines=_declines_paged)
 def hopper_decode(call: hal.AttentionCall) -> Planner[hal.AttentionCall]:
     return Paged(call).plan
 
 
-@_declare(
+@hopper_kernel(
     "mla_decode",
     options=(*OPTIONS, "fp8_tiles", "noncausal", "ragged", "fp8_q", "tree_mask"),
     declines=_declines_latents,
@@ -102,12 +88,12 @@ def hopper_mla_decode(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Decode(call).plan
 
 
-@_declare("sparse_mla", options=(*OPTIONS, "fp8_tiles", "sinks"), declines=_declines_latents)
+@hopper_kernel("sparse_mla", options=(*OPTIONS, "fp8_tiles", "sinks"), declines=_declines_latents)
 def hopper_sparse_mla(call: hal.MLACall) -> Planner[hal.MLACall]:
     return Sparse(call).plan
 
 
-@_declare(
+@hopper_kernel(
     "mla_prefill",
     options=(*OPTIONS, "fp8_tiles", "layer", "noncausal"),
     declines=_declines_prefill,
@@ -117,6 +103,6 @@ def hopper_mla_prefill(call: hal.MLAPrefillCall) -> Planner[hal.MLAPrefillCall]:
     return mla_prefill.MLAPrefill(call, Persistent).plan
 
 
-@_declare("compressed_attention", options=compressed.OPTIONS, declines=_declines_compressed)
+@hopper_kernel("compressed_attention", options=compressed.OPTIONS, declines=_declines_compressed)
 def hopper_compressed_attention(call: hal.CompressedAttentionCall) -> Planner[hal.CompressedAttentionCall]:
     return Compressed(call).plan

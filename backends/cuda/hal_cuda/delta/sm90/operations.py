@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 import hal
-from hal_cuda import platform
 from hal_cuda.common.arguments import types_of
+from hal_cuda.common.declaring import hopper_kernel
 from hal_cuda.common.sm90.layout import WGMMA_ROWS
 from hal_cuda.compile import cute_cache, driver
 from hal_cuda.compile.binding import BoundKernel, Planner
@@ -53,18 +53,6 @@ def _declines(call: hal.ChunkedKDACall) -> Iterator[str]:
         yield "needs rows of channels that are contiguous, and start at multiples of 16 bytes"
 
 
-@hal.kernel(
-    "chunked_kda",
-    backend="cuda",
-    name="hopper",
-    preference=hal.Preference.TUNED,
-    options=chunked.OPTIONS,
-    requires=platform.needs_hopper,
-    declines=_declines,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+@hopper_kernel("chunked_kda", options=chunked.OPTIONS, declines=_declines)
 def hopper_chunked_kda(call: hal.ChunkedKDACall) -> Planner[hal.ChunkedKDACall]:
     return Prefill(call, TILING).plan

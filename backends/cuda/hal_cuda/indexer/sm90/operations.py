@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 import hal
-from hal_cuda import platform
 from hal_cuda.common.arguments import types_of
+from hal_cuda.common.declaring import hopper_kernel
 from hal_cuda.compile import cute_cache, driver, launch
 from hal_cuda.compile.binding import Planner
 from hal_cuda.indexer.params import QUERY_TILE_BYTES, QUERY_TILES, WINDOW, Call
@@ -74,18 +74,7 @@ def _declines(call: Call) -> Iterator[str]:
         yield "needs contiguous pages, queries and rows of scores, with pages and queries at multiples of 16 bytes"
 
 
-_declare = functools.partial(
-    hal.kernel,
-    backend="cuda",
-    name="hopper",
-    preference=_preference,
-    requires=platform.needs_hopper,
-    declines=_declines,
-    specializes=True,
-    any_size=True,
-    graph_safe=True,
-    batch_invariant=True,
-)
+_declare = functools.partial(hopper_kernel, preference=_preference, declines=_declines)
 
 
 @_declare("indexer_scores", options=OPTIONS)
