@@ -75,7 +75,10 @@ class Division(NamedTuple):
 
 
 def sizes_of(call: hal.AttentionCall) -> BatchSizes:
-    """With a `max_q_len` of 1, `chunked_prefill` is a decode. Larger bounds would need more tile heights compiled."""
+    """Return a call's sizes. A `chunked_prefill` with a `max_q_len` of 1 counts as a decode.
+
+    One with a larger bound does not, since it would need a kernel compiled for each of a decode's tile heights.
+    """
     sizes = batch_sizes(call, is_decode=call.op == "decode")
     return sizes._replace(most_queries=1) if call.batch.max_q_len == 1 and call.op != "decode" else sizes
 

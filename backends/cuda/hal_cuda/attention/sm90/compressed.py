@@ -1,12 +1,12 @@
 """Plans `compressed_attention` for the Hopper kernel, whose producer looks the rows up itself.
 
-Queries are short, so the CTAs usually take whole ones round-robin, in a single launch. Split-KV and its combine kernel
-are for batches that would leave too many SMs idle.
+A query sees few keys, so the CTAs usually take whole queries round-robin, in a single launch. Split-KV and its combine
+kernel are for batches that would leave too many SMs idle.
 
-A large batch may get a launch before that, `locate_queries`. It counts each query's keys, which split-KV's search would
-be slow to do in one warpgroup. It also widens a prompt's FP8 rows to 16 bits, once, as the queries read them many
-times. Each query adds a fixed number of rows to the scratch memory for that, and a sequence is widened if its rows fit
-into the part of its own queries. So the device decides with no prefix sum.
+A large batch may get a pre-pass, `locate_queries`, for two reasons. It counts each query's keys, which is slow in the
+one warpgroup that finds a CTA's split. And it widens a prompt's FP8 rows to 16 bits once, as the queries read them many
+times. The scratch memory for that has a fixed number of rows per query, and a sequence is widened if its rows fit into
+its own queries' share. So the device needs no prefix sum to place them.
 """
 
 import dataclasses
@@ -30,10 +30,11 @@ from hal_cuda.compile import launch
 from hal_cuda.compile.binding import BoundKernel, Plan, Stage
 
 MIN_READS_TO_WIDEN = 8  # of each row, on average
-# A tiny batch gets tiles of few heads, for their small partial results, while that makes few keys for each SM.
-LOW_TILE, MAX_LOW_KEYS = 16, 192
-MAX_UNLOCATED = 512  # the most queries whose keys the scheduler counts itself
-# What splitting costs, in keys that take as long: its partial results and combine kernel, and its search, per query.
+# A tiny batch gets tiles of only 16 heads, whose partial results are smaller. Each head tile reads the keys again, so a
+# batch is tiny while an SM gets at most this many of those reads.
+SMALL_TILE_M, MAX_TINY_KEYS = 16, 192
+MAX_UNLOCATED = 512  # the most queries for which split-KV counts the keys without the pre-pass
+# The cost of split-KV, in the time of one key: for the partial results and their combine, and per query for the search.
 SPLIT_COST, SEARCH_COST = 500, 0.1
 
 
@@ -61,7 +62,7 @@ def _layout(call: Call) -> Layout:
 
 
 def _rereads_rows(call: Call) -> bool:
-    """Return whether a sequence may have so many queries that its rows are worth keeping."""
+    """Return whether a sequence may have enough queries for its rows to be worth widening, or keeping in L2."""
     tokens, batch = len(call.q), call.batch
     longest = batch.max_q_len or (tokens // len(batch) if batch.q_starts is None else tokens - len(batch) + 1)
     return longest >= MIN_READS_TO_WIDEN
@@ -72,7 +73,7 @@ class Compressed:
 
     def __init__(self, call: Call) -> None:
         self._layout = layout = _layout(call)
-        self._split_kv, self._low_split_kv = SplitKV(layout), SplitKV(layout, tile_m=LOW_TILE)
+        self._split_kv, self._small_split_kv = SplitKV(layout), SplitKV(layout, tile_m=SMALL_TILE_M)
         self._at_once = layout.gpu.multiprocessors // math.ceil(layout.group / WGMMA_ROWS)  # queries that fill the GPU
 
     @functools.cached_property
@@ -98,10 +99,10 @@ class Compressed:
         options |= {"spare_bytes": call.workspace_bytes - is_located * sum(scratch.values()), "variables": variables}
         attend = self._split_kv.plan(batch_sizes(call), tokens, 1, **options)
         if not call.batch_invariant:
-            low = self._low_split_kv.plan(batch_sizes(call), tokens, 1, **options)
-            head_tiles = math.ceil(call.q.shape[1] / LOW_TILE)
-            is_tiny = tokens * most_keys * head_tiles <= MAX_LOW_KEYS * self._layout.gpu.multiprocessors
-            attend = low if is_tiny and not is_whole else attend
+            small = self._small_split_kv.plan(batch_sizes(call), tokens, 1, **options)
+            head_tiles = math.ceil(call.q.shape[1] / SMALL_TILE_M)
+            is_tiny = tokens * most_keys * head_tiles <= MAX_TINY_KEYS * self._layout.gpu.multiprocessors
+            attend = small if is_tiny and not is_whole else attend
         return Plan(self._layout.binder, *[locate] * is_located, attend).run
 
     def _room(self, call: Call, most_keys: int) -> int:
@@ -114,7 +115,7 @@ class Compressed:
 
     def _is_better_whole(self, call: Call, most_keys: int) -> bool:
         """Return whether the SMs that idle in the last wave of whole queries would lose less than splitting costs."""
-        # Positions cap the keys, so most queries have them all. Without them, one long query may keep the rest waiting.
+        # With positions, most queries have `most_keys` keys. Without, one long query may keep all other SMs waiting.
         tokens = len(call.q)
         idle = -tokens % self._at_once / self._at_once if call.positions is not None else 1
         return most_keys * idle <= SPLIT_COST + tokens * SEARCH_COST

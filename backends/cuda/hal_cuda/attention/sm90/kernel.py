@@ -15,7 +15,7 @@ from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from hal_cuda.attention.cute import combine, schedulers, shared_prefixes
-from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, preamble, producer
+from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, producer, prologue
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
@@ -48,7 +48,7 @@ def _consumer(arguments: Arguments, consumer: Int32, config: Sm90Config) -> None
         cute.arch.setmaxregister_increase(config.registers[1])
     if const_expr(config.traits.keys == "compressed"):  # noqa: SIM102 - only the outer one is decided while compiling
         if consumer == 0:
-            preamble.run(arguments.params, arguments.schedule, config)
+            prologue.run(arguments.params, arguments.schedule, config)
     mainloop = (
         consumer_transposed
         if const_expr(config.transposed)

@@ -26,7 +26,7 @@ OVERFLOW = 4096  # where the last rows lie in the buffer for P, after the messag
 
 
 def sink_address(row: Int32, config: Sm90Config) -> Int32:
-    """Return where `preamble` puts a row's sink. All of a CTA's work tiles have the same heads."""
+    """Return where `prologue` puts a row's sink. All of a CTA's work tiles have the same heads."""
     return memory.shared(config.memory.sinks) + 4 * row
 
 

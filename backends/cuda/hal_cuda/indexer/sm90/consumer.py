@@ -1,10 +1,11 @@
 """A consumer warpgroup. Its WGMMA has 64 keys as rows, and its queries' heads as columns.
 
-A thread holds 32 of the 128 columns. The heads are placed so that these are whole queries, or with 64 heads half of
-one. So the sum over the heads needs at most one shuffle.
+A thread holds 32 of the 128 columns. The heads are ordered so that those are all the heads of one or two queries, or
+with 64 heads half of a query's. So the sum over the heads needs at most one shuffle.
 
-That sum is taken in the order of `triton_tile`, so both kernels give the same bits: a query's heads form four chains of
-FMAs, which are added in pairs. A term is one head of one query, numbered by query, chain and place in the chain.
+The sum has the same order as in `triton_tile`, so both kernels give the same bits: a query's heads form four chains of
+FMAs, whose results are added in pairs. The code numbers the terms of these sums by query, then by chain, and then by
+their place in the chain.
 """
 
 import cutlass
@@ -100,7 +101,7 @@ def _add_pairs(sums: list[Float32]) -> list[Float32]:
 
 
 def _half_scores(products: cute.Tensor, weights: list[Float32], config: Config) -> list[list[Float32]]:
-    """Return, for each of this thread's two keys, the sums of its pairs of chains."""
+    """Return, for each of this thread's two keys, the sum of each pair of chains: half of a query's score."""
     length = config.tile_heads // 4
     chains = [[Float32(0.0)] * (OWN_TERMS // length) for _ in range(2)]
     for place in _in_chain_order(range(length)):
@@ -111,7 +112,7 @@ def _half_scores(products: cute.Tensor, weights: list[Float32], config: Config) 
 
 
 def _own_scores(halves: list[list[Float32]]) -> list[tuple[int, int, Float32]]:
-    """Return the unscaled scores that this thread writes, each behind its query and key, counted from `_own_cell`."""
+    """Return `(query, key, unscaled score)` for each score of this thread. The indices count from `_own_cell`."""
     if len(halves[0]) > 1:
         return [(query, 8 * row, x) for row in range(2) for query, x in enumerate(_add_pairs(halves[row]))]
     (first,), (second,) = halves

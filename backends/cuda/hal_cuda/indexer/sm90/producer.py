@@ -1,7 +1,8 @@
 """The producer warpgroup. It finds the CTA's share of the listed tiles, and copies their keys with `cp.async`.
 
-The split is stream-K: all tiles' stages of keys are laid end to end, and divided evenly among the CTAs by their cost.
-The unit of cost is a stage of a decode. Starting a tile costs one, and a stage that needs several consumers two.
+The split is stream-K. Each tile's keys fill some stages of the pipeline, and all tiles' stages are laid end to end and
+divided among the CTAs by their cost. A stage costs 1 if one consumer holds all the tile's queries, as in a decode, and
+otherwise 2. Starting a tile costs 1.
 """
 
 import cutlass
@@ -31,7 +32,7 @@ def _cost(tile: QueryTile, config: Config) -> Int32:
 
 
 def _column_at(tile: QueryTile, cost: Int32, config: Config) -> Int32:
-    """Return the tile's column at which a split falls that lies `cost` behind the tile's start."""
+    """Return the column that the work on a tile has reached after `cost`, clamped to the tile."""
     stages = quotient(maximum(minimum(cost, _cost(tile, config)) - 1, 0), _stage_cost(tile, config))
     return minimum(stages * STAGE_KEYS, tile.columns)
 
@@ -73,7 +74,7 @@ def _look_up(batch: Sequences, table_row: Int32, key: Int32) -> tuple[Int32, Int
 
 
 def _copy_keys(inputs: Inputs, stage: Int32, first: int, page: Int32, offset: Int32, policy: Int64) -> None:
-    """Copy a stage's keys and scales from `first` on. Each thread has looked up one, and eight threads copy it."""
+    """Copy 128 keys and scales to row `first` on. Each thread has looked up one key. Eight threads copy each."""
     scale = inputs.scales.start + 4 * (memory.mul_wide(page, inputs.scales.strides[0]) + Int64(offset))
     code = f"cp.async.ca.shared.global.L2::cache_hint [{{$r0}} + {SCALES + 4 * first}], [{{$r1}}], 4, {{$r2}};"
     cute.arch.inline_ptx(code, read_only_args=[stage + 4 * thread(), scale, policy])

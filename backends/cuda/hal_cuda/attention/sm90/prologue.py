@@ -1,8 +1,8 @@
-"""What the first consumer does for `compressed_attention` while it waits for its first work tile.
+"""The first consumer's prologue in `compressed_attention`, which it runs while it waits for its first work tile.
 
-A decode has only a few KV blocks, so the producer's chain of lookups before the first is a large part of its time. The
-consumer shortens that chain by prefetching, before the PDL wait, what the producer is about to read. After the wait it
-takes on the loads that would otherwise delay the producer or the epilogue.
+A decode has only a few KV blocks, so much of its time goes to the producer's dependent loads before the first block.
+Before the PDL wait, the consumer prefetches what those will read. After it, the consumer loads the sinks and checks
+`q_starts`, which would otherwise delay the epilogue or the producer.
 """
 
 import cutlass
