@@ -92,6 +92,7 @@ def test_declines_exponent_bytes_that_are_not_side_by_side():
 
 def test_every_size_that_is_taken_fits_shared_memory():
     heads = itertools.product(range(64, 257, 64), (0, 64, 128), range(64, 257, 64), (64, 128), [False])
+    heads = [*heads, (64, 0, 64, 192, False)]
     latents = [(size, 64, size, rows, True) for size in range(128, 513, 64) for rows in (16, 32, 64)]
     narrow = itertools.product(range(64, 257, 64), [0], range(64, 257, 64), (16, 32, 64, 128), [False])
     in_fp8 = [(*shape, True) for shape in (*narrow, *latents) if shape[3] < 128 or shape[2] <= 128]
@@ -150,6 +151,7 @@ def test_kernels_with_different_arguments_have_different_entries_on_disk():
 # One of each kind of consumer, which between them have every way to load a key.
 COMPILED = {
     "prefill": ("chunked_prefill", {"tokens": 4096, "softcap": 30.0, "shard": hal.Shard(1, 2), "key_ranges": RANGES}),
+    "three-consumers": ("chunked_prefill", {"tokens": 4096, "size": 64, "softcap": 30.0, "key_ranges": RANGES}),
     "decode": ("decode", {"size": 256, "dtype": torch.float16}),
     "expanded": ("mla_prefill", {}),
     "latents": ("mla_decode", {"heads": 128}),

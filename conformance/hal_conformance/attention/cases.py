@@ -249,6 +249,7 @@ PREFILLS = {
     "chunk/head-major": CHUNK.but(views=dict.fromkeys(["cache.k", "cache.v"], swapped(1, 2))),
     "offset/chunk-heads": CHUNK.but(views={"cache.k": spread(1024, 64, 2**31 + 512, 1)}),
     "chunk/fp8": SHORT.but(fp8="per-head", size=128, heads=(16, 2), pattern=rising, sinks=FP32),
+    "chunk/fp8-size-64": CHUNK.but(fp8="per-head", heads=(8, 2), sinks=FP32),
     "chunk/fp8-window": CHUNK.but(fp8="float", size=128, heads=(8, 2), window=290, paging=Paged(48, garbage=True)),
     "chunk/fp8-shard": CHUNK.but(fp8="float", size=128, heads=(8, 2), shard=Shard(1, 2, 64), paging=Unpaged(gaps=True)),
     "chunk/stride-0": CHUNK.but(views={"cache.v": broadcast(2)}),
@@ -303,6 +304,7 @@ TOO_LONG_TO_WIDEN = FP8.but(kv_lens=[200, 36_000, 100], q_lens=[64, 64, 1], head
 PROMPTS = {
     "cuts": Recipe([1500], [1500], heads=(8, 2), size=128),
     "cuts-small": Recipe([200], [40], heads=(2, 1)),
+    "cuts-size-64": Recipe([1100], [300], heads=(4, 1), window=600),
     "cuts-window": Recipe([8400], [400], heads=(2, 1), size=80, dtype=FP16, window=600, sinks=FP32),
     "cuts-fp8": FP8.but(kv_lens=[700], q_lens=[300], heads=(4, 1)),
 }

@@ -4,9 +4,10 @@ from cutlass import Boolean, Int32, cute
 
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
 from hal_cuda.common.cute_memory import run_if, uniform
+from hal_cuda.common.ptx import where
 
 PRODUCER_BARRIER, BOTH_CONSUMERS_BARRIER = 1, 2
-TURN_BARRIERS, CONSUMER_BARRIERS = 3, 5  # and the next: one for each consumer
+TURN_BARRIERS, CONSUMER_BARRIERS = 3, 6  # and the next two: one for each consumer
 
 
 def warp_in_warpgroup() -> Int32:
@@ -47,9 +48,11 @@ def sync_both_consumers() -> None:
 
 
 def wait_for_turn(consumer: Int32, wanted: Boolean | None = None) -> None:
-    """Wait until the other of two consumer warpgroups has called `pass_turn`."""
+    """Wait until the consumer before this one has called `pass_turn`."""
     run_if(wanted, f"barrier.sync {{$r0}}, {2 * WARPGROUP_THREADS};", TURN_BARRIERS + consumer)
 
 
-def pass_turn(consumer: Int32, wanted: Boolean | None = None) -> None:
-    run_if(wanted, f"barrier.arrive {{$r0}}, {2 * WARPGROUP_THREADS};", TURN_BARRIERS + 1 - consumer)
+def pass_turn(consumer: Int32, consumers: int, wanted: Boolean | None = None) -> None:
+    """Give the turn to the next consumer. After the last comes the first."""
+    following = 1 - consumer if consumers == 2 else where(consumer == consumers - 1, Int32(0), consumer + 1)
+    run_if(wanted, f"barrier.arrive {{$r0}}, {2 * WARPGROUP_THREADS};", TURN_BARRIERS + following)

@@ -58,8 +58,8 @@ class Sm90Config(CuteConfig):
     @property
     def consumers(self) -> int:
         """The number of consumer warpgroups."""
-        is_divided = self.latent or self.stores_fp8
-        return 2 if self.tile_m > WGMMA_ROWS or (self.tile_m == WGMMA_ROWS and is_divided) else 1
+        is_divided = self.tile_m == WGMMA_ROWS and (self.latent or self.stores_fp8)
+        return 2 if is_divided else math.ceil(self.tile_m / WGMMA_ROWS)
 
     @property
     def consumer_rows(self) -> int:
@@ -92,7 +92,7 @@ class Sm90Config(CuteConfig):
     @property
     def can_use_tma(self) -> bool:
         """Whether TMA can be used. With one consumer the kernel is memory-bound, and `cp.async` is a little faster."""
-        return self.consumers == 2 and self.traits.keys in ("cached", "expanded") and not self.traits.fp8
+        return self.consumers > 1 and self.traits.keys in ("cached", "expanded") and not self.traits.fp8
 
     @property
     def key_chunks(self) -> int:
@@ -105,7 +105,12 @@ class Sm90Config(CuteConfig):
     @property
     def q_in_registers(self) -> bool:
         """Whether Q is held in registers. That saves shared memory bandwidth, and lets the next tile's Q load early."""
-        return not self.latent and max(self.key_chunks, self.value_chunks) <= 2
+        return not self.latent and self.consumers < 3 and max(self.key_chunks, self.value_chunks) <= 2
+
+    @property
+    def q_stages(self) -> int:
+        """The buffers for Q. A second one lets the next tile's Q load while this one's is still in use."""
+        return 2 if self.consumers == 3 or (self.transposed and not (self.latent and self.consumers == 2)) else 1
 
     @property
     def stages_output(self) -> bool:
@@ -114,10 +119,12 @@ class Sm90Config(CuteConfig):
 
     @property
     def registers(self) -> tuple[int, ...]:
-        """The registers per thread of the producer, and of both consumers or of each. They average the 168 at launch.
+        """The registers per thread of the producer, and of all consumers or of each. They fill the SM's 64K.
 
-        With fewer than 208 in MLA's first consumer, ptxas serializes the WGMMAs.
+        With fewer than 208 in MLA's first consumer, or 160 in one of three, ptxas serializes the WGMMAs.
         """
+        if self.consumers == 3:
+            return 32, 160
         if self.dequantizes:
             return (112, 208, 184) if self.traits.keys == "compressed" else (88, 208)
         return (56, 224) if self.latent and not self.stores_fp8 else (40, 232)
@@ -171,10 +178,7 @@ class Sm90Config(CuteConfig):
 
     def _lay_out(self, keys: int, stages: int) -> Memory:
         shapes = [
-            (
-                self.tile_m * (self._key_bytes if self.traits.fp8_q else CHUNK_BYTES * self.key_chunks),
-                2 if self.transposed and not (self.latent and self.consumers == 2) else 1,
-            ),
+            (self.tile_m * (self._key_bytes if self.traits.fp8_q else CHUNK_BYTES * self.key_chunks), self.q_stages),
             (keys * self._key_bytes, stages),
             (keys * CHUNK_BYTES * self.stored_chunks(self.traits.value_size), 0 if self.latent else stages),
         ]

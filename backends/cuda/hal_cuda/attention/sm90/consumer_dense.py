@@ -3,6 +3,9 @@
 A consumer issues the QK GEMM of one block together with the PV GEMM of the block before, and then runs the softmax. Two
 consumers ping-pong: barriers make them take turns to issue their GEMMs, so that one's softmax runs beside the other's
 WGMMAs. Without the barriers, that overlap would depend on how they happen to start.
+
+With heads of 64, a block's GEMMs take half as long as with 128, but its softmax as long. Two consumers would leave the
+tensor cores waiting for it, so in the persistent schedule three take turns.
 """
 
 import cutlass
@@ -43,7 +46,7 @@ def _run_work_tile(
 ) -> Int32:
     """Run one work tile's main loop and epilogue. Return the next iteration of the K and V pipelines."""
     first_row = consumer * WGMMA_ROWS
-    work, queries = work_tiles.fetch(work_index, config), mma.q_operand(first_row, config)
+    work, queries = work_tiles.fetch(work_index, config), mma.q_operand(first_row, work_index, config)
     p = _with_key_scale(params, work.kv_head, config)
     if const_expr(config.q_in_registers):
         pipeline.consumer_release(config.memory.queries, work_index)
@@ -60,7 +63,7 @@ def _run_work_tile(
 
     for block in cutlass.range(work.block_begin + 1, work.block_end, unroll=1):
         gathered, gathered_before = (masks.may_be_gathered(work, block - back, unmasked, config) for back in (0, 1))
-        if const_expr(config.consumers == 2):
+        if const_expr(config.consumers > 1):
             wait_for_turn(consumer)
         scores = mma.gemm_qk(
             queries, pipeline.consumer_wait_operand(config.memory.keys, iteration + 1, gathered), config
@@ -68,8 +71,8 @@ def _run_work_tile(
         mma.gemm_pv(
             acc.acc_o, probs, pipeline.consumer_wait_operand(config.memory.values, iteration, gathered_before), config
         )
-        if const_expr(config.consumers == 2):
-            pass_turn(consumer)
+        if const_expr(config.consumers > 1):
+            pass_turn(consumer, config.consumers)
         wgmma.wait_wgmma(pending=1)
         pipeline.consumer_release(config.memory.keys, iteration + 1)
         softmax.apply_softcap(p, scores)
@@ -93,13 +96,13 @@ def _skip(pipe: Pipeline, iteration: Int32) -> None:
 
 
 @cute.jit
-def _skip_work_tile(work: WorkTile, work_index: Int32, iteration: Int32, config: Sm90Config) -> Int32:
-    """As the second consumer, pass all the barriers of `_run_work_tile`, and leave the tensor cores to the first."""
+def _skip_work_tile(work: WorkTile, consumer: Int32, work_index: Int32, iteration: Int32, config: Sm90Config) -> Int32:
+    """As a consumer without rows, pass all the barriers of `_run_work_tile`, and issue no GEMM."""
     pipeline.consumer_release(config.memory.queries, work_index)
     _skip(config.memory.keys, iteration)
     for _ in cutlass.range(work.block_begin + 1, work.block_end, unroll=1):
-        wait_for_turn(Int32(1))
-        pass_turn(Int32(1))
+        wait_for_turn(consumer)
+        pass_turn(consumer, config.consumers)
         _skip(config.memory.keys, iteration + 1)
         _skip(config.memory.values, iteration)
         iteration += 1
@@ -111,18 +114,18 @@ def _skip_work_tile(work: WorkTile, work_index: Int32, iteration: Int32, config:
 def attend(p: AttentionParams, scratch: Int64, consumer: Int32, config: Sm90Config) -> None:
     """Run work tiles until the producer has no more."""
     work_index, iteration = Int32(0), Int32(0)
-    if const_expr(config.consumers == 2):
-        pass_turn(consumer, consumer == 1)
+    if const_expr(config.consumers > 1):
+        pass_turn(consumer, config.consumers, consumer == config.consumers - 1)
     carry = accumulators.new_carry(config)
     while barriers.wait_work_tile(work_index, config):
         work = work_tiles.fetch(work_index, config)
-        # With `batch_invariant`, decodes get this tile too, and give the second consumer no row.
+        # With `batch_invariant`, decodes get this tile too, and give rows only to the first consumer.
         if const_expr(config.consumers == 1):  # noqa: SIM114 - only this test is decided while compiling
             iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)
-        elif (consumer == 0) | (work.first_row + WGMMA_ROWS < work.q_len * p.group.value):
+        elif (consumer == 0) | (work.first_row + consumer * WGMMA_ROWS < work.q_len * p.group.value):
             iteration = _run_work_tile(p, scratch, carry, consumer, work_index, iteration, config)
         else:
-            iteration = _skip_work_tile(work, work_index, iteration, config)
+            iteration = _skip_work_tile(work, consumer, work_index, iteration, config)
         work_index += 1
-    if const_expr(config.consumers == 2):
+    if const_expr(config.consumers > 1):
         wait_for_turn(consumer, consumer == 0)  # matches the last `pass_turn`, so no arrival is pending at exit

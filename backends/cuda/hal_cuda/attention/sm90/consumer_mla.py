@@ -99,7 +99,7 @@ def _run_first_consumer(
     p: AttentionParams, scratch: Int64, carry: Int64, work_index: Int32, iteration: Int32, config: Sm90Config
 ) -> Int32:
     """Run a work tile. Send P to the second consumer for each KV block, and the row max and row sum at the end."""
-    work, queries = work_tiles.fetch(work_index, config), mma.q_operand(0, config)
+    work, queries = work_tiles.fetch(work_index, config), mma.q_operand(0, work_index, config)
     acc = softmax.new_accumulator(wgmma.new_fragment_c(_first_consumer_chunks(config) * CHUNK))
     unmasked = masks.unmasked_keys(p, work, 0)
     cute.arch.fence_view_async_shared()  # for Q, as in `pipeline.consumer_wait_operand`

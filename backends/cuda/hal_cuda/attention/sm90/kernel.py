@@ -1,7 +1,7 @@
 """One persistent, warp-specialized kernel for all attention on sm90.
 
 The producer warpgroup (`producer`) takes work tiles from a scheduler (`cute.schedulers`), and loads their Q, K and V
-into pipelines in shared memory (`common.sm90.pipeline`) with TMA or `cp.async`. One or two consumer warpgroups
+into pipelines in shared memory (`common.sm90.pipeline`) with TMA or `cp.async`. One to three consumer warpgroups
 (`consumer_dense`, `consumer_mla` or `consumer_transposed`) run the WGMMAs (`mma`), the masks and the softmax, and write
 the output (`epilogue`). The producer is already loading the next work tile while the consumers finish one. After a
 split-KV launch, `hal_combine` merges the partial results.
@@ -25,7 +25,7 @@ from hal_cuda.common.cute_block import thread
 
 @cute.jit
 def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Config) -> None:
-    if const_expr(config.consumers == 2):
+    if const_expr(config.consumers > 1):
         cute.arch.setmaxregister_decrease(config.registers[0])
     for descriptor in descriptors:
         cpasync.prefetch_descriptor(descriptor.atom)
@@ -44,7 +44,7 @@ def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Co
 
 @cute.jit
 def _consumer(arguments: Arguments, consumer: Int32, config: Sm90Config) -> None:
-    if const_expr(config.consumers == 2 and len(config.registers) == 2):
+    if const_expr(config.consumers > 1 and len(config.registers) == 2):
         cute.arch.setmaxregister_increase(config.registers[1])
     if const_expr(config.traits.keys == "compressed"):  # noqa: SIM102 - only the outer one is decided while compiling
         if consumer == 0:
@@ -69,7 +69,7 @@ def hal_attention(key: cutlass.Constexpr, scalars: Any, descriptors: tuple[Any, 
     if consumer < 0:
         _producer(arguments, descriptors, config)
     else:
-        _consumer(arguments, consumer if const_expr(config.consumers == 2) else Int32(0), config)
+        _consumer(arguments, consumer if const_expr(config.consumers > 1) else Int32(0), config)
 
 
 @cute.kernel

@@ -13,6 +13,7 @@ from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import element
+from hal_cuda.common.sm90 import pipeline
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS
 from hal_cuda.common.sm90.wgmma import (
     FP8_K,
@@ -43,9 +44,9 @@ def _by_channels(values: Int32, chunks: int, config: Sm90Config) -> cute.Tensor:
     return transposed(tile(values, config.tile_n, chunks, config))
 
 
-def q_operand(first_row: Int32 | int, config: Sm90Config) -> cute.Tensor:
+def q_operand(first_row: Int32 | int, work_index: Int32, config: Sm90Config) -> cute.Tensor:
     """Return a consumer's rows of Q: loaded into registers if `q_in_registers`, or else in shared memory."""
-    start = memory.shared(config.memory.queries.offset + first_row * CHUNK_BYTES)
+    start = pipeline.buffer(config.memory.queries, work_index) + first_row * CHUNK_BYTES
     if not config.q_in_registers:
         return tile(start, WGMMA_ROWS, config.key_chunks, config, config.tile_m)
     held, row = new_fragment_a(config.key_chunks * CHUNK), 16 * warp_in_warpgroup() + (lane() & 15)

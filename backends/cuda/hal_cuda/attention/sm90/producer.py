@@ -23,7 +23,7 @@ from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.load_policy import LoadPolicy
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import thread
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 from hal_cuda.common.sm90 import pipeline
 from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, Pipeline
@@ -191,21 +191,26 @@ def _for_consumers(work: WorkTile, policy: LoadPolicy, config: Sm90Config) -> Wo
 
 def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
     """Publish a work tile to the consumers, and load its Q."""
-    p, pipe = args.params, config.memory.queries
-    row = work_tiles.row_of(p, work, lookups.own_row())
+    pipe = config.memory.queries
+    # A thread finds one row at a time. Tiles with more rows than that have one chunk, so their parts lie end to end.
+    assert config.tile_m <= WARPGROUP_THREADS or config.key_chunks == 1
+    parts = range(0, config.tile_m, WARPGROUP_THREADS)
+    rows = [work_tiles.row_of(args.params, work, first + lookups.own_row()) for first in parts]
     target = pipeline.producer_acquire(pipe, work_index)
     work_tiles.publish(_for_consumers(work, args.load_policy, config), work_index, config)
+    for first, row in zip(parts, rows, strict=True):
+        count = min(WARPGROUP_THREADS, config.tile_m - first)
+        _copy_queries(args.params, row, target + first * CHUNK_BYTES, count, config)
+    pipeline.producer_commit_cp_async(pipe, work_index)
+
+
+def _copy_queries(p: AttentionParams, row: work_tiles.Row, target: Int32, count: int, config: Sm90Config) -> None:
+    """Copy `count` rows of Q and of its rope part. `row` is the one that this thread has found."""
     for queries, size in [(p.q, config.traits.key_size), (p.q_rope, config.traits.rope_size)]:
         if queries:
-            copies.copy_cp_async(
-                target,
-                where(row.is_real, work_tiles.address_of(queries, row, config.q_itemsize), 0),
-                config.tile_m,
-                config.q_itemsize * size,
-                Int64(NORMAL),
-            )
-            target += math.ceil(config.q_itemsize * size / CHUNK_BYTES) * config.tile_m * CHUNK_BYTES
-    pipeline.producer_commit_cp_async(pipe, work_index)
+            address = where(row.is_real, work_tiles.address_of(queries, row, config.q_itemsize), 0)
+            copies.copy_cp_async(target, address, count, config.q_itemsize * size, Int64(NORMAL))
+            target += math.ceil(config.q_itemsize * size / CHUNK_BYTES) * count * CHUNK_BYTES
 
 
 def _prefetch(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Config) -> None:

@@ -28,13 +28,20 @@ MIN_BUSY_UNSPLIT = 0.6  # the least share of the SMs that is better left with on
 
 
 def tile_heights(layout: Layout) -> tuple[int, ...]:
-    """Return the rows that a tile can have. The persistent schedule uses the most."""
+    """Return the rows that a tile of split-KV can have."""
     if not layout.params.v:
         return 16, 32, WGMMA_ROWS
     if not layout.traits.fp8:
         return WGMMA_ROWS, 2 * WGMMA_ROWS
     heights = 16, 32, WGMMA_ROWS, 2 * WGMMA_ROWS
     return heights if layout.traits.value_size <= 2 * CHUNK else heights[:-1]  # a transposed O needs the registers
+
+
+def persistent_tile_height(layout: Layout) -> int:
+    """Return the rows of a persistent tile. Heads of up to 64 get three consumers; `consumer_dense` says why."""
+    traits = layout.traits
+    is_narrow = traits.keys == "cached" and not traits.fp8 and max(traits.key_size, traits.value_size) <= CHUNK
+    return 3 * WGMMA_ROWS if is_narrow else tile_heights(layout)[-1]
 
 
 class SplitKV:
@@ -104,7 +111,7 @@ class Persistent(QueueSchedule):
     """A CTA on each SM works through the queue."""
 
     def __init__(self, layout: Layout, span: Span = NO_ROUND, selection: Selection = EVERY_SEQUENCE) -> None:
-        super().__init__(layout, layout.traits, tile_heights(layout)[-1], span, selection)
+        super().__init__(layout, layout.traits, persistent_tile_height(layout), span, selection)
 
     def _bind_attention(self) -> tuple[BoundKernel, int]:
         attend, config = launch.bind(self._layout, self.tile_m, WorkQueue(PARTIALS, QUEUE))

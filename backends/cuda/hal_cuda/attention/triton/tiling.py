@@ -44,10 +44,11 @@ class TileTable(NamedTuple):
     # fp32 and misaligned tensors get no help from the tensor cores or from vector loads, and large tiles only spill.
     scalar: TileConfig = TileConfig(16, 32, 4, 2)
     long: TileConfig = TileConfig(128, 64, 8, 3)
-    long_plain: TileConfig = long  # heads of at most 128, with no bias, mask or scale
+    long_plain: TileConfig = long  # see `_is_plain`
     long_wide: TileConfig = TileConfig(64, 32, 8, 2, block_d=128, warps_split_keys=True)
     short_16: TileConfig = TileConfig(16, 128, 4, 2, evict_first=True)
     short: TileConfig = TileConfig(64, 64, 4, 2)
+    short_plain: TileConfig = short
     short_wide: TileConfig = TileConfig(16, 32, 4, 2, block_d=128, warps_split_keys=True)
     # MLA's accumulator limits a tile to 64 rows. A small `block_d` gives each thread fewer pages to look up.
     latent_16: TileConfig = TileConfig(16, 64, 8, 3, resident=1, block_d=128, evict_first=True)
@@ -66,6 +67,8 @@ TABLES = {
         long_plain=TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True),
         # These tiles have no registers to spare for addresses and WGMMA descriptors hoisted out of the main loop.
         short=PORTABLE.short._replace(block_d=64, hoists=False),
+        # With two stages, the copies do not overlap the WGMMAs. Only plain attention has room for a third.
+        short_plain=TileConfig(64, 64, 4, 3, block_d=64, weights_in_registers=True, hoists=False),
         # 192 registers leave room on the SM for a program of `combine`.
         latent_16=PORTABLE.latent_16._replace(registers=192, block_d=64, hoists=False),
         # Each QK WGMMA reads Q from shared memory again, so a block takes as many keys as two stages can hold.
@@ -81,17 +84,20 @@ def _is_wide(traits: Traits) -> bool:
     return max(traits.key_size, traits.value_size) > 256
 
 
+def _is_plain(traits: Traits) -> bool:
+    """Return whether the heads are at most 128, with no bias, mask or scale."""
+    is_narrow = max(traits.key_width - traits.rope_size, traits.value_width) <= 128 and traits.rope_size <= 64
+    return is_narrow and not (traits.biased or traits.masked or traits.quantized)
+
+
 def for_long_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu) -> TileConfig:
     table = TABLES.get(gpu.arch, PORTABLE)
-    is_narrow = max(traits.key_width - traits.rope_size, traits.value_width) <= 128 and traits.rope_size <= 64
     if dtype == torch.float32 or not traits.aligned:
         tiling = table.scalar._replace(tile_m=16 if _is_wide(traits) else 32)
     elif _is_wide(traits):
         tiling = table.long_wide
     else:
-        tiling = (
-            table.long_plain if is_narrow and not (traits.biased or traits.masked or traits.quantized) else table.long
-        )
+        tiling = table.long_plain if _is_plain(traits) else table.long
     return _fitted(tiling, traits, dtype, gpu.shared_bytes, buffers=tiling.stages + traits.quantized)
 
 
@@ -105,7 +111,7 @@ def for_short_queries(traits: Traits, dtype: torch.dtype, gpu: platform.Gpu, row
         # 8-bit keys get another stage, to keep as many bytes in flight. `checks_lookups` needs a NaN, which int8 lacks.
         tiling = table.short_16._replace(stages=table.short_16.stages + traits.quantized, checks_lookups=traits.fp8)
     else:
-        tiling = table.short
+        tiling = table.short_plain if _is_plain(traits) else table.short
     # WGMMA, which takes the taller tiles on Hopper, holds each buffer one stage longer.
     buffers = 1 if tiling.tile_m == 16 else tiling.stages + traits.quantized
     return _fitted(tiling, traits, dtype, gpu.shared_bytes // tiling.resident, buffers)
