@@ -51,6 +51,7 @@ def stand_in(attend):
         attend(*(cell.contents.value for cell in (ctypes.POINTER(ctypes.c_int64) * 2).from_address(table)))
 
     config = types.SimpleNamespace(tile_m=ROWS, tile_n=KEYS)
+    schedules.persistent_tile_height = lambda layout: ROWS
     launch.bind = lambda layout, tile_m, schedule: (layout.binder.bind(kernel, schedule), config)
 
 

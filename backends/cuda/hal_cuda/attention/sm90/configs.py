@@ -119,7 +119,7 @@ class Sm90Config(CuteConfig):
 
     @property
     def registers(self) -> tuple[int, ...]:
-        """The registers per thread of the producer, and of all consumers or of each. They fill the SM's 64K.
+        """The registers per thread of the producer, and of all consumers or of each. They average those at launch.
 
         With fewer than 208 in MLA's first consumer, or 160 in one of three, ptxas serializes the WGMMAs.
         """

@@ -67,7 +67,7 @@ TABLES = {
         long_plain=TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True),
         # These tiles have no registers to spare for addresses and WGMMA descriptors hoisted out of the main loop.
         short=PORTABLE.short._replace(block_d=64, hoists=False),
-        # With two stages, the copies do not overlap the WGMMAs. Only plain attention has room for a third.
+        # With two stages, the copies do not overlap the WGMMAs. Plain attention has room for a third.
         short_plain=TileConfig(64, 64, 4, 3, block_d=64, weights_in_registers=True, hoists=False),
         # 192 registers leave room on the SM for a program of `combine`.
         latent_16=PORTABLE.latent_16._replace(registers=192, block_d=64, hoists=False),
