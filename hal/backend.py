@@ -163,7 +163,7 @@ class Backend:
             kernels: Try only these against the default ones, even if they are slow to start.
             progress: Show a bar on stderr.
         """
-        return self._dispatcher.tune(spec, self.device, kernels, progress)
+        return self._dispatcher.tune(spec, self.device, kernels, self._warmup_runner, progress)
 
     def warmup(
         self,

@@ -33,6 +33,7 @@ from hal.tuning.run import Tuner
 from hal.tuning.store import Store
 from hal.validation import is_tracing, layout_of
 from hal.warmup import watch
+from hal.warmup.run import WarmupRunner
 
 logger = logging.getLogger("hal")
 is_checking = checking.active.get
@@ -122,8 +123,10 @@ class Dispatcher:
     def explain(self, operation: Operation, name: str | None, arguments: dict[str, Any]) -> Explanation:
         return self._choose(operation.function(self._context, **arguments), name, self._platform.is_capturing())
 
-    def tune(self, spec: ModelSpec, device: torch.device, names: Collection[str] | None, progress: bool) -> TuneReport:
-        report = self._tuner.run(spec, device, names, progress)
+    def tune(
+        self, spec: ModelSpec, device: torch.device, names: Collection[str] | None, warmup: WarmupRunner, progress: bool
+    ) -> TuneReport:
+        report = self._tuner.run(spec, device, names, warmup, progress)
         for cache in (self.by_dispatch_key, self._by_layout):
             cache.cache_clear()
         return report

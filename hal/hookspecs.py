@@ -89,6 +89,7 @@ def warmup(call: WarmupCall) -> Iterable[Prepared] | None:
     token counts must contain one of 1 to 8, 12, 16, 24, 32, 48 and so on, and each bucket of lengths a power of two.
 
     A plugin with a compiler also calls `hal.compiling` before each compilation, so that `Backend.frozen` can refuse it.
+    Tuning calls this hook too, with a `reachable` that covers the calls which it will time.
     """
 
 

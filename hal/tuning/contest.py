@@ -20,6 +20,7 @@ from hal.tuning.trial import Trial
 
 MARGIN = 1.02  # the default stays unless it is this much slower, so that noise changes no kernel
 HOPELESS = 4  # a kernel that is this much slower than the best at each of the extreme sizes is not timed further
+SLOW_SECONDS = 1  # from here on, one run of the reference tells whether it is hopeless at that size
 EXTREMES = 3  # as `Sample.points` orders them
 REFINEMENTS = 64  # the most sizes that are added to the coarse grid
 ROUNDS = 4  # of samples, before the kernels are ranked
@@ -74,12 +75,26 @@ class Contest:
         built = self._sample.calls(self._sample.variants[0], point.step(self._sample.spec), self._device)
         arguments, call = next(built)
         trial, size = Trial(arguments, call, self._reference), Size(*size_of(call))
-        right = [kernel for kernel in self._accepting(call) if self._check(kernel, trial)]
         copies = min(timing.CALLS - 1, ROTATION_BYTES // samples.nbytes(arguments, call))
         calls = [call, *(copy for _, copy in itertools.islice(built, copies))]
         default = choose(call, platform.name, self._kernels, name=None, fallback=None, capturing=False).kernel
         self._sizes[point], self._defaults[size] = size, default
-        self._times[size] = self._race([timing.Timer(platform, kernel, calls) for kernel in right], default)
+        self._times[size] = self._check_and_race(trial, calls, default)
+
+    def _check_and_race(self, trial: Trial, calls: Sequence[Any], default: str | None) -> dict[str, int]:
+        """Return the times of the kernels that are right. A slow reference has just run, and need not run again."""
+
+        def race(kernels: Sequence[Kernel]) -> dict[str, int]:
+            right = [kernel for kernel in kernels if self._check(kernel, trial)]
+            return self._race([timing.Timer(self._sample.platform, kernel, calls) for kernel in right], default)
+
+        kernels, name = self._accepting(trial.call), self._reference.name
+        others = [kernel for kernel in kernels if kernel.name != name]
+        if trial.reference_seconds > SLOW_SECONDS and others != kernels:
+            times, nanoseconds = race(others), math.ceil(trial.reference_seconds * 1e9)
+            if nanoseconds > HOPELESS * min(times.values(), default=math.inf):
+                return times | {name: nanoseconds}
+        return race(self._accepting(trial.call))
 
     def _race(self, timers: Sequence[timing.Timer], default: str | None) -> dict[str, int]:
         """Sample the kernels in turns. More rounds follow a change of the winner, or a disturbance."""

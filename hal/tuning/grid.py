@@ -37,13 +37,13 @@ class Point(NamedTuple):
         return Step(q_lens, list(map(max, q_lens, lengths)))
 
 
-def coarse(spec: Serving, has_prompts: bool) -> Iterator[Point]:
+def coarse(spec: Serving, has_prompts: bool, max_batch: int) -> Iterator[Point]:
     """Yield decodes with and without drafts, and prompts alone and beside decodes, within the model's limits."""
     for context in sorted({min(context, spec.max_context) for context in CONTEXTS}):
         for sequences, queries in itertools.product(SEQUENCES, sorted({1, spec.speculative_tokens + 1})):
-            yield Point(min(sequences, spec.max_batch), queries, 0, context)
+            yield Point(min(sequences, max_batch), queries, 0, context)
         for sequences, chunk in itertools.product(SEQUENCES_WITH_A_CHUNK, CHUNKS if has_prompts else ()):
-            yield Point(min(sequences, spec.max_batch), 1, min(chunk, spec.max_tokens, spec.max_context), context)
+            yield Point(min(sequences, max_batch), 1, min(chunk, spec.max_tokens, spec.max_context), context)
 
 
 def gaps(points: Collection[Point]) -> Iterator[tuple[Point, Point, Point]]:

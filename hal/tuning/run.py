@@ -19,6 +19,7 @@ from hal.tuning.report import TuneReport
 from hal.tuning.store import Store
 from hal.validation import check_instance
 from hal.warmup import watch
+from hal.warmup.run import WarmupRunner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Tuner:
     settings: Settings
     store: Store
 
-    def run(self, spec: ModelSpec, device: torch.device, names: Collection[str] | None, progress: bool) -> TuneReport:
+    def run(
+        self, spec: ModelSpec, device: torch.device, names: Collection[str] | None, warmup: WarmupRunner, progress: bool
+    ) -> TuneReport:
         check_instance("spec", spec, ModelSpec)
         self._check_names(names)
         start = time.perf_counter()
@@ -43,7 +46,10 @@ class Tuner:
             lines = [f"backend {self.platform.name} has only the reference's kernels to try for this model"]
             raise Unsupported("\n".join([*lines, *(f"  {kernel}: {why}" for kernel, why in skipped.items())]))
         self.store.check_writable(device)
-        measured = self._measure([sample for sample in calls if sample.op in ops], tried, device, progress)
+        calls = [sample for sample in calls if sample.op in ops]
+        with watch.warming(self.platform.name, None):
+            _compile_ahead(warmup, spec, calls, tried, device, progress)
+            measured = self._measure(calls, tried, device, progress)
         path, name = self.store.add(device, measured), self.platform.device_name(device)
         return TuneReport(
             self.platform.name, name, spec.model_type, measured, skipped, path, time.perf_counter() - start
@@ -53,7 +59,7 @@ class Tuner:
         self, calls: Sequence[samples.Sample], kernels: Sequence[Kernel], device: torch.device, progress: bool
     ) -> dict[str, Measurements]:
         measured = {}
-        with watch.warming(self.platform.name, None), torch.no_grad(), _progress_bar(len(calls), progress) as advance:
+        with torch.no_grad(), _progress_bar(len(calls), progress) as advance:
             for sample in calls:
                 rivals = [kernel for kernel in kernels if kernel.op == sample.op]
                 contest = Contest(sample, rivals, self.reference[sample.op], device)
@@ -69,6 +75,22 @@ class Tuner:
         is_list = isinstance(names, Collection) and not isinstance(names, str)
         if names is not None and not (is_list and all(name in known for name in names)):
             raise InvalidInput(f"kernels must list some of {known} on {self.platform.name}, got {names!r}")
+
+
+def _compile_ahead(
+    warmup: WarmupRunner,
+    spec: ModelSpec,
+    calls: Sequence[samples.Sample],
+    kernels: Sequence[Kernel],
+    device: torch.device,
+    progress: bool,
+) -> None:
+    """Have the plugins compile on all cores. One kernel at a time, that would take most of a tuning."""
+    pairs = [
+        (kernel, call) for sample in calls for call in sample.on_meta() for kernel in kernels if kernel.op == call.op
+    ]
+    with contextlib.suppress(Exception):  # the contest meets the error again, and names the kernel
+        warmup.prepare(spec, device, pairs, progress)
 
 
 def _reasons_to_skip(kernel: Kernel, device: torch.device, names: Collection[str] | None) -> list[str]:

@@ -24,6 +24,9 @@ from hal.tuning.inputs import Inputs, Step
 MAX_BYTES = 3 << 29  # of one call's tensors
 # The operations that get no prompts.
 PROMPTLESS = ("decode", "mla_decode", "find_prefixes", "recurrent_kda", "recurrent_conv")
+# `mla_prefill` expands the context of each sequence, which takes its reference seconds for a batch of decodes. Engines
+# give those to `mla_decode`.
+MAX_SEQUENCES = {"mla_prefill": 8}
 
 META = torch.device("meta")
 
@@ -58,7 +61,8 @@ class Sample:
     def points(self) -> list[Point]:
         """Return a point for each bucket of the coarse grid. The first three are the smallest, widest and longest."""
         buckets: dict[Bucket, tuple[Size, Point]] = {}
-        for point in grid.coarse(self.spec, has_prompts=self.op not in PROMPTLESS):
+        max_batch = min(self.spec.max_batch, MAX_SEQUENCES.get(self.op, self.spec.max_batch))
+        for point in grid.coarse(self.spec, self.op not in PROMPTLESS, max_batch):
             if size := self.size_at(point):
                 buckets.setdefault(bucket(*size), (size, point))
         if not (points := dict(buckets.values())):
@@ -70,6 +74,12 @@ class Sample:
         """Return the size of the call at `point`, or None if its tensors are too large to time."""
         arguments, call = next(self.calls(self.variants[0], point.step(self.spec), META))
         return Size(*size_of(call)) if nbytes(arguments, call) <= MAX_BYTES else None
+
+    def on_meta(self) -> list[Any]:
+        """Return the records of the edge steps and of the coarse grid, from which a plugin can tell what to compile."""
+        steps = [(variant, self.edge_step()) for variant in self.variants]
+        steps += [(self.variants[0], point.step(self.spec)) for point in self.points()]
+        return [next(self.calls(variant, step, META))[1] for variant, step in steps]
 
     def _build(self, inputs: Inputs) -> tuple[dict[str, Any], Any]:
         operation = OPERATIONS[self.op]

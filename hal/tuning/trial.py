@@ -10,6 +10,7 @@ from hal.caches import Cache
 from hal.kernels.declarations import Kernel
 from hal.ops import OPERATIONS
 from hal.replay.compact import tensors_in
+from hal.tuning import timing
 
 
 class Trial:
@@ -17,7 +18,10 @@ class Trial:
 
     def __init__(self, arguments: Mapping[str, Any], call: Any, reference: Kernel) -> None:
         operation, self.call = OPERATIONS[call.op], call
-        self._comparison = plugins.comparer()(operation=operation, arguments=arguments, call=call, reference=reference)
+        compare, start = plugins.comparer(), timing.clock()
+        self._comparison = compare(operation=operation, arguments=arguments, call=call, reference=reference)
+        timing.synchronize(call.device)
+        self.reference_seconds = timing.clock() - start
         updated = [arguments[name] for name in operation.updates(call)]
         tensors = [value.stored().values() if isinstance(value, Cache) else [value] for value in updated]
         self._initial = [(tensor, tensor.clone()) for group in tensors for tensor in group]

@@ -67,6 +67,16 @@ class WarmupRunner:
         compiled, loaded = (tuple(item for item in prepared if item.compiled == new) for new in (True, False))
         return WarmupReport(name, arch or str(device), spec.model_type, compiled, loaded, time.perf_counter() - start)
 
+    def prepare(
+        self, spec: ModelSpec, device: torch.device, calls: Sequence[tuple[Kernel, Call]], progress: bool
+    ) -> None:
+        """Compile in parallel what these kernels need for their calls, which are on the meta device."""
+        for hook in self.hooks:
+            if own := [(kernel, call) for kernel, call in calls if kernel in hook.kernels]:
+                with _progress_bar(f"Compiling for {spec.model_type}", progress) as advance:
+                    settings = None, _cores(), self.settings.workspace_bytes, functools.partial(_keys, own, device)
+                    list(hook.function(WarmupCall(self.platform.name, spec, device, None, *settings, advance)) or ())
+
     def _reachable(
         self,
         spec: ModelSpec,
@@ -129,6 +139,14 @@ class WarmupRunner:
         operation = OPERATIONS[op]
         call: Call = operation.prepare(self.settings.workspace_bytes, **{**operation.defaults, **arguments})
         return call
+
+
+def _keys(
+    calls: Sequence[tuple[Kernel, Call]], device: torch.device, keys_of: Callable[[Kernel, Any], Iterable[Key]]
+) -> list[Key]:
+    """Return the keys of the calls that their kernels accept, each once."""
+    accepted = ((kernel, call) for kernel, call in calls if not _with_requirements_of(device, kernel).refusals(call))
+    return list(dict.fromkeys(key for kernel, call in accepted for key in keys_of(kernel, call)))
 
 
 def _taking_every_call(kernel: Kernel) -> Kernel:

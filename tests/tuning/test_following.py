@@ -160,6 +160,29 @@ def test_nothing_compiles_after_a_warmup(planted, compiler):
     assert set(planted.ran) == {"small", "large"}
 
 
+def test_tuning_has_the_warmup_hook_compile_every_rival_first(planted, compiler, monkeypatch):
+    plant, binaries = compiler
+    plant("usual", 1, preference=hal.Preference.TUNED)
+    plant("rival", 2)
+    monkeypatch.setattr(hal, "compiling", lambda backend, what: pytest.fail(f"{what} was compiled on its own"))
+    planted.tuned("forge")
+    assert {name for name, _ in binaries} == {"usual", "rival"}
+
+
+def test_a_kernel_that_does_not_compile_fails_alone(planted, compiler):
+    plant, _ = compiler
+    plant("usual", 1, preference=hal.Preference.TUNED)
+
+    def compile_badly(call, *_):
+        raise RuntimeError("out of registers")
+
+    planted.kernel("broken", 0.1, backend="forge", specializes=compile_badly)
+    planted.plugin.warmup = hal.hookimpl(lambda call: compile_badly(call))
+    planted.tuned("forge")
+    assert planted.measured.failed == {"broken": "raised RuntimeError: out of registers"}
+    assert set(planted.measured.checked) == {"usual"}
+
+
 def test_an_eager_call_compiles_the_kernel_that_takes_its_place_in_a_graph(planted, compiler):
     plant, binaries = compiler
     capturing = []

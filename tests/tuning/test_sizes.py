@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hal
-from hal.tuning import contest, grid
+from hal.tuning import contest, grid, samples, timing
 
 
 def spec_of(planted, layer=None, **settings):
@@ -32,14 +32,14 @@ def test_it_also_gets_finer_where_only_the_winner_in_a_graph_changes(planted):
     planted.pair()
     planted.kernel("eager", 0.05, graph_safe=False)
     planted.tuned()
-    assert [timing.size.sequences for timing in planted.measured.timings] == [1, 2, 4, 8]
+    assert [timed.size.sequences for timed in planted.measured.timings] == [1, 2, 4, 8]
 
 
 def test_it_stays_coarse_where_the_winners_differ_only_by_noise(planted):
     planted.kernel("small", lambda call: 0.5 + 0.001 * len(call.batch))
     planted.kernel("large", 0.504)
     planted.tuned()
-    assert [timing.size.sequences for timing in planted.measured.timings] == [1, 8]
+    assert [timed.size.sequences for timed in planted.measured.timings] == [1, 8]
 
 
 def test_a_prompt_beside_decodes_is_not_taken_for_drafts(planted, monkeypatch):
@@ -98,3 +98,21 @@ def test_a_kernel_is_not_hopeless_for_declining_the_longest_contexts(planted, mo
     planted.kernel("rival", 2)
     backend = planted.tuned(spec=spec_of(planted, max_context=256))
     assert backend.explain("decode", *planted.decode(8)).kernel == "short"
+
+
+@pytest.mark.parametrize(("seconds", "is_sampled"), [(0.01, False), (0.5, True)])
+def test_a_slow_reference_is_sampled_only_if_it_has_a_chance(planted, monkeypatch, seconds, is_sampled):
+    sampled, sample = set(), timing.Timer.sample
+    monkeypatch.setattr(timing.Timer, "sample", lambda timer: sampled.add(timer.kernel.name) or sample(timer))
+    monkeypatch.setattr(contest, "SLOW_SECONDS", 0.9)
+    planted.kernel("rival", seconds)
+    explanation = planted.tuned().explain("decode", *planted.decode(1))
+    assert ("torch" in sampled) == is_sampled
+    assert explanation.kernel == "rival"
+    assert explanation.tuned.nanoseconds["torch"] == pytest.approx(1e9)
+
+
+def test_mla_prefill_is_timed_on_few_sequences_and_mla_decode_on_many(planted):
+    spec, platform = hal.ModelSpec.from_config("deepseek-v3"), planted.backend().platform
+    found = {sample.op: sample for sample in samples.of_model(spec, platform, 1 << 29)}
+    assert [max(point.sequences for point in found[op].points()) for op in ("mla_prefill", "mla_decode")] == [8, 256]
