@@ -63,6 +63,29 @@ def test_a_fault_is_found_in_any_of_the_results(op, fault, finding, Step, compar
     assert finding in compare(op, getattr(Step(), op)(), fault).finding
 
 
+@pytest.mark.parametrize("head", [0, 7, 11])
+@pytest.mark.parametrize("result", ["out", "state"])
+def test_one_wrong_head_of_the_delta_rule_is_found_among_many_that_are_rounded(compare, head, result):
+    torch.manual_seed(0)
+    sizes = {"q": (3, 16), "k": (3, 16), "v": (12, 16), "raw_g": (12,), "raw_beta": (12,)}
+    arguments = {name: torch.randn(40, *size).bfloat16() for name, size in sizes.items()}
+    arguments |= {"A_log": torch.randn(12), "dt_bias": torch.randn(12), "lower_bound": None}
+    arguments |= {"state": torch.zeros(2, 12, 16, 16), "cu_seqlens": torch.tensor([0, 40])}
+    arguments |= {"state_indices": torch.tensor([1]), "initial_indices": None}
+
+    def rounded(call):
+        call.state.copy_(call.state.bfloat16())
+
+    def wrong(call):
+        rounded(call)
+        getattr(call, result)[1, head, 2] += 1
+
+    assert compare("chunked_kda", arguments, rounded) is None
+    finding = compare("chunked_kda", arguments, wrong).finding
+    assert finding.startswith(result)
+    assert f" at [1, {head}, 2" in finding
+
+
 @pytest.mark.parametrize("op", ["topk", "merge_topk", "indexer_topk"])
 def test_any_order_is_right_but_for_padding_before_a_position(op, Step, compare):
     arguments = getattr(Step(), op)() | {"order": "any", "k": 24}

@@ -3,6 +3,7 @@
 import functools
 
 from hal_conformance.chunked_kda.oracle import oracle
+from hal_conformance.recurrent_kda.compare import with_heads
 from hal_conformance.state_slots.compare import compare_with
 
-chunked_kda = functools.partial(compare_with, oracle)
+chunked_kda = functools.partial(compare_with, oracle, with_heads=with_heads)

@@ -32,11 +32,18 @@ def topk(call: hal.IndexerTopkCall, got: Tensors, expected: Tensors) -> None:
         pair = agreement.specified(ours[..., 0], theirs[..., 0], keep=-math.inf)
         distances = agreement.distance(*pair, _roundoff(call)).clamp(max=2)
         ours, theirs = ours[..., 1], theirs[..., 1]
-    missed = torch.tensor([int((~torch.isin(one, other)).sum()) for one, other in zip(theirs, ours, strict=True)])
-    if rows := agreement.worst_rows(distances.maximum(2 * (ours != theirs).any(1) + missed)):
+    differences = 2 * (ours != theirs).any(1) + _count_missing(theirs, ours)
+    if rows := agreement.worst_rows(distances.maximum(differences.cpu())):
         answer = oracle(call.q, call.weights, call.cache, call.batch, rows)
         finite = {row: exact for row, exact in answer.items() if exact.scores.error.isfinite().all()}
         compare_selection(got["out"], finite, stable=call.stable, order=call.order)
+
+
+def _count_missing(wanted: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+    """Return for each row how many of the `wanted` positions are not among those `found`."""
+    ordered = found.contiguous().sort(1).values
+    places = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=found.shape[1] - 1)
+    return (ordered.gather(1, places) != wanted).sum(1)
 
 
 def _roundoff(call: hal.IndexerScoresCall | hal.IndexerTopkCall) -> float:

@@ -23,11 +23,11 @@ def topk(call: hal.TopkCall, got: Tensors, expected: Tensors) -> None:
 
 
 def canonical(out: torch.Tensor, order: str) -> torch.Tensor:
-    """Return positions or candidates on the CPU, with each row sorted by position if any `order` is allowed.
+    """Return positions or candidates, with each row sorted by position if any `order` is allowed.
 
     Whatever follows the first -1 stays in place, so that padding that comes too early still shows.
     """
-    out = out.cpu()  # where every dtype can be sorted
+    out = out if out.is_cuda else out.cpu()  # other devices cannot sort every dtype
     if order == "index":
         return out
     positions = out if out.ndim == 2 else out[..., 1]
