@@ -20,7 +20,7 @@ from hal.tuning.trial import Trial
 
 MARGIN = 1.02  # the default stays unless it is this much slower, so that noise changes no kernel
 HOPELESS = 4  # a kernel that is this much slower than the best at each of the extreme sizes is not timed further
-SLOW_SECONDS = 1  # from here on, one run of the reference tells whether it is hopeless at that size
+SLOW_SECONDS = 1  # a run of the reference that takes longer is exact enough to rule it out at that size
 EXTREMES = 3  # as `Sample.points` orders them
 REFINEMENTS = 64  # the most sizes that are added to the coarse grid
 ROUNDS = 4  # of samples, before the kernels are ranked
@@ -82,19 +82,24 @@ class Contest:
         self._times[size] = self._check_and_race(trial, calls, default)
 
     def _check_and_race(self, trial: Trial, calls: Sequence[Any], default: str | None) -> dict[str, int]:
-        """Return the times of the kernels that are right. A slow reference has just run, and need not run again."""
+        """Return the times of the kernels that are right.
 
-        def race(kernels: Sequence[Kernel]) -> dict[str, int]:
+        The trial has run the reference once. If that was slow and far behind the others, it stands as its time.
+        """
+
+        def timers_of(kernels: Sequence[Kernel]) -> list[timing.Timer]:
             right = [kernel for kernel in kernels if self._check(kernel, trial)]
-            return self._race([timing.Timer(self._sample.platform, kernel, calls) for kernel in right], default)
+            return [timing.Timer(self._sample.platform, kernel, calls) for kernel in right]
 
         kernels, name = self._accepting(trial.call), self._reference.name
-        others = [kernel for kernel in kernels if kernel.name != name]
-        if trial.reference_seconds > SLOW_SECONDS and others != kernels:
-            times, nanoseconds = race(others), math.ceil(trial.reference_seconds * 1e9)
-            if nanoseconds > HOPELESS * min(times.values(), default=math.inf):
-                return times | {name: nanoseconds}
-        return race(self._accepting(trial.call))
+        slow = [kernel for kernel in kernels if kernel.name == name and trial.reference_seconds > SLOW_SECONDS]
+        timers = timers_of([kernel for kernel in kernels if kernel not in slow])
+        times, nanoseconds = self._race(timers, default), math.ceil(trial.reference_seconds * 1e9)
+        if not slow:
+            return times
+        if nanoseconds > HOPELESS * min(times.values(), default=math.inf):
+            return times | {name: nanoseconds}
+        return self._race(timers + timers_of(slow), default)
 
     def _race(self, timers: Sequence[timing.Timer], default: str | None) -> dict[str, int]:
         """Sample the kernels in turns. More rounds follow a change of the winner, or a disturbance."""
