@@ -85,11 +85,11 @@ def _compile_ahead(
     device: torch.device,
     progress: bool,
 ) -> None:
-    """Have the plugins compile on all cores. One kernel at a time, that would take most of a tuning."""
+    """Have the plugins compile on all cores. Compiling each kernel on its first call would take most of the time."""
     pairs = [
         (kernel, call) for sample in calls for call in sample.on_meta() for kernel in kernels if kernel.op == call.op
     ]
-    with contextlib.suppress(Exception):  # the contest meets the error again, and names the kernel
+    with contextlib.suppress(Exception):  # the kernel's first call raises it again, and is reported as failed
         warmup.prepare(spec, device, pairs, progress)
 
 

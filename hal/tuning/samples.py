@@ -24,8 +24,8 @@ from hal.tuning.inputs import Inputs, Step
 MAX_BYTES = 3 << 29  # of one call's tensors
 # The operations that get no prompts.
 PROMPTLESS = ("decode", "mla_decode", "find_prefixes", "recurrent_kda", "recurrent_conv")
-# `mla_prefill` expands the context of each sequence, which takes its reference seconds for a batch of decodes. Engines
-# give those to `mla_decode`.
+# Engines give large batches of decodes to `mla_decode`. The reference `mla_prefill` would take many seconds on one, as
+# it expands the latents of every sequence.
 MAX_SEQUENCES = {"mla_prefill": 8}
 
 META = torch.device("meta")
@@ -76,7 +76,7 @@ class Sample:
         return Size(*size_of(call)) if nbytes(arguments, call) <= MAX_BYTES else None
 
     def on_meta(self) -> list[Any]:
-        """Return the records of the edge steps and of the coarse grid, from which a plugin can tell what to compile."""
+        """Return the calls at `edge_step` and at `points` on the meta device, so that plugins can compile for them."""
         steps = [(variant, self.edge_step()) for variant in self.variants]
         steps += [(self.variants[0], point.step(self.spec)) for point in self.points()]
         return [next(self.calls(variant, step, META))[1] for variant, step in steps]

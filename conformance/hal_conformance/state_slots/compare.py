@@ -11,7 +11,8 @@ from hal_conformance.harness.problem import Tensors
 from hal_conformance.harness.tolerance import roundoff
 from hal_conformance.state_slots.oracle import Answer
 
-MAX_HEADS = 2  # of `out`, and of `state`, that go to an oracle. All of a long prompt's would take it minutes
+# The oracle takes minutes for all heads of a long prompt. It gets this many for `out`, and as many for `state`.
+MAX_HEADS = 2
 
 
 def compare_with(
@@ -45,6 +46,6 @@ def compare_with(
 
 
 def _worst_heads(distances: Iterable[torch.Tensor]) -> list[int]:
-    """Each of `distances` has the heads on its second axis."""
+    """Return the heads that differ most in each of `distances`, whose second axis is the head."""
     by_head = (each.transpose(0, 1).flatten(1).amax(1) for each in distances)
     return sorted({head for each in by_head for head in each.topk(min(MAX_HEADS, len(each))).indices.tolist()})

@@ -7,7 +7,7 @@ from hal_cuda.common.cute_memory import run_if, uniform
 from hal_cuda.common.ptx import where
 
 PRODUCER_BARRIER, BOTH_CONSUMERS_BARRIER = 1, 2
-TURN_BARRIERS, CONSUMER_BARRIERS = 3, 6  # and the next two: one for each consumer
+TURN_BARRIERS, CONSUMER_BARRIERS = 3, 6  # the first of three IDs each: consumer c adds c
 
 
 def warp_in_warpgroup() -> Int32:

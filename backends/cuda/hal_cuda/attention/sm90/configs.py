@@ -104,12 +104,15 @@ class Sm90Config(CuteConfig):
 
     @property
     def q_in_registers(self) -> bool:
-        """Whether Q is held in registers. That saves shared memory bandwidth, and lets the next tile's Q load early."""
+        """Whether Q is held in registers. That saves shared memory bandwidth, and lets the next tile's Q load early.
+
+        Three consumers have no registers to spare for it.
+        """
         return not self.latent and self.consumers < 3 and max(self.key_chunks, self.value_chunks) <= 2
 
     @property
     def q_stages(self) -> int:
-        """The buffers for Q. A second one lets the next tile's Q load while this one's is still in use."""
+        """The number of buffers for Q. A second one lets the next tile's Q load while the current Q is in use."""
         return 2 if self.consumers == 3 or (self.transposed and not (self.latent and self.consumers == 2)) else 1
 
     @property
@@ -119,9 +122,10 @@ class Sm90Config(CuteConfig):
 
     @property
     def registers(self) -> tuple[int, ...]:
-        """The registers per thread of the producer, and of all consumers or of each. They average those at launch.
+        """The registers per thread after `setmaxnreg`: the producer's, then one count for all consumers or one each.
 
-        With fewer than 208 in MLA's first consumer, or 160 in one of three, ptxas serializes the WGMMAs.
+        Their sum is fixed by the launch. ptxas serializes the WGMMAs if MLA's first consumer has fewer than 208, or if
+        each of three consumers has fewer than 160.
         """
         if self.consumers == 3:
             return 32, 160

@@ -4,8 +4,8 @@ A consumer issues the QK GEMM of one block together with the PV GEMM of the bloc
 consumers ping-pong: barriers make them take turns to issue their GEMMs, so that one's softmax runs beside the other's
 WGMMAs. Without the barriers, that overlap would depend on how they happen to start.
 
-With heads of 64, a block's GEMMs take half as long as with 128, but its softmax as long. Two consumers would leave the
-tensor cores waiting for it, so in the persistent schedule three take turns.
+Heads of 64 halve the time of a block's GEMMs, but not of its softmax. With two consumers the tensor cores would often
+idle, so the persistent schedule uses three, which take turns in the same way.
 """
 
 import cutlass

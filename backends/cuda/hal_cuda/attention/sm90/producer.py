@@ -192,7 +192,8 @@ def _for_consumers(work: WorkTile, policy: LoadPolicy, config: Sm90Config) -> Wo
 def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
     """Publish a work tile to the consumers, and load its Q."""
     pipe = config.memory.queries
-    # A thread finds one row at a time. Tiles with more rows than that have one chunk, so their parts lie end to end.
+    # Each thread addresses one row, so a tile of over 128 rows takes two copies. Q is stored chunk by chunk, and the
+    # second copy's rows follow the first's only if there is one chunk.
     assert config.tile_m <= WARPGROUP_THREADS or config.key_chunks == 1
     parts = range(0, config.tile_m, WARPGROUP_THREADS)
     rows = [work_tiles.row_of(args.params, work, first + lookups.own_row()) for first in parts]
@@ -205,7 +206,7 @@ def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config:
 
 
 def _copy_queries(p: AttentionParams, row: work_tiles.Row, target: Int32, count: int, config: Sm90Config) -> None:
-    """Copy `count` rows of Q and of its rope part. `row` is the one that this thread has found."""
+    """Copy `count` rows of Q and of its rope part. This thread supplies the address of `row`."""
     for queries, size in [(p.q, config.traits.key_size), (p.q_rope, config.traits.rope_size)]:
         if queries:
             address = where(row.is_real, work_tiles.address_of(queries, row, config.q_itemsize), 0)

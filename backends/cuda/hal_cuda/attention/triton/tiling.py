@@ -44,11 +44,11 @@ class TileTable(NamedTuple):
     # fp32 and misaligned tensors get no help from the tensor cores or from vector loads, and large tiles only spill.
     scalar: TileConfig = TileConfig(16, 32, 4, 2)
     long: TileConfig = TileConfig(128, 64, 8, 3)
-    long_plain: TileConfig = long  # see `_is_plain`
+    long_plain: TileConfig = long  # heads of at most 128, with no bias, mask or quantized cache
     long_wide: TileConfig = TileConfig(64, 32, 8, 2, block_d=128, warps_split_keys=True)
     short_16: TileConfig = TileConfig(16, 128, 4, 2, evict_first=True)
     short: TileConfig = TileConfig(64, 64, 4, 2)
-    short_plain: TileConfig = short
+    short_plain: TileConfig = short  # for the same calls as `long_plain`
     short_wide: TileConfig = TileConfig(16, 32, 4, 2, block_d=128, warps_split_keys=True)
     # MLA's accumulator limits a tile to 64 rows. A small `block_d` gives each thread fewer pages to look up.
     latent_16: TileConfig = TileConfig(16, 64, 8, 3, resident=1, block_d=128, evict_first=True)
@@ -67,7 +67,7 @@ TABLES = {
         long_plain=TileConfig(256, 64, 16, 3, block_d=64, weights_in_registers=True),
         # These tiles have no registers to spare for addresses and WGMMA descriptors hoisted out of the main loop.
         short=PORTABLE.short._replace(block_d=64, hoists=False),
-        # With two stages, the copies do not overlap the WGMMAs. Plain attention has room for a third.
+        # With two stages, the copies do not overlap the WGMMAs. These calls leave shared memory for a third.
         short_plain=TileConfig(64, 64, 4, 3, block_d=64, weights_in_registers=True, hoists=False),
         # 192 registers leave room on the SM for a program of `combine`.
         latent_16=PORTABLE.latent_16._replace(registers=192, block_d=64, hoists=False),
@@ -85,7 +85,7 @@ def _is_wide(traits: Traits) -> bool:
 
 
 def _is_plain(traits: Traits) -> bool:
-    """Return whether the heads are at most 128, with no bias, mask or scale."""
+    """Return whether the heads are at most 128, with no bias, mask or quantized cache."""
     is_narrow = max(traits.key_width - traits.rope_size, traits.value_width) <= 128 and traits.rope_size <= 64
     return is_narrow and not (traits.biased or traits.masked or traits.quantized)
 
