@@ -20,7 +20,7 @@ from hal.tuning.trial import Trial
 
 MARGIN = 1.02  # the default stays unless it is this much slower, so that noise changes no kernel
 HOPELESS = 4  # a kernel that is this much slower than the best at each of the extreme sizes is not timed further
-SLOW_SECONDS = 1  # a run of the reference that takes longer is exact enough to rule it out at that size
+SLOW_SECONDS = 1  # above this, noise is small enough that one run of the reference can rule it out at that size
 EXTREMES = 3  # as `Sample.points` orders them
 REFINEMENTS = 64  # the most sizes that are added to the coarse grid
 ROUNDS = 4  # of samples, before the kernels are ranked
@@ -84,7 +84,8 @@ class Contest:
     def _check_and_race(self, trial: Trial, calls: Sequence[Any], default: str | None) -> dict[str, int]:
         """Return the times of the kernels that are right.
 
-        The trial has run the reference once. If that was slow and far behind the others, it stands as its time.
+        The reference has already run once, for the expected results. If that run was slow and far behind the fastest
+        kernel, its time is used and the reference is not run again.
         """
 
         def timers_of(kernels: Sequence[Kernel]) -> list[timing.Timer]:
