@@ -15,6 +15,7 @@
 - `prefix/`: sequences that share their first pages, with `prefix_lens`.
 - `ranges/`, `tree/`: `key_ranges` and `tree_mask`, in `mask_cases`.
 - `chunk/`, `mixed/` (prefill): chunks of several tiles; chunks, short runs and decodes in one batch.
+- `short-step/` (prefill): up to 33 short prompts, even, uneven and padded.
 - `tokens/` (decode): 2 to 40 tokens per sequence.
 - `broken/`, `stale/`: pages, lengths and query starts out of bounds; host lengths that differ from the device's.
 - `golden/`, `property/`: vLLM's and SGLang's results; small calls drawn by Hypothesis.
@@ -227,7 +228,17 @@ MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=(
 CHUNK = Recipe([600, 40, 170], [280, 1, 30], heads=(2, 2))
 # So few query tiles over so many keys that a prefill kernel may use split-KV.
 SHORT = Recipe([1100, 90, 4500, 1300], [40, 1, 35, 90], heads=(2, 1), padding=2)
+# Short steps, which a kernel may schedule without a pass over the lengths. `UNEVEN` has more tiles than a GPU has SMs.
+UNEVEN = Recipe([b * 53 % 400 for b in range(32)], [b * 37 % 110 for b in range(32)], tally, heads=(24, 8), size=16)
+EVEN = Recipe([300, 130, 700], [130] * 3, heads=(8, 2), size=128, hints="maxima")
 PREFILLS = {
+    "short-step/32-sequences": UNEVEN.but(padding=2),
+    "short-step/33-sequences": UNEVEN.but(kv_lens=[*UNEVEN.kv_lens, 90], q_lens=[70] * 33, heads=(2, 1)),
+    "short-step/even": EVEN,
+    "short-step/even-fp8": EVEN.but(fp8="per-head"),
+    "short-step/padded-fp8": EVEN.but(fp8="float", q_lens=[130, 0, 1], padding=259),
+    "short-step/padded-prompt": LEAN.but(kv_lens=[900], q_lens=[1], padding=300, sinks=FP32),
+    "short-step/window-far-along": CHUNK.but(kv_lens=[20_000, 17_000, 170], pattern=tally, window=100, padding=1),
     "chunk/rising": CHUNK.but(pattern=rising, heads=(4, 2)),
     "chunk/rising-fp16": CHUNK.but(pattern=rising, dtype=FP16, size=80, causal=False),
     "chunk/short-over-long": Recipe([3000], [70], rising, heads=(4, 2), size=128, sinks=FP32),
@@ -332,6 +343,7 @@ def _broken(decode: bool) -> Iterator[Case]:
         variants["short-runs"] = {"q_lens": [3, 1, 2, 4, 1]}
         variants["chunks"] = {"q_lens": [150, 1, 70, 200, 2], "size": 128, "heads": (8, 2)}
         variants["fp8-chunks"] = variants["chunks"] | {"fp8": "per-head"}
+        variants["even-fp8-chunks"] = variants["fp8-chunks"] | {"q_lens": [130] * 5, "padding": 0, "max_q_len": 130}
     return broken_bounds.cases(
         broken_bounds.sound(LEAN.but(decode=decode), 3 if decode else 40, decode), decode, variants
     )

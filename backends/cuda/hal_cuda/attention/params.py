@@ -244,10 +244,17 @@ def needs_biased(value: float | torch.Tensor) -> bool:
 
 
 class SplitRule(NamedTuple):
-    """The sequences that the split-KV schedule takes. The work queue has the others."""
+    """The sequences that the split-KV schedule takes. The persistent one has the others."""
 
     max_queries: Int32
     min_keys: Int32
+
+
+class Selection(NamedTuple):
+    """The sequences that a persistent kernel takes, beside its `SplitRule`: those whose flag is `wanted`."""
+
+    flags: Vector  # without them, it takes all
+    wanted: Int32
 
 
 class Span(NamedTuple):

@@ -12,7 +12,7 @@ USES_TMA = 4  # as in `LoadPolicy`
 class WorkTile(NamedTuple):
     """A tile of one sequence's rows for one KV head, and the KV blocks that it attends to.
 
-    Triton's `build_work_queue` writes these into a queue, and Hopper's split-KV scheduler makes its own. In
+    Triton's `build_work_queue` writes these into a queue, and Hopper's other schedulers make their own. In
     `cute.shared_prefixes`, the queries are a whole pack's, and `kv_len` is set so that the causal mask is right.
     """
 

@@ -20,6 +20,7 @@ from hal_cuda.compile.binding import BoundKernel, Stage
 BUFFERS = "wide_k", "wide_other", "selected", "wide_kv_lens", "wide_kv_starts"
 BLOCK_BYTES = 8192  # that a program reads at a time
 PROGRAMS_PER_SM = 8
+MAX_PARTIALS_BYTES = 40 << 20  # enough for two tiles on each SM
 
 
 class WideCache(NamedTuple):
@@ -36,6 +37,11 @@ class WideCache(NamedTuple):
 def layout_for(call: Any, params: AttentionParams, traits: Traits) -> Layout:
     """Return the call's layout, which has the scratch buffers for widening if its cache is FP8."""
     return Layout(call, params, traits, buffers=BUFFERS if traits.fp8 else ())
+
+
+def beside_widened(layout: Layout) -> int:
+    """Return the part of the workspace that partial results keep if there is a widened copy of the keys."""
+    return min(layout.workspace_bytes // 2, MAX_PARTIALS_BYTES)
 
 
 class Widening:

@@ -15,17 +15,17 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from hal_cuda.attention.cute import output, work_tiles
+from hal_cuda.attention.cute import fill, output, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.numerics import NEG_INF, exp2, finite
 from hal_cuda.attention.cute.params import SplitKVParams
-from hal_cuda.attention.cute.sequences import clamp, inspect, query_start, starts_ascend
+from hal_cuda.attention.cute.sequences import clamp, starts_ascend
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import WorkTile
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane, thread
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import ceil_div, minimum, quotient, where
+from hal_cuda.common.ptx import ceil_div, minimum, quotient
 from hal_cuda.common.sequences import Sequences
 
 SMALL_BATCH, LARGE_BATCH = 4, 10  # partial results that a thread loads at once
@@ -178,43 +178,6 @@ def _combine(
         cute.arch.sync_warp()
 
 
-def _fill_row(p: AttentionParams, token: Int32, head: Int32, value: Float32, config: CuteConfig) -> None:
-    """Fill one output row with a whole warp. A value of 0 gets an LSE of -inf, and NaN gets NaN."""
-    row, word = work_tiles.Row(token, head, token, lane() == 0), pack(value, value, config)
-    output.write_lse(p, row, value + NEG_INF, row.is_real)
-    for start in range(0, config.traits.value_size, 256):
-        channel = start + 8 * lane()
-        memory.store(
-            work_tiles.address_of(p.out, row) + Int64(2 * channel), [word] * 4, channel < config.traits.value_size
-        )
-
-
-@cute.jit
-def _fill_rows(
-    p: AttentionParams, q_start: Int32, q_len: Int32, value: Float32, portion: tuple[Int32, Int32], config: CuteConfig
-) -> None:
-    """Fill the rows of `q_len` queries. `portion` is (i, n) for the i-th of n CTAs that divide the work."""
-    heads = p.kv_heads * p.group.value
-    for row in cutlass.range(4 * portion[0] + (memory.uniform(thread()) >> 5), q_len * heads, 4 * portion[1], unroll=1):
-        token = quotient(row, heads)
-        _fill_row(p, q_start + token, row - token * heads, value, config)
-
-
-def _own_cta() -> tuple[Int32, Int32]:
-    """Return this CTA's index in the whole grid, and the grid's size."""
-    (x, y, z), (head_tiles, splits, pieces) = cute.arch.block_idx(), cute.arch.grid_dim()
-    return Int32((z * splits + y) * head_tiles + x), Int32(head_tiles * splits * pieces)
-
-
-@cute.jit
-def _mark_broken(p: AttentionParams, config: CuteConfig) -> None:
-    """Write NaN to the rows of each sequence that breaks a bound. The CTAs take the sequences round-robin."""
-    cta, ctas = _own_cta()
-    for b in cutlass.range(cta, p.batch.size, ctas, unroll=1):
-        q_start, q_len, _kv_len, _table_row, broken = inspect(p.batch, b)
-        _fill_rows(p, q_start, where(broken, q_len, 0), Float32(math.nan), (Int32(0), Int32(1)), config)
-
-
 def _real_batch(p: AttentionParams) -> Sequences:
     return p.sparse_batch or p.batch
 
@@ -228,11 +191,10 @@ def run(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> None
     """
     in_order = Boolean(True)
     if _real_batch(p).q_starts.kind != 0:
-        padding = query_start(p.batch, p.batch.size)
         in_order = starts_ascend(_real_batch(p))
-        _fill_rows(p, padding, where(in_order, p.batch.tokens - padding, 0), Float32(0), _own_cta(), config)
+        fill.zero_padding(p, in_order, config)
     if const_expr(not config.traits.has_gaps):
-        _mark_broken(p, config)
+        fill.mark_broken(p, (), config)
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
     if in_order:
@@ -246,4 +208,4 @@ def run(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> None
                 _combine(p, split_kv, record, True, config)
             record = last
     else:
-        _fill_rows(p, Int32(0), p.batch.tokens, Float32(math.nan), _own_cta(), config)
+        fill.mark_all(p, config)

@@ -1,14 +1,15 @@
-"""The arguments of the two schedulers, beside the `AttentionParams`."""
+"""The arguments of the schedulers, beside the `AttentionParams`."""
 
 from typing import NamedTuple
 
 import torch
 
-from hal_cuda.attention.params import SplitRule
+from hal_cuda.attention.params import Selection, SplitRule
 from hal_cuda.common.arguments import Divisor, Int32, Vector
 from hal_cuda.common.sequences import Absent
 
 MAX_PACKED_QUERIES = 16  # so that a warp has a lane for every sequence that can be in a pack with a given one
+MAX_STATIC_SEQUENCES = 32  # a lane for each; see `static_scheduler`
 
 
 class Prefixes(NamedTuple):
@@ -28,8 +29,17 @@ class SplitKVParams(NamedTuple):
     prefixes: Prefixes | Absent = ()
 
 
+class StaticParams(NamedTuple):
+    """What `static_scheduler` needs."""
+
+    is_used: Int32  # if so, there is no queue
+    rule: SplitRule
+    selection: Selection
+
+
 class WorkQueue(NamedTuple):
     """The persistent schedule, for the other sequences."""
 
     partials: torch.Tensor  # partial results in fp32, as in `TileSplits`
     tiles: torch.Tensor  # a header, and then the `WorkTile`s
+    static: StaticParams | Absent = ()

@@ -1,8 +1,8 @@
 """The tile schedulers, which decide the work tiles of a CTA. There is one CTA per SM, and its producer runs them.
 
 Long queries use the persistent scheduler: a CTA takes the next unclaimed tile from a work queue that is sorted longest
-first. Short queries use split-KV: all KV blocks are divided into equal KV splits, as in `attention.triton.split_kv`,
-and the combine kernel merges the partial results.
+first. A short step has no queue; see `static_scheduler`. Short queries use split-KV: all KV blocks are divided into
+equal KV splits, as in `attention.triton.split_kv`, and the combine kernel merges the partial results.
 """
 
 from collections.abc import Callable

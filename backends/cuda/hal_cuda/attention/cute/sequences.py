@@ -4,7 +4,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from hal_cuda.attention.cute.warpgroups import any_in_warpgroup
-from hal_cuda.attention.params import AttentionParams
+from hal_cuda.attention.params import AttentionParams, Selection
 from hal_cuda.common.arguments import Divisor, Vector
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread
 from hal_cuda.common.cute_memory import load_or, mul_wide
@@ -101,6 +101,12 @@ def locate(batch: Sequences, b: Int32) -> tuple[Int32, Int32, Int32, Int32]:
     """Return what `inspect` does, with no queries for a sequence that breaks a bound. `combine` writes its rows."""
     q_start, q_len, kv_len, table_row, broken = inspect(batch, b)
     return q_start, where(broken, Int32(0), q_len), kv_len, table_row
+
+
+def is_selected(batch: Sequences, selection: Selection | Absent, b: Int32) -> Boolean:
+    if not selection:
+        return Boolean(True)
+    return read_index(selection.flags, b, b < batch.size, selection.wanted) == selection.wanted
 
 
 def descends(batch: Sequences, b: Int32) -> Boolean:

@@ -14,13 +14,26 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from hal_cuda.attention.cute import combine, schedulers, shared_prefixes
+from hal_cuda.attention.cute import combine, schedulers, shared_prefixes, static_scheduler
 from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, producer, prologue
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import rebuilt
 from hal_cuda.common.cute_block import thread
+
+
+@cute.jit
+def _run_persistent(load: schedulers.Load, arguments: Arguments, config: Sm90Config) -> schedulers.Progress:
+    """Choose the scheduler at run time, so that short steps need no kernel of their own."""
+    queue, progress = arguments.schedule, schedulers.Progress(Int32(0), Int32(0))
+    if const_expr(len(queue.static) == 0):
+        progress = schedulers.run_persistent(load, queue, config)
+    elif queue.static.is_used != 0:
+        progress = static_scheduler.run(load, arguments.params, queue.static, config)
+    else:
+        progress = schedulers.run_persistent(load, queue, config)
+    return progress
 
 
 @cute.jit
@@ -34,7 +47,7 @@ def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Co
     args = producer.ProducerArgs(arguments.params, arguments.load_policy, descriptors)
     load = functools.partial(producer.load, args, config=config)
     if const_expr(config.persistent):
-        progress = schedulers.run_persistent(load, arguments.schedule, config)
+        progress = _run_persistent(load, arguments, config)
     elif const_expr(config.packs):
         progress = shared_prefixes.run_split_kv(load, arguments.params, arguments.schedule, config)
     else:

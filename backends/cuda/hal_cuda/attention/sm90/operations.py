@@ -8,7 +8,8 @@ import hal
 from hal_cuda.attention import compressed, mla, paged
 from hal_cuda.attention.params import MAX_SOFTCAP, Traits, needs_biased
 from hal_cuda.attention.sm90.compressed import Compressed, declines_lookups
-from hal_cuda.attention.sm90.planners import Decode, Paged, Sparse
+from hal_cuda.attention.sm90.mla_planners import Decode, Sparse
+from hal_cuda.attention.sm90.paged_planner import Paged
 from hal_cuda.attention.sm90.schedules import Persistent
 from hal_cuda.attention.triton import mla_prefill
 from hal_cuda.common.declaring import hopper_kernel

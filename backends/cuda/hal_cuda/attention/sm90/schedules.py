@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, SplitKVParams, WorkQueue
+import hal
+from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, SplitKVParams, StaticParams, WorkQueue
 from hal_cuda.attention.layout import Layout, count_splits
-from hal_cuda.attention.params import Span
+from hal_cuda.attention.params import Selection, Span
 from hal_cuda.attention.sm90 import launch
 from hal_cuda.attention.sm90.configs import COMBINE_CTAS_PER_SM
 from hal_cuda.attention.triton.queue_schedule import (
@@ -16,7 +17,6 @@ from hal_cuda.attention.triton.queue_schedule import (
     RECORDS,
     RULE,
     QueueSchedule,
-    Selection,
 )
 from hal_cuda.common.arguments import divisor, int32
 from hal_cuda.common.sequences import BatchSizes
@@ -42,6 +42,12 @@ def persistent_tile_height(layout: Layout) -> int:
     traits = layout.traits
     is_narrow = traits.keys == "cached" and not traits.fp8 and max(traits.key_size, traits.value_size) <= CHUNK
     return 3 * WGMMA_ROWS if is_narrow else tile_heights(layout)[-1]
+
+
+def may_pack(call: hal.AttentionCall | hal.MLACall) -> bool:
+    """Return whether every query of a call sees all of a prefix, from the same pages."""
+    is_masked = any(getattr(call, mask, None) is not None for mask in ("window", "key_ranges", "tree_mask"))
+    return call.causal and not is_masked and call.cache.is_paged and not call.batch.is_sharded
 
 
 class SplitKV:
@@ -108,18 +114,28 @@ class SplitKV:
 
 
 class Persistent(QueueSchedule):
-    """A CTA on each SM works through the queue."""
+    """A CTA on each SM works through the queue, or through the static schedule."""
 
     def __init__(self, layout: Layout, span: Span = NO_ROUND, selection: Selection = EVERY_SEQUENCE) -> None:
         super().__init__(layout, layout.traits, persistent_tile_height(layout), span, selection)
+        # Only the queue knows MLA's rounds, and which blocks `key_ranges` leaves out.
+        self.may_be_static = layout.traits.keys == "cached" and not layout.traits.masked
 
     def _bind_attention(self) -> tuple[BoundKernel, int]:
-        attend, config = launch.bind(self._layout, self.tile_m, WorkQueue(PARTIALS, QUEUE))
+        static = StaticParams(int32("is_static"), RULE, self._selection) if self.may_be_static else ()
+        attend, config = launch.bind(self._layout, self.tile_m, WorkQueue(PARTIALS, QUEUE, static))
         return attend, config.tile_n
 
     def _launch_attention(self, kernel: BoundKernel, work_tiles: int, values: dict[str, int]) -> Launch:
         ctas = min(work_tiles, self._layout.gpu.multiprocessors)
-        return kernel.at((ctas, 1, 1), values | {"l2_policy": NORMAL})
+        return kernel.at((ctas, 1, 1), {"l2_policy": NORMAL, "is_static": False} | values)
+
+    def plan_static(self, sizes: BatchSizes, max_short: int, min_keys: int = 0) -> Stage:
+        """Plan one launch for the same sequences as `plan`. The batch must fit `MAX_STATIC_SEQUENCES`."""
+        _, attend, _ = self._kernels
+        values = sizes._asdict() | {"max_short": max_short, "min_keys": min_keys, "is_static": True}
+        work_tiles = self.count_tiles(sizes, max_short, min_keys)
+        return Stage([self._launch_attention(attend, max(1, work_tiles), values)], {})
 
     def plan_round(self, sizes: BatchSizes, longest: int, spare_bytes: int) -> Stage:
         return self.plan(sizes, 0, longest, spare_bytes)

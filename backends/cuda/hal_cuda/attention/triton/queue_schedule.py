@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from hal_cuda.attention.layout import Layout
-from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT, Span, SplitRule, Traits
+from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT, Selection, Span, SplitRule, Traits
 from hal_cuda.attention.records import SPLIT_RECORD_WORDS, WORK_TILE_BYTES
-from hal_cuda.common.arguments import Int32, Vector, int32, pointer_to, vector
+from hal_cuda.common.arguments import Int32, int32, pointer_to, vector
 from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.compile import launch
 from hal_cuda.compile.binding import BoundKernel, Launch, Stage
@@ -32,13 +32,6 @@ class TileSplits(NamedTuple):
     partials: torch.Tensor  # the slots' partial results, and then those that go from one MLA round to the next
     records: torch.Tensor
     slots: Int32
-
-
-class Selection(NamedTuple):
-    """The sequences that a queue takes, beside its `SplitRule`: those whose flag is `wanted`."""
-
-    flags: Vector  # without them, it takes all
-    wanted: Int32
 
 
 EVERY_SEQUENCE = Selection(vector(None), Int32(0))
@@ -92,9 +85,7 @@ class QueueSchedule(abc.ABC):
         """
         layout, (build, attend, combine) = self._layout, self._kernels
         slots = self.count_slots(sizes, max_short, spare_bytes) if longest >= MIN_KEYS_TO_SPLIT else 0
-        sequences = min(sizes.sequences, sizes.tokens if min_keys else sizes.tokens // (max_short + 1))
-        tiles = sizes.tokens * layout.group // self.tile_m + sequences
-        queue_size = tiles * layout.kv_heads + slots
+        queue_size = self.count_tiles(sizes, max_short, min_keys) + slots
         programs = min(math.ceil((1 + queue_size) / sizes.sequences / TILES_PER_QUEUE_PROGRAM), 64)
         values = sizes._asdict()
         values.update(max_short=max_short, min_keys=min_keys, queue_size=queue_size, slots=slots)
@@ -111,6 +102,11 @@ class QueueSchedule(abc.ABC):
             "work_queue": (1 + queue_size) * WORK_TILE_BYTES,
         }
         return Stage(launches, scratch)
+
+    def count_tiles(self, sizes: BatchSizes, max_short: int, min_keys: int) -> int:
+        """Return the most work tiles that the sequences of `plan` can have, if none is split."""
+        sequences = min(sizes.sequences, sizes.tokens if min_keys else sizes.tokens // (max_short + 1))
+        return (sizes.tokens * self._layout.group // self.tile_m + sequences) * self._layout.kv_heads
 
     def count_slots(self, sizes: BatchSizes, max_short: int, spare_bytes: int) -> int:
         """Return two slots for each SM, or 0 if every sequence has so many tiles that none would be split."""
