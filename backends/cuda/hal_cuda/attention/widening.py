@@ -57,6 +57,7 @@ class Widening:
         selected, kv_lens, kv_starts = (pointer_to(name, torch.int32) for name in BUFFERS[2:])
         self._layout, self._cache = layout, WideCache(k, other, selected, kv_lens, kv_starts, int32("wide_capacity"))
         self._token_bytes = [2 * heads * size for size in sizes]
+        self._block_keys = min(power_of_two(BLOCK_BYTES // sum(sizes)), 64)
 
         batch = (p.sparse_batch or p.batch)._replace(
             kv_lens=scratch_vector("wide_kv_lens"),
@@ -79,8 +80,7 @@ class Widening:
         from hal_cuda.attention.triton.widen import widen_keys
 
         layout = self._layout
-        keys = power_of_two(2 * BLOCK_BYTES * layout.kv_heads // sum(self._token_bytes))
-        constants = {"N": min(keys, 64), "TRAITS": layout.traits, "OVERLAP": layout.gpu.overlaps_launches}
+        constants = {"N": self._block_keys, "TRAITS": layout.traits, "OVERLAP": layout.gpu.overlaps_launches}
         return launch.bind(layout.binder, widen_keys, (layout.params, self._cache, int32("min_queries")), constants)
 
     def room(self, spare_bytes: int, sizes: BatchSizes) -> int:
@@ -93,7 +93,8 @@ class Widening:
         Also return the sizes for `wide_layout`.
         """
         values = sizes._asdict() | {"min_queries": min_queries, "wide_capacity": capacity}
-        grid = PROGRAMS_PER_SM * self._layout.gpu.multiprocessors, 1, 1
+        blocks = (capacity // self._block_keys + sizes.sequences) * self._layout.kv_heads
+        grid = min(blocks, PROGRAMS_PER_SM * self._layout.gpu.multiprocessors), 1, 1
         counts = [capacity * size for size in self._token_bytes] + [4 * sizes.sequences] * 3
         stage = Stage([self._kernel.at(grid, values)], dict(zip(BUFFERS, counts, strict=True)))
         return stage, sizes._replace(row_count=capacity, capacity=capacity)

@@ -19,6 +19,7 @@ from hal_cuda.compile.binding import Plan, Stage
 
 MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
 MAX_UNSPLIT_KEYS = 512  # a chunk's tiles run through so few faster than splits of them are combined
+MAX_WIDENED_DECODE_KEYS = 1 << 15  # of all sequences and KV heads. With more, split-KV on the FP8 keys is faster
 
 
 class Paged:
@@ -35,82 +36,116 @@ class Paged:
 
     def plan(self, call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
         layout, sizes = self._layout, paged.sizes_of(call)
-        lengths = short_steps.lengths_of(call, sizes, layout, self._persistent.tile_m)
         if call.batch_invariant:
-            return Plan(layout.binder, self._plan_invariant(call, sizes, lengths)).run
-        division = paged.divide_batch(call, sizes, layout.group, self._short_rows(sizes, lengths))
+            return Plan(layout.binder, self._plan_invariant(call, sizes)).run
+        division = paged.divide_batch(call, sizes, layout.group, self._short_rows(sizes))
         if not division.has_long or sizes.tokens <= division.max_short:
-            return Plan(layout.binder, self._split_kv.plan(sizes, sizes.sequences, division.max_short)).run
-        if lengths.fewest_queries > division.max_short and self._is_static(sizes, lengths):
+            return Plan(layout.binder, self._plan_few_rows(call, sizes, division.max_short)).run
+        lengths = self._lengths(call, sizes)
+        is_static = self._is_static(sizes, lengths)
+        if is_static and lengths.fewest_queries > division.max_short:
             division = paged.Division(max_short=0, has_long=True, has_short=False)
-        for_any = self._plan_with_long(call, sizes, division, lengths).run
-        if lengths.most_keys < MIN_KEYS_TO_SPLIT or call.batch.longest() is None:
+        if is_static and (stages := self._plan_short_widened(call, sizes, division, lengths)):
+            return Plan(layout.binder, *stages).run
+        longest = lengths.tile_keys if is_static else lengths.most_keys
+        for_any = self._plan_with_long(call, sizes, division, longest, is_static).run
+        if longest < MIN_KEYS_TO_SPLIT or call.batch.longest() is None:
             return for_any
-        for_short = self._plan_with_long(call, sizes, division, lengths._replace(most_keys=0, tile_keys=0)).run
-        return functools.partial(_run_by_lengths, for_short, for_any)
+        is_static = self._is_static(sizes, lengths._replace(tile_keys=0))
+        return functools.partial(
+            _run_by_lengths, self._plan_with_long(call, sizes, division, 0, is_static).run, for_any
+        )
 
-    def _plan_invariant(self, call: hal.AttentionCall, sizes: BatchSizes, lengths: Lengths) -> Stage:
+    def _plan_invariant(self, call: hal.AttentionCall, sizes: BatchSizes) -> Stage:
         """Use one kernel and one tile for every token, and split no keys."""
         layout, persistent = self._layout, self._persistent
-        if persistent.may_be_static and short_steps.is_short(sizes, lengths, layout):
+        if persistent.may_be_static and short_steps.is_short(sizes, self._lengths(call, sizes), layout):
             return persistent.plan_static(sizes, 0)
         queries = call.batch.max_q_len or (sizes.q_len if call.op == "decode" else sizes.tokens)
         is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8
         return persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)
 
+    def _plan_few_rows(self, call: hal.AttentionCall, sizes: BatchSizes, max_short: int) -> Stage:
+        """Use split-KV, except for chunks with too few keys to pay for its combine kernel."""
+        layout = self._layout
+        stage = self._split_kv.plan(sizes, sizes.sequences, max_short)  # in any case, so a warmup finds its kernel
+        if call.op == "decode" or layout.traits.fp8 or sizes.q_len * layout.group <= WGMMA_ROWS:
+            return stage
+        lengths = self._lengths(call, sizes)
+        is_unsplit = lengths.tile_keys <= MAX_UNSPLIT_KEYS and self._is_static(sizes, lengths)
+        return self._persistent.plan_static(sizes, 0) if is_unsplit else stage
+
     def _plan_with_long(
-        self, call: hal.AttentionCall, sizes: BatchSizes, division: paged.Division, lengths: Lengths
+        self, call: hal.AttentionCall, sizes: BatchSizes, division: paged.Division, longest: int, is_static: bool
     ) -> Plan:
-        layout, (max_short, _, has_short), is_static = self._layout, division, self._is_static(sizes, lengths)
+        layout, (max_short, _, has_short) = self._layout, division
         # A small step is bound by its launches, so the persistent kernel takes its decodes with short contexts too.
         # If all contexts are short, the split-KV launch can then be left out without changing a bit of the result.
         is_small = has_short and sizes.sequences * layout.kv_heads <= 2 * layout.gpu.multiprocessors
         min_keys = MIN_KEYS_TO_SPLIT if is_small else 0
-        if (lengths.tile_keys if is_static else lengths.most_keys) < min_keys:
+        min_widened, capacity = self._choose_widened(call, sizes, max_short)
+        if longest < min_keys:
             max_short, has_short = 0, False
-        stages, takers, spare = self._plan_widening(call, sizes, division, lengths)
-        for persistent, own_sizes in takers:
+        spare = widening.beside_widened(layout) if capacity else layout.workspace_bytes
+        stages, schedules = [], [(self._persistent, sizes)]
+        if capacity:
+            widen, wide_sizes = self._widening.plan(sizes, min_widened, capacity)
+            stages, schedules = [widen], [(self._widened, wide_sizes), (self._not_widened, sizes)]
+        for schedule, own_sizes in schedules:
             if is_static:
-                stages.append(persistent.plan_static(own_sizes, max_short, min_keys))
+                stages.append(schedule.plan_static(own_sizes, max_short, min_keys))
             else:
-                stages.append(persistent.plan(own_sizes, max_short, lengths.most_keys, spare, min_keys))
+                stages.append(schedule.plan(own_sizes, max_short, longest, spare, min_keys))
         if has_short:
             stages.append(self._split_kv.plan(sizes, sizes.sequences, max_short, min_keys=min_keys, spare_bytes=spare))
         return Plan(layout.binder, *stages)
 
-    def _plan_widening(
+    def _plan_short_widened(
         self, call: hal.AttentionCall, sizes: BatchSizes, division: paged.Division, lengths: Lengths
-    ) -> tuple[list[Stage], list[tuple[Persistent, BatchSizes]], int]:
-        """Return the widening, if any, the schedules that share the long sequences, and the workspace left to them."""
-        layout = self._layout
-        min_queries = max(division.max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
-        capacity = self._count_widened(call, sizes, min_queries) if layout.traits.fp8 else 0
-        if not capacity:
-            return [], [(self._persistent, sizes)], layout.workspace_bytes
-        spare, most_keys = widening.beside_widened(layout), call.batch.most_keys(call.cache)
-        if not division.has_short and lengths.fewest_queries >= min_queries and capacity == sizes.sequences * most_keys:
-            # A sequence with more keys than declared now breaks a bound, or it would take another's room.
-            bounded = batch_sizes(call, is_decode=call.op == "decode", most_keys=call.batch.max_kv_len)
-            widen, wide_sizes = self._widening.plan(bounded, 1, capacity)
-            return [widen], [(self._all_widened, wide_sizes)], spare
-        widen, wide_sizes = self._widening.plan(sizes, min_queries, capacity)
-        return [widen], [(self._widened, wide_sizes), (self._not_widened, sizes)], spare
+    ) -> list[Stage]:
+        """Widen all long sequences of a short step, which saves the FP8 kernel's launch. Plan nothing if none gains.
 
-    def _count_widened(self, call: hal.AttentionCall, sizes: BatchSizes, min_queries: int) -> int:
-        """Return how many tokens to make room for, of sequences with that many queries. The others stay FP8."""
-        most_queries = sizes.tokens if self._layout.is_ragged else sizes.q_len
-        if min(most_queries, call.batch.max_q_len or most_queries) < min_queries:
-            return 0
+        Decodes with few keys are widened too, which saves split-KV's launches.
+        """
+        layout, keys = self._layout, lengths.tile_keys
+        if not self._choose_widened(call, sizes, division.max_short)[1]:
+            return []
+        is_small = keys < MIN_KEYS_TO_SPLIT and sizes.sequences * keys * layout.kv_heads <= MAX_WIDENED_DECODE_KEYS
+        max_short = division.max_short if division.has_short and not is_small else 0
+        capacity = min(sizes.sequences, sizes.tokens // (max_short + 1)) * lengths.most_keys
+        if capacity > self._room(sizes):
+            return []
+        self._not_widened.compile()  # so that a warmup finds it, even if it tries only steps like this one
+        # A sequence with more keys than declared must break a bound here, or it would take another's room.
+        sizes = batch_sizes(call, is_decode=call.op == "decode", most_keys=call.batch.max_kv_len)
+        widen, wide_sizes = self._widening.plan(sizes, max_short + 1, capacity)
+        if not max_short:
+            return [widen, self._all_widened.plan_static(wide_sizes, 0)]
+        split_kv = self._split_kv.plan(sizes, sizes.sequences, max_short, spare_bytes=widening.beside_widened(layout))
+        return [widen, self._widened.plan_static(wide_sizes, max_short), split_kv]
+
+    def _choose_widened(self, call: hal.AttentionCall, sizes: BatchSizes, max_short: int) -> tuple[int, int]:
+        """Return the fewest queries for which a sequence is widened, and for how many tokens to make room, or 0."""
+        layout = self._layout
+        min_queries = max(max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
+        most_queries = sizes.tokens if layout.is_ragged else sizes.q_len
+        if not layout.traits.fp8 or min(most_queries, call.batch.max_q_len or most_queries) < min_queries:
+            return min_queries, 0
         wanted = min(sizes.sequences, sizes.tokens // min_queries) * call.batch.most_keys(call.cache)
-        room = self._widening.room(self._layout.workspace_bytes - widening.beside_widened(self._layout), sizes)
-        return min(wanted, room)
+        return min_queries, min(wanted, self._room(sizes))
+
+    def _room(self, sizes: BatchSizes) -> int:
+        return self._widening.room(self._layout.workspace_bytes - widening.beside_widened(self._layout), sizes)
+
+    def _lengths(self, call: hal.AttentionCall, sizes: BatchSizes) -> Lengths:
+        return short_steps.lengths_of(call, sizes, self._layout, self._persistent.tile_m)
 
     def _is_static(self, sizes: BatchSizes, lengths: Lengths) -> bool:
         layout, persistent = self._layout, self._persistent
         is_short = persistent.may_be_static and short_steps.is_short(sizes, lengths, layout)
         return is_short and not short_steps.needs_splits(sizes, lengths, layout, persistent.tile_m)
 
-    def _short_rows(self, sizes: BatchSizes, lengths: Lengths) -> int:
+    def _short_rows(self, sizes: BatchSizes) -> int:
         """Return the most rows for which a sequence uses split-KV: 64, or all if equal chunks leave half the SMs idle.
 
         A ragged batch stays at 64. It may hold decodes, which would use only the first of a split's head tiles. So
@@ -121,7 +156,7 @@ class Paged:
         is_even = sizes.sequences == 1 or not layout.is_ragged
         is_widened = layout.traits.fp8 and rows >= MIN_ROWS_TO_WIDEN
         is_few = is_even and not (is_widened or layout.params.masks) and 2 * tiles <= layout.gpu.multiprocessors
-        return max(rows, WGMMA_ROWS) if is_few and lengths.tile_keys > MAX_UNSPLIT_KEYS else WGMMA_ROWS
+        return max(rows, WGMMA_ROWS) if is_few else WGMMA_ROWS
 
 
 def _run_by_lengths(

@@ -1,4 +1,7 @@
-"""Which steps are so short that their launches matter, and get `cute.static_scheduler` in place of a work queue."""
+"""Which steps are so short that their launches matter, and get `cute.static_scheduler` in place of a work queue.
+
+The limits are where the queue began to win on an H100.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,11 +9,11 @@ from typing import NamedTuple
 import hal
 from hal_cuda.attention.cute.params import MAX_STATIC_SEQUENCES
 from hal_cuda.attention.layout import Layout
-from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT
 from hal_cuda.common.sequences import BatchSizes
 
-MAX_TILE_KEYS = 4096  # bounds what an unsplit tile costs if the host's guess is wrong
-MAX_NEW_KEYS = 1 << 15  # of all KV heads. The static order has no bands of heads, so L2 must hold them all
+MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # in a longer step, claiming tiles dynamically saves more than a queue costs
+MAX_NEW_BYTES = 24 << 20  # of the new keys and values. The static order mixes all sequences, so L2 must hold them
+MIN_KEYS_TO_QUEUE = 2048  # splitting a tile with fewer saves less than a queue and a combine kernel cost
 
 
 class Lengths(NamedTuple):
@@ -34,13 +37,15 @@ def lengths_of(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_
 
 
 def is_short(sizes: BatchSizes, lengths: Lengths, layout: Layout) -> bool:
-    is_few = sizes.sequences <= MAX_STATIC_SEQUENCES and sizes.tokens * layout.kv_heads <= MAX_NEW_KEYS
-    return is_few and lengths.tile_keys <= MAX_TILE_KEYS
+    if sizes.sequences > MAX_STATIC_SEQUENCES or sizes.tokens > MAX_TOKENS or lengths.tile_keys > MAX_TILE_KEYS:
+        return False
+    token_bytes = 2 * layout.kv_heads * (layout.traits.key_size + layout.traits.value_size)
+    return sizes.sequences == 1 or sizes.tokens * token_bytes <= MAX_NEW_BYTES
 
 
 def needs_splits(sizes: BatchSizes, lengths: Lengths, layout: Layout, tile_m: int) -> bool:
-    """Return whether a tile may see 1.5 times an SM's share of the keys, which is when a queue would split it."""
-    if lengths.tile_keys <= MIN_KEYS_TO_SPLIT:
+    """Return whether a long tile may see 1.5 times an SM's share of the keys, which is when a queue splits it."""
+    if lengths.tile_keys < MIN_KEYS_TO_QUEUE:
         return False
     tiles = layout.kv_heads * math.ceil(lengths.most_queries * layout.group / tile_m)  # of the most queries alone
     keys = lengths.tile_keys if sizes.sequences == 1 else min(lengths.most_queries, lengths.tile_keys)

@@ -69,6 +69,10 @@ class QueueSchedule(abc.ABC):
         build = launch.bind(layout.binder, build_work_queue, arguments, {"N": tile_n, **constants})
         return build, attend, launch.bind(layout.binder, combine_tiles, (params, splits), constants)
 
+    def compile(self) -> None:
+        """Compile the kernels now, and not in the first `plan`."""
+        _ = self._kernels
+
     def plan(
         self,
         sizes: BatchSizes,

@@ -71,7 +71,7 @@ def widen_keys(
     """Fill `wide`, a `WideCache`. A sequence that is not selected gets a length and a start that break a bound."""
     await_previous_kernel(OVERLAP)
     batch = p.sparse_batch if len(p.sparse_batch) > 0 else p.batch
-    used, turn = tl.full((), 0, tl.int64), tl.program_id(0)
+    used, turn, programs = tl.full((), 0, tl.int64), tl.program_id(0), tl.num_programs(0)
     for first in steps(0, batch.size, SEARCH):
         b = first + tl.arange(0, SEARCH)
         _, q_len, kv_len, table_row, broken = inspect(batch, b)
@@ -84,13 +84,15 @@ def widen_keys(
             tl.store(wide.selected + b, pending.to(tl.int32), mask=b < batch.size)
             tl.store(wide.kv_starts + b, tl.where(pending, starts, -1), mask=b < batch.size)
             tl.store(wide.kv_lens + b, tl.where(pending, kv_len, UNBOUNDED), mask=b < batch.size)
+        blocks = tl.where(pending, tl.cdiv(high - low, N) * p.kv_heads, 0)
+        first_blocks = (turn + programs - (tl.cumsum(blocks) - blocks) % programs) % programs
+        turn = (turn + programs - tl.sum(blocks) % programs) % programs
+        pending = first_blocks < blocks  # a program visits only the sequences in which it has a block
         for _sequence in steps(0, tl.sum(pending.to(tl.int32))):
             is_own = b == tl.min(tl.where(pending, b, UNBOUNDED))
             pending &= ~is_own
             own_low, own_high = _pick(low, is_own), _pick(high, is_own)
             own_row, own_start = _pick(table_row, is_own), _pick(starts, is_own)
-            blocks = tl.cdiv(own_high - own_low, N) * p.kv_heads
-            for block in steps(turn, blocks, tl.num_programs(0)):
+            for block in steps(_pick(first_blocks, is_own), tl.cdiv(own_high - own_low, N) * p.kv_heads, programs):
                 keys = own_low + block // p.kv_heads * N + tl.arange(0, N)
                 _widen_block(p, wide, own_row, own_start, block % p.kv_heads, keys, keys < own_high, TRAITS)
-            turn = (turn + tl.num_programs(0) - blocks % tl.num_programs(0)) % tl.num_programs(0)
