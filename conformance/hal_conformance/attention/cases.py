@@ -15,7 +15,7 @@
 - `prefix/`: sequences that share their first pages, with `prefix_lens`.
 - `ranges/`, `tree/`: `key_ranges` and `tree_mask`, in `mask_cases`.
 - `chunk/`, `mixed/` (prefill): chunks of several tiles; chunks, short runs and decodes in one batch.
-- `short-step/` (prefill): up to 33 short prompts, even, uneven and padded.
+- `short-step/` (prefill): short prompts and chunks, even, uneven and padded.
 - `tokens/` (decode): 2 to 40 tokens per sequence.
 - `broken/`, `stale/`: pages, lengths and query starts out of bounds; host lengths that differ from the device's.
 - `golden/`, `property/`: vLLM's and SGLang's results; small calls drawn by Hypothesis.
@@ -229,15 +229,17 @@ CHUNK = Recipe([600, 40, 170], [280, 1, 30], heads=(2, 2))
 # So few query tiles over so many keys that a prefill kernel may use split-KV.
 SHORT = Recipe([1100, 90, 4500, 1300], [40, 1, 35, 90], heads=(2, 1), padding=2)
 # Short steps, which a kernel may schedule without a pass over the lengths. `UNEVEN` has more tiles than a GPU has SMs.
-UNEVEN = Recipe([b * 53 % 400 for b in range(32)], [b * 37 % 110 for b in range(32)], tally, heads=(24, 8), size=16)
-EVEN = Recipe([300, 130, 700], [130] * 3, heads=(8, 2), size=128, hints="maxima")
+UNEVEN = Recipe([b * 53 % 400 for b in range(70)], [b * 37 % 110 for b in range(70)], tally, heads=(9, 3), size=16)
+EVEN = Recipe([300, 130, 700], [130] * 3, heads=(32, 8), size=128, hints="maxima")
 PREFILLS = {
-    "short-step/32-sequences": UNEVEN.but(padding=2),
-    "short-step/33-sequences": UNEVEN.but(kv_lens=[*UNEVEN.kv_lens, 90], q_lens=[70] * 33, heads=(2, 1)),
+    "short-step/uneven": UNEVEN.but(padding=2),
+    "short-step/few-tiles": SHORT.but(kv_lens=[1100, 90, 3000, 1300], hints="maxima", pattern=tally),
     "short-step/even": EVEN,
     "short-step/even-fp8": EVEN.but(fp8="per-head"),
+    "short-step/fp8-and-decodes": EVEN.but(fp8="float", kv_lens=[1400, 130, 1200, 9], q_lens=[1, 130, 300, 2]),
     "short-step/padded-fp8": EVEN.but(fp8="float", q_lens=[130, 0, 1], padding=259),
     "short-step/padded-prompt": LEAN.but(kv_lens=[900], q_lens=[1], padding=300, sinks=FP32),
+    "short-step/window-128": Recipe([1000, 130], [490, 130], tally, heads=(8, 1), window=128, sinks=FP32),
     "short-step/window-far-along": CHUNK.but(kv_lens=[20_000, 17_000, 170], pattern=tally, window=100, padding=1),
     "chunk/rising": CHUNK.but(pattern=rising, heads=(4, 2)),
     "chunk/rising-fp16": CHUNK.but(pattern=rising, dtype=FP16, size=80, causal=False),
@@ -343,6 +345,7 @@ def _broken(decode: bool) -> Iterator[Case]:
         variants["short-runs"] = {"q_lens": [3, 1, 2, 4, 1]}
         variants["chunks"] = {"q_lens": [150, 1, 70, 200, 2], "size": 128, "heads": (8, 2)}
         variants["fp8-chunks"] = variants["chunks"] | {"fp8": "per-head"}
+        variants["few-tiles"] = {"q_lens": [70, 1, 40, 50, 2], "max_q_len": 70}
         variants["even-fp8-chunks"] = variants["fp8-chunks"] | {"q_lens": [130] * 5, "padding": 0, "max_q_len": 130}
     return broken_bounds.cases(
         broken_bounds.sound(LEAN.but(decode=decode), 3 if decode else 40, decode), decode, variants

@@ -9,7 +9,6 @@ from hal_cuda.common.arguments import Divisor, Int32, Vector
 from hal_cuda.common.sequences import Absent
 
 MAX_PACKED_QUERIES = 16  # so that a warp has a lane for every sequence that can be in a pack with a given one
-MAX_STATIC_SEQUENCES = 32  # a lane for each; see `static_scheduler`
 
 
 class Prefixes(NamedTuple):

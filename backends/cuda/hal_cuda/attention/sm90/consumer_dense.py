@@ -5,7 +5,8 @@ consumers ping-pong: barriers make them take turns to issue their GEMMs, so that
 WGMMAs. Without the barriers, that overlap would depend on how they happen to start.
 
 Heads of 64 halve the time of a block's GEMMs, but not of its softmax. With two consumers the tensor cores would often
-idle, so the persistent schedule uses three, which take turns in the same way.
+idle, so the persistent schedule uses three, which take turns in the same way. In so tall a tile, a consumer often sees
+none of the first or the last block, and skips it.
 """
 
 import cutlass
@@ -34,6 +35,27 @@ def _finish_pv(iteration: Int32, config: Sm90Config) -> None:
     pipeline.consumer_release(config.memory.values, iteration)
 
 
+def _skip(pipe: Pipeline, iteration: Int32) -> None:
+    pipeline.consumer_wait(pipe, iteration)
+    pipeline.consumer_release(pipe, iteration)
+
+
+@cute.jit
+def _skip_blocks(count: Int32, iteration: Int32, config: Sm90Config) -> Int32:
+    for _ in cutlass.range(count, unroll=1):
+        _skip(config.memory.keys, iteration)
+        _skip(config.memory.values, iteration)
+        iteration += 1
+    return iteration
+
+
+@cute.jit
+def _skip_turns(count: Int32, consumer: Int32, config: Sm90Config) -> None:
+    for _ in cutlass.range(count, unroll=1):
+        wait_for_turn(consumer)
+        pass_turn(consumer, config.consumers)
+
+
 @cute.jit
 def _run_work_tile(
     params: AttentionParams,
@@ -50,6 +72,10 @@ def _run_work_tile(
     p = _with_key_scale(params, work.kv_head, config)
     if const_expr(config.q_in_registers):
         pipeline.consumer_release(config.memory.queries, work_index)
+    begin, end = work.block_begin, work.block_end
+    if const_expr(config.consumers == 3):
+        begin, end = masks.own_blocks(p, work, first_row, config)
+        iteration = _skip_blocks(begin - work.block_begin, iteration, config)
     acc = softmax.new_accumulator(wgmma.new_fragment_c(config.value_chunks * CHUNK))
     probs = wgmma.new_fragment_a(config.tile_n)
 
@@ -58,10 +84,10 @@ def _run_work_tile(
     wgmma.wait_wgmma()
     pipeline.consumer_release(config.memory.keys, iteration)
     softmax.apply_softcap(p, first_scores)
-    masks.mask(p, work_index, first_row, work.block_begin, unmasked, first_scores, config)
+    masks.mask(p, work_index, first_row, begin, unmasked, first_scores, config)
     softmax.update_with_new_max(p, first_scores, acc, probs, config)
 
-    for block in cutlass.range(work.block_begin + 1, work.block_end, unroll=1):
+    for block in cutlass.range(begin + 1, end, unroll=1):
         gathered, gathered_before = (masks.may_be_gathered(work, block - back, unmasked, config) for back in (0, 1))
         if const_expr(config.consumers > 1):
             wait_for_turn(consumer)
@@ -86,13 +112,12 @@ def _run_work_tile(
     mma.gemm_pv(acc.acc_o, probs, pipeline.consumer_wait_operand(config.memory.values, iteration), config)
     softmax.reduce_row_sum(acc)
     _finish_pv(iteration, config)
+    iteration += 1
+    if const_expr(config.consumers == 3):  # all consumers must take as many turns
+        _skip_turns(work.block_end - work.block_begin - (end - begin), consumer, config)
+        iteration = _skip_blocks(work.block_end - end, iteration, config)
     epilogue.run(p, scratch, carry, work_index, epilogue.Origin(first_row, 0), acc, config)
-    return iteration + 1
-
-
-def _skip(pipe: Pipeline, iteration: Int32) -> None:
-    pipeline.consumer_wait(pipe, iteration)
-    pipeline.consumer_release(pipe, iteration)
+    return iteration
 
 
 @cute.jit

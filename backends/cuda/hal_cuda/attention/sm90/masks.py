@@ -59,10 +59,27 @@ def _mask_block(
         _mask_row(scores, half, high & ~hidden)
 
 
-def unmasked_keys(p: AttentionParams, work: WorkTile, first_row: Int32 | int) -> tuple[Int32, Int32]:
-    """Return the range of keys that all of a consumer's rows see, and that therefore need no mask."""
+def _positions(p: AttentionParams, work: WorkTile, first_row: Int32 | int) -> tuple[Int32, Int32]:
+    """Return the positions of a consumer's first and last query."""
     ends = (work_tiles.row_of(p, work, first_row + row).position for row in (0, WGMMA_ROWS - 1))
     earliest, latest = (minimum(position, work.kv_len - 1) for position in ends)
+    return earliest, latest
+
+
+def own_blocks(p: AttentionParams, work: WorkTile, first_row: Int32, config: Sm90Config) -> tuple[Int32, Int32]:
+    """Return the blocks that a consumer must run: at least one, and all but a first or last one that it does not see.
+
+    It skips no more, since a consumer far ahead of the others would wait for a stage that they cannot release.
+    """
+    low, high = visible(p, *_positions(p, work, first_row), work.kv_len)
+    second, last = work.block_begin + 1, work.block_end - 1
+    begin = where((second <= last) & (low >= second * config.tile_n), second, work.block_begin)
+    return begin, where((begin < last) & (high <= last * config.tile_n), last, work.block_end)
+
+
+def unmasked_keys(p: AttentionParams, work: WorkTile, first_row: Int32 | int) -> tuple[Int32, Int32]:
+    """Return the range of keys that all of a consumer's rows see, and that therefore need no mask."""
+    earliest, latest = _positions(p, work, first_row)
     return masks.visible_to_all(p, work, first_row, WGMMA_ROWS, visible(p, latest, earliest, work.kv_len))
 
 

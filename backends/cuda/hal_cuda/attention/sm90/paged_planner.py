@@ -19,6 +19,7 @@ from hal_cuda.compile.binding import Plan, Stage
 
 MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
 MAX_UNSPLIT_KEYS = 512  # a chunk's tiles run through so few faster than splits of them are combined
+MIN_SPLITS_NOT_TO_WIDEN, MAX_FP8_KEYS_PER_SPLIT = 4, 1536
 MAX_WIDENED_DECODE_KEYS = 1 << 15  # of all sequences and KV heads. With more, split-KV on the FP8 keys is faster
 
 
@@ -38,9 +39,16 @@ class Paged:
         layout, sizes = self._layout, paged.sizes_of(call)
         if call.batch_invariant:
             return Plan(layout.binder, self._plan_invariant(call, sizes)).run
-        division = paged.divide_batch(call, sizes, layout.group, self._short_rows(sizes))
+        division = paged.divide_batch(call, sizes, layout.group, WGMMA_ROWS)
         if not division.has_long or sizes.tokens <= division.max_short:
-            return Plan(layout.binder, self._plan_few_rows(call, sizes, division.max_short)).run
+            return Plan(layout.binder, self._split_kv.plan(sizes, sizes.sequences, division.max_short)).run
+        queries = (
+            min(sizes.most_queries, call.batch.max_q_len or sizes.tokens, sizes.tokens)
+            if layout.is_ragged
+            else sizes.q_len
+        )
+        if self._has_few_tiles(call, sizes, queries):
+            return Plan(layout.binder, self._plan_few_tiles(call, sizes, queries)).run
         lengths = self._lengths(call, sizes)
         is_static = self._is_static(sizes, lengths)
         if is_static and lengths.fewest_queries > division.max_short:
@@ -65,15 +73,14 @@ class Paged:
         is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8
         return persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)
 
-    def _plan_few_rows(self, call: hal.AttentionCall, sizes: BatchSizes, max_short: int) -> Stage:
-        """Use split-KV, except for chunks with too few keys to pay for its combine kernel."""
-        layout = self._layout
-        stage = self._split_kv.plan(sizes, sizes.sequences, max_short)  # in any case, so a warmup finds its kernel
-        if call.op == "decode" or layout.traits.fp8 or sizes.q_len * layout.group <= WGMMA_ROWS:
-            return stage
+    def _plan_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, queries: int) -> Stage:
+        """Use split-KV for chunks of up to `queries`, unless they have too few keys to pay for its combine kernel."""
+        # It is planned in any case, so that a warmup finds its kernel at any context.
+        split_kv = self._split_kv.plan(sizes._replace(most_queries=queries), sizes.sequences, queries)
         lengths = self._lengths(call, sizes)
-        is_unsplit = lengths.tile_keys <= MAX_UNSPLIT_KEYS and self._is_static(sizes, lengths)
-        return self._persistent.plan_static(sizes, 0) if is_unsplit else stage
+        if lengths.tile_keys <= MAX_UNSPLIT_KEYS and self._is_static(sizes, lengths) and not self._layout.traits.fp8:
+            return self._persistent.plan_static(sizes, 0)
+        return split_kv
 
     def _plan_with_long(
         self, call: hal.AttentionCall, sizes: BatchSizes, division: paged.Division, longest: int, is_static: bool
@@ -145,18 +152,20 @@ class Paged:
         is_short = persistent.may_be_static and short_steps.is_short(sizes, lengths, layout)
         return is_short and not short_steps.needs_splits(sizes, lengths, layout, persistent.tile_m)
 
-    def _short_rows(self, sizes: BatchSizes) -> int:
-        """Return the most rows for which a sequence uses split-KV: 64, or all if equal chunks leave half the SMs idle.
+    def _has_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, queries: int) -> bool:
+        """Return whether chunks of that many queries leave half the SMs idle, so that they are better off in split-KV.
 
-        A ragged batch stays at 64. It may hold decodes, which would use only the first of a split's head tiles. So
-        does one with masks, as split-KV reads a sequence's key ranges in one thread.
+        Masks rule that out, as split-KV reads a sequence's key ranges in one thread.
         """
-        layout, rows = self._layout, sizes.q_len * self._layout.group
+        layout, rows = self._layout, queries * self._layout.group
         tiles = sizes.sequences * layout.kv_heads * math.ceil(rows / self._persistent.tile_m)
-        is_even = sizes.sequences == 1 or not layout.is_ragged
-        is_widened = layout.traits.fp8 and rows >= MIN_ROWS_TO_WIDEN
-        is_few = is_even and not (is_widened or layout.params.masks) and 2 * tiles <= layout.gpu.multiprocessors
-        return max(rows, WGMMA_ROWS) if is_few else WGMMA_ROWS
+        if (splits := layout.gpu.multiprocessors // tiles) < 2 or rows <= WGMMA_ROWS or layout.params.masks:
+            return False
+        keys = self._lengths(call, sizes).tile_keys
+        if layout.traits.fp8 and rows >= MIN_ROWS_TO_WIDEN:
+            return splits >= MIN_SPLITS_NOT_TO_WIDEN and MAX_UNSPLIT_KEYS < keys <= splits * MAX_FP8_KEYS_PER_SPLIT
+        # A decode in a ragged batch would use only the first of a split's head tiles, which is slow on a long context.
+        return sizes.sequences == 1 or not layout.is_ragged or keys <= short_steps.MAX_TILE_KEYS
 
 
 def _run_by_lengths(

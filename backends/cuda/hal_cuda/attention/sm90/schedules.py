@@ -131,7 +131,7 @@ class Persistent(QueueSchedule):
         return kernel.at((ctas, 1, 1), {"l2_policy": NORMAL, "is_static": False} | values)
 
     def plan_static(self, sizes: BatchSizes, max_short: int, min_keys: int = 0) -> Stage:
-        """Plan one launch for the same sequences as `plan`. The batch must fit `MAX_STATIC_SEQUENCES`."""
+        """Plan one launch for the same sequences as `plan`."""
         _, attend, _ = self._kernels
         values = sizes._asdict() | {"max_short": max_short, "min_keys": min_keys, "is_static": True}
         work_tiles = self.count_tiles(sizes, max_short, min_keys)

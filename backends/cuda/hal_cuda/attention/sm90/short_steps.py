@@ -7,13 +7,13 @@ import math
 from typing import NamedTuple
 
 import hal
-from hal_cuda.attention.cute.params import MAX_STATIC_SEQUENCES
 from hal_cuda.attention.layout import Layout
 from hal_cuda.common.sequences import BatchSizes
 
+MAX_SEQUENCES = 128  # every CTA reads all their lengths before its first tile, at worst
 MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # in a longer step, claiming tiles dynamically saves more than a queue costs
-MAX_NEW_BYTES = 24 << 20  # of the new keys and values. The static order mixes all sequences, so L2 must hold them
-MIN_KEYS_TO_QUEUE = 2048  # splitting a tile with fewer saves less than a queue and a combine kernel cost
+MAX_NEW_BYTES = 32 << 20  # of the new keys and values. The static order mixes all sequences, so L2 must hold them
+MIN_KEYS_TO_QUEUE = 1536  # splitting a tile with fewer saves less than a queue and a combine kernel cost
 
 
 class Lengths(NamedTuple):
@@ -37,7 +37,7 @@ def lengths_of(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_
 
 
 def is_short(sizes: BatchSizes, lengths: Lengths, layout: Layout) -> bool:
-    if sizes.sequences > MAX_STATIC_SEQUENCES or sizes.tokens > MAX_TOKENS or lengths.tile_keys > MAX_TILE_KEYS:
+    if sizes.sequences > MAX_SEQUENCES or sizes.tokens > MAX_TOKENS or lengths.tile_keys > MAX_TILE_KEYS:
         return False
     token_bytes = 2 * layout.kv_heads * (layout.traits.key_size + layout.traits.value_size)
     return sizes.sequences == 1 or sizes.tokens * token_bytes <= MAX_NEW_BYTES
