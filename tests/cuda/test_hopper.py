@@ -9,6 +9,7 @@ import torch
 import hal
 from hal.ops import OPERATIONS
 from hal_cuda import platform
+from hal_cuda.attention.cute.params import MAX_QUEUELESS_SEQUENCES
 from hal_cuda.attention.params import Traits
 from hal_cuda.attention.sm90 import operations
 from hal_cuda.attention.sm90.configs import SMALL_BYTES, Sm90Config
@@ -113,7 +114,7 @@ def test_every_size_that_is_taken_fits_shared_memory():
         memory = config.memory
         assert memory.keys.stages >= 2
         assert config.tile_n % 64 == 0 or not config.transposed
-        assert memory.end - SMALL_BYTES < memory.scheduler.scratch + 24 <= memory.end
+        assert memory.end - SMALL_BYTES < memory.scheduler.sequences <= memory.end - 4 * MAX_QUEUELESS_SEQUENCES
         assert all(pipe.offset % 1024 == 0 for pipe in memory[:3] if pipe.stages), "a swizzle repeats every 1024 bytes"
         assert config.tile_n == 64 if latent else keys == "cached" or 128 % config.tile_n == 0
 
@@ -152,6 +153,7 @@ def test_kernels_with_different_arguments_have_different_entries_on_disk():
 COMPILED = {
     "prefill": ("chunked_prefill", {"tokens": 4096, "softcap": 30.0, "shard": hal.Shard(1, 2), "key_ranges": RANGES}),
     "three-consumers": ("chunked_prefill", {"tokens": 4096, "size": 64, "softcap": 30.0, "key_ranges": RANGES}),
+    "short-steps": ("chunked_prefill", {"tokens": 4096, "size": 64}),
     "decode": ("decode", {"size": 256, "dtype": torch.float16}),
     "expanded": ("mla_prefill", {}),
     "latents": ("mla_decode", {"heads": 128}),
@@ -177,8 +179,9 @@ def test_compiles_to_wgmmas_that_overlap(name, tmp_path, monkeypatch):
 
     code = disassembled(unit, tmp_path)
     assert len(re.findall("[HQ]GMMA", code)) >= 4 * len(re.findall("WARPGROUP.DEPBAR", code)) > 0
-    # The producer comes first. For compressed keys it has two caches' worth of uniform values, none of a WGMMA.
-    checked = code.partition("USETMAXREG.TRY_ALLOC")[2] if unit.key.config.traits.keys == "compressed" else code
+    # The producer comes first. With two caches or two schedulers it has twice the uniform values, none of a WGMMA.
+    is_doubled = unit.key.config.traits.keys == "compressed" or name == "short-steps"
+    checked = code.partition("USETMAXREG.TRY_ALLOC")[2] if is_doubled else code
     assert "GMMA" in checked
     assert checked.count("R2UR") < 70, "the WGMMA descriptors should stay in uniform registers"
     assert ("UTMALDG" in code) == unit.key.config.can_use_tma

@@ -85,6 +85,13 @@ def test_nor_for_shared_prefixes_which_take_two_choices_at_once():
     check("deepseek-v3", "sm90", tp=8, max_batch=16, max_tokens=2048, max_context=131072)
 
 
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("limits", [(1, 256, 4096), (4, 512, 1024), (32, 2048, 4096)], ids=str)
+def test_nor_where_all_steps_are_short(cache_dtype, limits):
+    limits = dict(zip(["max_batch", "max_tokens", "max_context"], limits, strict=True))
+    check("llama-3-8b", "sm90", cache_dtype=cache_dtype, **limits)
+
+
 def test_nor_on_another_gpu_with_keys_that_take_two_choices_at_once():
     check("glm-5", "sm80", tp=16, dcp=4, page_size=1)
 

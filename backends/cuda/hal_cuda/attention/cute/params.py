@@ -9,6 +9,8 @@ from hal_cuda.common.arguments import Divisor, Int32, Vector
 from hal_cuda.common.sequences import Absent
 
 MAX_PACKED_QUERIES = 16  # so that a warp has a lane for every sequence that can be in a pack with a given one
+MAX_QUEUELESS_SEQUENCES = 128  # one for each of the producer's threads
+TILE_COUNT_BITS = 16  # in which `queueless` counts a sequence's tiles
 
 
 class Prefixes(NamedTuple):
@@ -28,10 +30,11 @@ class SplitKVParams(NamedTuple):
     prefixes: Prefixes | Absent = ()
 
 
-class StaticParams(NamedTuple):
-    """What `static_scheduler` needs."""
+class QueuelessParams(NamedTuple):
+    """What `queueless` needs."""
 
-    is_used: Int32  # if so, there is no queue
+    is_used: Int32  # if so, the queue has only its first word, the counter of claimed tiles
+    claims: Int32  # whether the CTAs use that counter
     rule: SplitRule
     selection: Selection
 
@@ -41,4 +44,4 @@ class WorkQueue(NamedTuple):
 
     partials: torch.Tensor  # partial results in fp32, as in `TileSplits`
     tiles: torch.Tensor  # a header, and then the `WorkTile`s
-    static: StaticParams | Absent = ()
+    queueless: QueuelessParams | Absent = ()

@@ -1,15 +1,15 @@
 """The tile schedulers, which decide the work tiles of a CTA. There is one CTA per SM, and its producer runs them.
 
 Long queries use the persistent scheduler: a CTA takes the next unclaimed tile from a work queue that is sorted longest
-first. A short step has no queue; see `static_scheduler`. Short queries use split-KV: all KV blocks are divided into
-equal KV splits, as in `attention.triton.split_kv`, and the combine kernel merges the partial results.
+first. A short step has no queue; see `queueless`. Short queries use split-KV: all KV blocks are divided into equal KV
+splits, as in `attention.triton.split_kv`, and the combine kernel merges the partial results.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from hal_cuda.attention.cute import combine, compressed_queries, masks, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
@@ -35,34 +35,37 @@ Load = Callable[[WorkTile, Progress], Progress]
 """The producer's function that loads one work tile for the consumers."""
 
 
-def _fetch_and_add(counter: Int64) -> Int32:
-    """Increment the counter from thread 0. Only that thread gets the old value."""
-    return cute.arch.inline_ptx(
+def claim(queue: WorkQueue, claims: Int32, config: CuteConfig) -> Int32:
+    """Claim a work tile, and return how many were claimed before it. `claims` counts this CTA's.
+
+    The producer calls this only once it has loaded the tile before. Claiming sooner would hide the atomic's latency,
+    but a CTA with a long tile would then hold the next one back from a CTA that is free.
+    """
+    before = cute.arch.inline_ptx(
         "{ .reg .pred first; setp.eq.s32 first, {$r1}, 0; @first atom.global.add.s32 {$w0}, [{$r0}], 1; }",
         write_only_types=[Int32],
-        read_only_args=[counter, thread()],
+        read_only_args=[queue.tiles, thread()],
     )
+    broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (claims & 1))  # two words, so one barrier is enough
+    memory.store(broadcast, [before], thread() == 0)
+    sync_producer()
+    return memory.uniform(memory.load(broadcast)[0])
 
 
 @cute.jit
 def run_persistent(load: Load, queue: WorkQueue, config: CuteConfig) -> Progress:
     """Load work tiles from the queue until it is empty.
 
-    The queue's header holds the number of tiles claimed so far, the total, and the most CTAs that take part. The atomic
-    that claims the next tile is in flight while the current one loads.
+    The queue's header holds the number of tiles claimed so far, the total, and the most CTAs that take part.
     """
-    progress, index, fetches = Progress(Int32(0), Int32(0)), Int32(cute.arch.block_idx()[0]), Int32(0)
+    progress, index, claims = Progress(Int32(0), Int32(0)), Int32(cute.arch.block_idx()[0]), Int32(0)
     total, ctas = (memory.uniform(memory.load(queue.tiles + offset)[0]) for offset in (4, 8))
     ctas = minimum(ctas, Int32(cute.arch.grid_dim()[0]))
     index = where(index < ctas, index, total)
     while index < total:
-        next_index = _fetch_and_add(queue.tiles)
         work = work_tiles.load_tile(queue.tiles + memory.mul_wide(index + 1, Int32(WORK_TILE_BYTES)))
         progress = load(work, progress)
-        broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (fetches & 1))
-        memory.store(broadcast, [next_index], thread() == 0)
-        sync_producer()
-        index, fetches = ctas + memory.uniform(memory.load(broadcast)[0]), fetches + 1
+        index, claims = ctas + claim(queue, claims, config), claims + 1
     return progress
 
 

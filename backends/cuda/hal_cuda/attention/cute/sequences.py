@@ -3,7 +3,7 @@
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from hal_cuda.attention.cute.warpgroups import any_in_producer
+from hal_cuda.attention.cute.warpgroups import any_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, Selection
 from hal_cuda.common.arguments import Divisor, Vector
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread
@@ -118,11 +118,11 @@ def descends(batch: Sequences, b: Int32) -> Boolean:
 
 @cute.jit
 def starts_ascend(batch: Sequences) -> Boolean:
-    """Return whether `q_starts` ascends from 0. All threads of the CTA's first warpgroup must call this."""
+    """Return whether `q_starts` ascends from 0. The CTA must be one warpgroup, and all its threads must call this."""
     descents = Int32(0)
     for start in cutlass.range(0, batch.size, WARPGROUP_THREADS, unroll=1):
         descents += Int32(descends(batch, start + thread()))
-    return Int32(any_in_producer(descents != 0)) == 0
+    return Int32(any_in_warpgroup(descents != 0)) == 0
 
 
 @cute.jit

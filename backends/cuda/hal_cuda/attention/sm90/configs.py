@@ -32,7 +32,7 @@ class Memory(NamedTuple):
     row_values: int  # and after it, four floats for each row
     flags: int  # a word per stage and producer warp, with a bit for each sparse key that is valid
     scheduler: SchedulerMemory
-    sinks: int  # a float for each row; see `staged_output`
+    sinks: int  # a float for each row; see `staged_output`. Other kernels keep `scheduler.sequences` there
     staging: int  # FP8 keys that are yet to be converted; see `fp8_rows`
     end: int
 
@@ -198,6 +198,6 @@ class Sm90Config(CuteConfig):
         flags = barriers + WORK_TILE_SLOTS * WORK_TILE_BYTES
         faults = flags + 16 * stages
         scratch = faults + 4 * WORK_TILE_SLOTS
-        scheduler = SchedulerMemory(barriers, faults, scratch, scratch + 24)
+        scheduler = SchedulerMemory(barriers, faults, scratch, scratch + 24, scratch + 32)
         end = small + SMALL_BYTES
         return Memory._make([*pipelines, probs, row_values, flags, scheduler, scratch + 32, end, end])

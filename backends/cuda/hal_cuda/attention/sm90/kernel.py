@@ -11,10 +11,10 @@ import functools
 from typing import Any
 
 import cutlass
-from cutlass import Int32, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from hal_cuda.attention.cute import combine, schedulers, shared_prefixes, static_scheduler
+from hal_cuda.attention.cute import combine, queueless, schedulers, shared_prefixes
 from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, producer, prologue
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
@@ -27,10 +27,10 @@ from hal_cuda.common.cute_block import thread
 def _run_persistent(load: schedulers.Load, arguments: Arguments, config: Sm90Config) -> schedulers.Progress:
     """Choose the scheduler at run time, so that short steps need no kernel of their own."""
     queue, progress = arguments.schedule, schedulers.Progress(Int32(0), Int32(0))
-    if const_expr(len(queue.static) == 0):
+    if const_expr(len(queue.queueless) == 0):
         progress = schedulers.run_persistent(load, queue, config)
-    elif queue.static.is_used != 0:
-        progress = static_scheduler.run(load, arguments.params, queue.static, config)
+    elif queue.queueless.is_used != 0:
+        progress = queueless.run(load, arguments.params, queue, queue.queueless, config)
     else:
         progress = schedulers.run_persistent(load, queue, config)
     return progress
@@ -83,6 +83,14 @@ def hal_attention(key: cutlass.Constexpr, scalars: Any, descriptors: tuple[Any, 
         _producer(arguments, descriptors, config)
     else:
         _consumer(arguments, consumer if const_expr(config.consumers > 1) else Int32(0), config)
+
+
+@cute.kernel
+def hal_clear_counter(counter: Int64) -> None:
+    """Zero the counter of claimed tiles. The attention kernel may launch at once, since it waits for this one."""
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    memory.store(counter, [Int32(0)])
 
 
 @cute.kernel

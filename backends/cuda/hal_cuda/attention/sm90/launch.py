@@ -11,7 +11,11 @@ from hal_cuda.compile.binding import BoundKernel
 
 
 def bind(layout: Layout, tile_m: int, schedule: SplitKVParams | WorkQueue) -> tuple[BoundKernel, Sm90Config]:
-    """The kernel's grid is head tiles by KV splits, and then the CTAs that combine each. It needs `l2_policy` too."""
+    """Return the bound kernel, which needs `l2_policy` too, and its config.
+
+    Split-KV's grid is head tiles by KV splits, and then the CTAs that combine each. The persistent grid is the CTAs,
+    1, and whether to clear the counter of claimed tiles first.
+    """
     params = layout.params
     config = Sm90Config(
         traits=layout.traits,

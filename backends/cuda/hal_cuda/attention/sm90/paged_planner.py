@@ -1,4 +1,8 @@
-"""Which schedules a `chunked_prefill` or a `decode` gets."""
+"""Which schedules a `chunked_prefill` or a `decode` gets.
+
+Decodes use split-KV, as do chunks with too few tiles to fill the GPU. Other chunks use the persistent kernel, with a
+work queue. In a short step that kernel needs no queue and takes the decodes too, so the step is one launch.
+"""
 
 import functools
 import math
@@ -8,19 +12,14 @@ import torch
 
 import hal
 from hal_cuda.attention import paged, widening
-from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT, Selection
+from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT
 from hal_cuda.attention.sm90 import short_steps
+from hal_cuda.attention.sm90.fp8_planner import Fp8Planner, Widened
 from hal_cuda.attention.sm90.schedules import Persistent, SplitKV, may_pack
-from hal_cuda.attention.sm90.short_steps import Lengths
-from hal_cuda.common.arguments import Int32, scratch_vector
-from hal_cuda.common.sequences import BatchSizes, batch_sizes
+from hal_cuda.attention.sm90.short_steps import Step
+from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.common.sm90.layout import WGMMA_ROWS
 from hal_cuda.compile.binding import Plan, Stage
-
-MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
-MAX_UNSPLIT_KEYS = 512  # a chunk's tiles run through so few faster than splits of them are combined
-MIN_SPLITS_NOT_TO_WIDEN, MAX_FP8_KEYS_PER_SPLIT = 4, 1536
-MAX_WIDENED_DECODE_KEYS = 1 << 15  # of all sequences and KV heads. With more, split-KV on the FP8 keys is faster
 
 
 class Paged:
@@ -29,11 +28,7 @@ class Paged:
     def __init__(self, call: hal.AttentionCall) -> None:
         self._layout = layout = widening.layout_for(call, paged.describe(call), paged.traits_of(call))
         self._persistent, self._split_kv = Persistent(layout), SplitKV(layout, may_pack=may_pack(call))
-        if layout.traits.fp8:
-            self._widening, selected = widening.Widening(call, layout), scratch_vector("selected")
-            self._all_widened = Persistent(self._widening.wide_layout)
-            self._widened = Persistent(self._widening.wide_layout, selection=Selection(selected, Int32(1)))
-            self._not_widened = Persistent(layout, selection=Selection(selected, Int32(0)))
+        self._fp8 = Fp8Planner(call, layout) if layout.traits.fp8 else None
 
     def plan(self, call: hal.AttentionCall) -> Callable[[hal.AttentionCall], None]:
         layout, sizes = self._layout, paged.sizes_of(call)
@@ -42,130 +37,85 @@ class Paged:
         division = paged.divide_batch(call, sizes, layout.group, WGMMA_ROWS)
         if not division.has_long or sizes.tokens <= division.max_short:
             return Plan(layout.binder, self._split_kv.plan(sizes, sizes.sequences, division.max_short)).run
-        queries = (
-            min(sizes.most_queries, call.batch.max_q_len or sizes.tokens, sizes.tokens)
-            if layout.is_ragged
-            else sizes.q_len
-        )
-        if self._has_few_tiles(call, sizes, queries):
-            return Plan(layout.binder, self._plan_few_tiles(call, sizes, queries)).run
-        lengths = self._lengths(call, sizes)
-        is_static = self._is_static(sizes, lengths)
-        if is_static and lengths.fewest_queries > division.max_short:
-            division = paged.Division(max_short=0, has_long=True, has_short=False)
-        if is_static and (stages := self._plan_short_widened(call, sizes, division, lengths)):
-            return Plan(layout.binder, *stages).run
-        longest = lengths.tile_keys if is_static else lengths.most_keys
-        for_any = self._plan_with_long(call, sizes, division, longest, is_static).run
-        if longest < MIN_KEYS_TO_SPLIT or call.batch.longest() is None:
+        step = self._assess(call, sizes, call.batch.most_keys(call.cache))
+        if stage := self._plan_few_tiles(call, sizes, step):
+            return Plan(layout.binder, stage).run
+        if self._fp8 and (widened := self._fp8.plan(call, sizes, step, division)):
+            return self._plan_widened(widened, step, division).run
+        if step.is_queueless and not (step.is_mixed and self._keeps_split_kv(sizes, step)):
+            return Plan(layout.binder, self._persistent.plan_queueless(sizes, 0, step.is_even)).run
+        for_any = self._plan_with_long(sizes, step, division).run
+        if step.most_keys < MIN_KEYS_TO_SPLIT or call.batch.longest() is None:
             return for_any
-        is_static = self._is_static(sizes, lengths._replace(tile_keys=0))
-        return functools.partial(
-            _run_by_lengths, self._plan_with_long(call, sizes, division, 0, is_static).run, for_any
-        )
+        for_short = self._plan_with_long(sizes, self._assess(call, sizes, MIN_KEYS_TO_SPLIT - 1), division).run
+        return functools.partial(_run_by_lengths, for_short, for_any)
+
+    def _assess(self, call: hal.AttentionCall, sizes: BatchSizes, most_keys: int) -> Step:
+        return short_steps.assess(call, sizes, self._layout, self._persistent.tile_m, most_keys)
+
+    def _keeps_split_kv(self, sizes: BatchSizes, step: Step) -> bool:
+        """Return whether a short step's decodes need split-KV: for its FP8 tiles, or to read a shared prefix once."""
+        layout = self._layout
+        keys_per_sm = sizes.sequences * layout.kv_heads * step.tile_keys / layout.gpu.multiprocessors
+        return layout.traits.fp8 or (self._split_kv.may_pack and keys_per_sm > short_steps.QUEUE_COST)
 
     def _plan_invariant(self, call: hal.AttentionCall, sizes: BatchSizes) -> Stage:
         """Use one kernel and one tile for every token, and split no keys."""
-        layout, persistent = self._layout, self._persistent
-        if persistent.may_be_static and short_steps.is_short(sizes, self._lengths(call, sizes), layout):
-            return persistent.plan_static(sizes, 0)
+        layout, step = self._layout, self._assess(call, sizes, call.batch.most_keys(call.cache))
+        if step.is_short:
+            return self._persistent.plan_queueless(sizes, 0, step.is_even)
         queries = call.batch.max_q_len or (sizes.q_len if call.op == "decode" else sizes.tokens)
         is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8
-        return persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)
+        return self._persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)
 
-    def _plan_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, queries: int) -> Stage:
-        """Use split-KV for chunks of up to `queries`, unless they have too few keys to pay for its combine kernel."""
-        # It is planned in any case, so that a warmup finds its kernel at any context.
-        split_kv = self._split_kv.plan(sizes._replace(most_queries=queries), sizes.sequences, queries)
-        lengths = self._lengths(call, sizes)
-        if lengths.tile_keys <= MAX_UNSPLIT_KEYS and self._is_static(sizes, lengths) and not self._layout.traits.fp8:
-            return self._persistent.plan_static(sizes, 0)
-        return split_kv
+    def _plan_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, step: Step) -> Stage | None:
+        """Plan split-KV for all sequences, if chunks of the most queries would leave half the SMs idle.
 
-    def _plan_with_long(
-        self, call: hal.AttentionCall, sizes: BatchSizes, division: paged.Division, longest: int, is_static: bool
-    ) -> Plan:
+        Masks rule that out, as split-KV reads a sequence's key ranges in one thread. So does a long context in a ragged
+        batch: it may be a decode's, which would use only the first of a split's head tiles.
+        """
+        layout, queries = self._layout, sizes.q_len
+        if layout.is_ragged:
+            queries = min(sizes.most_queries, sizes.tokens, call.batch.max_q_len or sizes.tokens)
+        rows, kv_heads = queries * layout.group, sizes.sequences * layout.kv_heads
+        is_few = 2 * kv_heads * math.ceil(rows / self._persistent.tile_m) <= layout.gpu.multiprocessors
+        if not is_few or rows <= WGMMA_ROWS or layout.params.masks:
+            return None
+        if layout.is_ragged and sizes.sequences > 1 and step.tile_keys > short_steps.MAX_TILE_KEYS:
+            return None
+        if self._fp8 and self._fp8.beats_split_kv(step, rows, kv_heads):
+            return None
+        # Few keys do not pay for a combine kernel. Split-KV is planned even then, so that a warmup finds its kernel.
+        stage = self._split_kv.plan(sizes._replace(most_queries=queries), sizes.sequences, queries)
+        return None if step.is_queueless and step.tile_keys <= short_steps.SPLIT_KV_COST and not self._fp8 else stage
+
+    def _plan_widened(self, widened: Widened, step: Step, division: paged.Division) -> Plan:
+        (stage, schedules, sizes, max_short), spare = widened, widening.beside_widened(self._layout)
+        stages = [stage, *(_plan_persistent(*schedule, step, max_short, spare) for schedule in schedules)]
+        if max_short and division.has_short:
+            stages.append(self._split_kv.plan(sizes, sizes.sequences, max_short, spare_bytes=spare))
+        return Plan(self._layout.binder, *stages)
+
+    def _plan_with_long(self, sizes: BatchSizes, step: Step, division: paged.Division) -> Plan:
         layout, (max_short, _, has_short) = self._layout, division
         # A small step is bound by its launches, so the persistent kernel takes its decodes with short contexts too.
         # If all contexts are short, the split-KV launch can then be left out without changing a bit of the result.
         is_small = has_short and sizes.sequences * layout.kv_heads <= 2 * layout.gpu.multiprocessors
         min_keys = MIN_KEYS_TO_SPLIT if is_small else 0
-        min_widened, capacity = self._choose_widened(call, sizes, max_short)
-        if longest < min_keys:
+        if step.most_keys < min_keys:
             max_short, has_short = 0, False
-        spare = widening.beside_widened(layout) if capacity else layout.workspace_bytes
-        stages, schedules = [], [(self._persistent, sizes)]
-        if capacity:
-            widen, wide_sizes = self._widening.plan(sizes, min_widened, capacity)
-            stages, schedules = [widen], [(self._widened, wide_sizes), (self._not_widened, sizes)]
-        for schedule, own_sizes in schedules:
-            if is_static:
-                stages.append(schedule.plan_static(own_sizes, max_short, min_keys))
-            else:
-                stages.append(schedule.plan(own_sizes, max_short, longest, spare, min_keys))
+        stages = [_plan_persistent(self._persistent, sizes, step, max_short, layout.workspace_bytes, min_keys)]
         if has_short:
-            stages.append(self._split_kv.plan(sizes, sizes.sequences, max_short, min_keys=min_keys, spare_bytes=spare))
+            stages.append(self._split_kv.plan(sizes, sizes.sequences, max_short, min_keys=min_keys))
         return Plan(layout.binder, *stages)
 
-    def _plan_short_widened(
-        self, call: hal.AttentionCall, sizes: BatchSizes, division: paged.Division, lengths: Lengths
-    ) -> list[Stage]:
-        """Widen all long sequences of a short step, which saves the FP8 kernel's launch. Plan nothing if none gains.
 
-        Decodes with few keys are widened too, which saves split-KV's launches.
-        """
-        layout, keys = self._layout, lengths.tile_keys
-        if not self._choose_widened(call, sizes, division.max_short)[1]:
-            return []
-        is_small = keys < MIN_KEYS_TO_SPLIT and sizes.sequences * keys * layout.kv_heads <= MAX_WIDENED_DECODE_KEYS
-        max_short = division.max_short if division.has_short and not is_small else 0
-        capacity = min(sizes.sequences, sizes.tokens // (max_short + 1)) * lengths.most_keys
-        if capacity > self._room(sizes):
-            return []
-        self._not_widened.compile()  # so that a warmup finds it, even if it tries only steps like this one
-        # A sequence with more keys than declared must break a bound here, or it would take another's room.
-        sizes = batch_sizes(call, is_decode=call.op == "decode", most_keys=call.batch.max_kv_len)
-        widen, wide_sizes = self._widening.plan(sizes, max_short + 1, capacity)
-        if not max_short:
-            return [widen, self._all_widened.plan_static(wide_sizes, 0)]
-        split_kv = self._split_kv.plan(sizes, sizes.sequences, max_short, spare_bytes=widening.beside_widened(layout))
-        return [widen, self._widened.plan_static(wide_sizes, max_short), split_kv]
-
-    def _choose_widened(self, call: hal.AttentionCall, sizes: BatchSizes, max_short: int) -> tuple[int, int]:
-        """Return the fewest queries for which a sequence is widened, and for how many tokens to make room, or 0."""
-        layout = self._layout
-        min_queries = max(max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
-        most_queries = sizes.tokens if layout.is_ragged else sizes.q_len
-        if not layout.traits.fp8 or min(most_queries, call.batch.max_q_len or most_queries) < min_queries:
-            return min_queries, 0
-        wanted = min(sizes.sequences, sizes.tokens // min_queries) * call.batch.most_keys(call.cache)
-        return min_queries, min(wanted, self._room(sizes))
-
-    def _room(self, sizes: BatchSizes) -> int:
-        return self._widening.room(self._layout.workspace_bytes - widening.beside_widened(self._layout), sizes)
-
-    def _lengths(self, call: hal.AttentionCall, sizes: BatchSizes) -> Lengths:
-        return short_steps.lengths_of(call, sizes, self._layout, self._persistent.tile_m)
-
-    def _is_static(self, sizes: BatchSizes, lengths: Lengths) -> bool:
-        layout, persistent = self._layout, self._persistent
-        is_short = persistent.may_be_static and short_steps.is_short(sizes, lengths, layout)
-        return is_short and not short_steps.needs_splits(sizes, lengths, layout, persistent.tile_m)
-
-    def _has_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, queries: int) -> bool:
-        """Return whether chunks of that many queries leave half the SMs idle, so that they are better off in split-KV.
-
-        Masks rule that out, as split-KV reads a sequence's key ranges in one thread.
-        """
-        layout, rows = self._layout, queries * self._layout.group
-        tiles = sizes.sequences * layout.kv_heads * math.ceil(rows / self._persistent.tile_m)
-        if (splits := layout.gpu.multiprocessors // tiles) < 2 or rows <= WGMMA_ROWS or layout.params.masks:
-            return False
-        keys = self._lengths(call, sizes).tile_keys
-        if layout.traits.fp8 and rows >= MIN_ROWS_TO_WIDEN:
-            return splits >= MIN_SPLITS_NOT_TO_WIDEN and MAX_UNSPLIT_KEYS < keys <= splits * MAX_FP8_KEYS_PER_SPLIT
-        # A decode in a ragged batch would use only the first of a split's head tiles, which is slow on a long context.
-        return sizes.sequences == 1 or not layout.is_ragged or keys <= short_steps.MAX_TILE_KEYS
+def _plan_persistent(
+    schedule: Persistent, sizes: BatchSizes, step: Step, max_short: int, spare_bytes: int, min_keys: int = 0
+) -> Stage:
+    if step.is_queueless:
+        return schedule.plan_queueless(sizes, max_short, step.is_even, min_keys)
+    return schedule.plan(sizes, max_short, step.most_keys, spare_bytes, min_keys)
 
 
 def _run_by_lengths(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 import hal
-from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, SplitKVParams, StaticParams, WorkQueue
+from hal_cuda.attention.cute.params import MAX_PACKED_QUERIES, Prefixes, QueuelessParams, SplitKVParams, WorkQueue
 from hal_cuda.attention.layout import Layout, count_splits
 from hal_cuda.attention.params import Selection, Span
 from hal_cuda.attention.sm90 import launch
@@ -55,7 +55,7 @@ class SplitKV:
 
     def __init__(self, layout: Layout, batch_invariant: bool = False, may_pack: bool = False, tile_m: int = 0) -> None:
         """With `may_pack`, it reads the shared prefixes that the batch names once. `tile_m` fixes the tiles' height."""
-        self._may_pack = may_pack and bool(layout.prefix_lens.kind) and not batch_invariant
+        self.may_pack = may_pack and bool(layout.prefix_lens.kind) and not batch_invariant
         self._layout, self._batch_invariant = layout, batch_invariant
         self._tiles = (tile_m,) if tile_m else tile_heights(layout)
         self._kernels: dict[tuple[int, bool], BoundKernel] = {}
@@ -84,7 +84,7 @@ class SplitKV:
         tile_m = min([rows for rows in self._tiles if rows >= least], default=self._tiles[-1])
         # Packs get the tallest tile with one consumer, which is about as fast as a lower one if nothing is shared.
         pack_m = self._tiles[0] if self._tiles[0] == WGMMA_ROWS else WGMMA_ROWS // 2
-        packs = self._may_pack and sequences > 1 and tile_m <= pack_m and 2 * layout.group <= pack_m
+        packs = self.may_pack and sequences > 1 and tile_m <= pack_m and 2 * layout.group <= pack_m
         tile_m = pack_m if packs else tile_m
         kernel = self._kernels.get((tile_m, packs)) or self._bind(tile_m, packs)
         head_tiles, rows = layout.kv_heads * math.ceil(all_rows / tile_m), min(all_rows, tile_m)
@@ -114,28 +114,31 @@ class SplitKV:
 
 
 class Persistent(QueueSchedule):
-    """A CTA on each SM works through the queue, or through the static schedule."""
+    """A CTA on each SM works through the queue, or finds its tiles without one."""
 
     def __init__(self, layout: Layout, span: Span = NO_ROUND, selection: Selection = EVERY_SEQUENCE) -> None:
         super().__init__(layout, layout.traits, persistent_tile_height(layout), span, selection)
-        # Only the queue knows MLA's rounds, and which blocks `key_ranges` leaves out.
-        self.may_be_static = layout.traits.keys == "cached" and not layout.traits.masked
 
     def _bind_attention(self) -> tuple[BoundKernel, int]:
-        static = StaticParams(int32("is_static"), RULE, self._selection) if self.may_be_static else ()
-        attend, config = launch.bind(self._layout, self.tile_m, WorkQueue(PARTIALS, QUEUE, static))
+        queueless = QueuelessParams(int32("is_queueless"), int32("claims"), RULE, self._selection)
+        # Only the queue knows MLA's rounds, and which blocks `key_ranges` leaves out.
+        needs_queue = self._traits.keys == "expanded" or self._traits.masked
+        queue = WorkQueue(PARTIALS, QUEUE, () if needs_queue else queueless)
+        attend, config = launch.bind(self._layout, self.tile_m, queue)
         return attend, config.tile_n
 
     def _launch_attention(self, kernel: BoundKernel, work_tiles: int, values: dict[str, int]) -> Launch:
         ctas = min(work_tiles, self._layout.gpu.multiprocessors)
-        return kernel.at((ctas, 1, 1), {"l2_policy": NORMAL, "is_static": False} | values)
+        return kernel.at((ctas, 1, 0), values | {"l2_policy": NORMAL, "is_queueless": False, "claims": False})
 
-    def plan_static(self, sizes: BatchSizes, max_short: int, min_keys: int = 0) -> Stage:
-        """Plan one launch for the same sequences as `plan`."""
-        _, attend, _ = self._kernels
-        values = sizes._asdict() | {"max_short": max_short, "min_keys": min_keys, "is_static": True}
+    def plan_queueless(self, sizes: BatchSizes, max_short: int, is_even: bool, min_keys: int = 0) -> Stage:
+        """Plan for the sequences of `plan`, in a short step. With `is_even` they are alike; see `cute.queueless`."""
+        (_, attend, _), sms = self._kernels, self._layout.gpu.multiprocessors
         work_tiles = self.count_tiles(sizes, max_short, min_keys)
-        return Stage([self._launch_attention(attend, max(1, work_tiles), values)], {})
+        claims = work_tiles > sms and not is_even
+        values = sizes._asdict()
+        values.update(max_short=max_short, min_keys=min_keys, l2_policy=NORMAL, is_queueless=True, claims=claims)
+        return Stage([attend.at((max(1, min(work_tiles, sms)), 1, int(claims)), values)], {"work_queue": 4 * claims})
 
     def plan_round(self, sizes: BatchSizes, longest: int, spare_bytes: int) -> Stage:
         return self.plan(sizes, 0, longest, spare_bytes)

@@ -1,52 +1,58 @@
-"""Which steps are so short that their launches matter, and get `cute.static_scheduler` in place of a work queue.
+"""Which steps are so short that their launches matter, and get `cute.queueless` in place of a work queue.
 
-The limits are where the queue began to win on an H100.
+The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were measured
+on an H100.
 """
 
 import math
 from typing import NamedTuple
 
 import hal
+from hal_cuda.attention.cute.params import MAX_QUEUELESS_SEQUENCES, TILE_COUNT_BITS
 from hal_cuda.attention.layout import Layout
 from hal_cuda.common.sequences import BatchSizes
+from hal_cuda.common.sm90.layout import WGMMA_ROWS
 
-MAX_SEQUENCES = 128  # every CTA reads all their lengths before its first tile, at worst
-MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # in a longer step, claiming tiles dynamically saves more than a queue costs
-MAX_NEW_BYTES = 32 << 20  # of the new keys and values. The static order mixes all sequences, so L2 must hold them
-MIN_KEYS_TO_QUEUE = 1536  # splitting a tile with fewer saves less than a queue and a combine kernel cost
+MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # these bound what a wrong guess costs
+MAX_NEW_BYTES = 32 << 20  # of the new keys and values. Without a queue all sequences run at once, so L2 must hold them
+QUEUE_COST, SPLIT_KV_COST = 1400, 512  # of their launches, as the keys that a tile runs through in that time
 
 
-class Lengths(NamedTuple):
-    """What the host knows of a step's sequences. Padding makes the queries a guess, and a wrong one costs only time."""
+class Step(NamedTuple):
+    """What the host expects of a batch, if it has no padding."""
 
-    fewest_queries: int
-    most_queries: int
-    most_keys: int
+    most_keys: int  # of a sequence
     tile_keys: int  # the most that one tile sees
+    most_queries: int  # of a sequence
+    is_even: bool  # its sequences are alike
+    is_mixed: bool  # it may have decodes
+    is_short: bool
+    is_queueless: bool  # it is short, and splitting its tiles would not pay for a queue
 
 
-def lengths_of(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: int) -> Lengths:
+def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: int, most_keys: int) -> Step:
     fewest = most = sizes.q_len
     if layout.is_ragged and sizes.sequences > 1:
         bound = min(call.batch.max_q_len or sizes.tokens, sizes.tokens)
         fewest, most = sizes.tokens - (sizes.sequences - 1) * bound, bound if call.batch.max_q_len else sizes.q_len
-    tile_keys = most_keys = call.batch.most_keys(call.cache)
+    keys = most_keys
     if call.window is not None:
-        tile_keys = min(most_keys, call.window * (1 if call.causal else 2) + tile_m // layout.group)
-    return Lengths(fewest, most, most_keys, tile_keys)
+        keys = min(keys, call.window * (1 if call.causal else 2) + tile_m // layout.group)
+    is_even, is_mixed = sizes.sequences == 1 or most_keys <= fewest, fewest * layout.group <= WGMMA_ROWS
+    if keys > MAX_TILE_KEYS or not _fits(sizes, layout, tile_m):
+        return Step(most_keys, keys, most, is_even, is_mixed, is_short=False, is_queueless=False)
+
+    # Splits can at best cut the longest tile down to an SM's share of the keys. That share is at least what one
+    # sequence adds: that of the longest tile, or that with the most queries.
+    fewest_tiles, most_tiles = math.ceil(fewest * layout.group / tile_m), math.ceil(most * layout.group / tile_m)
+    share = max(fewest_tiles * keys, most_tiles * min(most, keys)) * layout.kv_heads / layout.gpu.multiprocessors
+    is_queueless = keys - share <= QUEUE_COST + SPLIT_KV_COST * is_mixed
+    return Step(most_keys, keys, most, is_even, is_mixed, is_short=True, is_queueless=is_queueless)
 
 
-def is_short(sizes: BatchSizes, lengths: Lengths, layout: Layout) -> bool:
-    if sizes.sequences > MAX_SEQUENCES or sizes.tokens > MAX_TOKENS or lengths.tile_keys > MAX_TILE_KEYS:
+def _fits(sizes: BatchSizes, layout: Layout, tile_m: int) -> bool:
+    if layout.traits.masked or sizes.sequences > MAX_QUEUELESS_SEQUENCES or sizes.tokens > MAX_TOKENS:
         return False
-    token_bytes = 2 * layout.kv_heads * (layout.traits.key_size + layout.traits.value_size)
-    return sizes.sequences == 1 or sizes.tokens * token_bytes <= MAX_NEW_BYTES
-
-
-def needs_splits(sizes: BatchSizes, lengths: Lengths, layout: Layout, tile_m: int) -> bool:
-    """Return whether a long tile may see 1.5 times an SM's share of the keys, which is when a queue splits it."""
-    if lengths.tile_keys < MIN_KEYS_TO_QUEUE:
-        return False
-    tiles = layout.kv_heads * math.ceil(lengths.most_queries * layout.group / tile_m)  # of the most queries alone
-    keys = lengths.tile_keys if sizes.sequences == 1 else min(lengths.most_queries, lengths.tile_keys)
-    return 2 * lengths.tile_keys * layout.gpu.multiprocessors >= 3 * tiles * keys
+    new_bytes = 2 * sizes.tokens * layout.kv_heads * (layout.traits.key_size + layout.traits.value_size)
+    is_countable = math.ceil(sizes.tokens * layout.group / tile_m) < 1 << TILE_COUNT_BITS
+    return is_countable and (sizes.sequences == 1 or new_bytes <= MAX_NEW_BYTES)

@@ -1,0 +1,78 @@
+"""Which sequences of an FP8 `chunked_prefill` are widened first, and the persistent launches that then share them."""
+
+import math
+from typing import NamedTuple
+
+import hal
+from hal_cuda.attention import paged, widening
+from hal_cuda.attention.layout import Layout
+from hal_cuda.attention.params import Selection
+from hal_cuda.attention.sm90.schedules import Persistent
+from hal_cuda.attention.sm90.short_steps import SPLIT_KV_COST, Step
+from hal_cuda.common.arguments import Int32, scratch_vector
+from hal_cuda.common.sequences import BatchSizes, batch_sizes
+from hal_cuda.compile.binding import Stage
+
+MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
+# In the time of a few launches, and over all KV heads: the keys that can be widened, or that tiles can read as FP8.
+MAX_EXTRA_WIDENED_KEYS, MAX_EXTRA_FP8_READS = 1 << 16, 200_000
+
+
+class Widened(NamedTuple):
+    """A plan to widen some sequences."""
+
+    stage: Stage
+    schedules: list[tuple[Persistent, BatchSizes]]  # that share the long sequences, each with the sizes that it sees
+    sizes: BatchSizes  # for split-KV
+    max_short: int  # the most queries of a sequence that is left to split-KV
+
+
+class Fp8Planner:
+    def __init__(self, call: hal.AttentionCall, layout: Layout) -> None:
+        self._layout, self._widening, selected = layout, widening.Widening(call, layout), scratch_vector("selected")
+        self._all_widened = Persistent(self._widening.wide_layout)
+        self._widened = Persistent(self._widening.wide_layout, selection=Selection(selected, Int32(1)))
+        self._not_widened = Persistent(layout, selection=Selection(selected, Int32(0)))
+
+    def beats_split_kv(self, step: Step, rows: int, kv_heads: int) -> bool:
+        """Return whether widening pays for chunks with few tiles. `kv_heads` counts those of all sequences."""
+        extra_tiles = kv_heads * math.ceil((rows - MIN_ROWS_TO_WIDEN) / self._not_widened.tile_m)
+        is_reread = step.tile_keys * extra_tiles > MAX_EXTRA_FP8_READS
+        return rows >= MIN_ROWS_TO_WIDEN and (is_reread or step.tile_keys <= SPLIT_KV_COST)
+
+    def plan(self, call: hal.AttentionCall, sizes: BatchSizes, step: Step, division: paged.Division) -> Widened | None:
+        """Plan to widen the sequences with many rows, as far as they fit. Return None if there can be none."""
+        layout = self._layout
+        min_queries = max(division.max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
+        most_queries = sizes.tokens if layout.is_ragged else sizes.q_len
+        if min(most_queries, call.batch.max_q_len or most_queries) < min_queries:
+            return None
+        room = self._widening.room(layout.workspace_bytes - widening.beside_widened(layout), sizes)
+        wanted = min(sizes.sequences, sizes.tokens // min_queries)
+        if not (capacity := min(wanted * step.most_keys, room)):
+            return None
+        if step.is_short and (widened := self._plan_short(call, sizes, step, division, wanted, room)):
+            self._not_widened.compile()  # so that a warmup finds it, even if it tries only short steps
+            return widened
+        stage, wide_sizes = self._widening.plan(sizes, min_queries, capacity)
+        return Widened(stage, [(self._widened, wide_sizes), (self._not_widened, sizes)], sizes, division.max_short)
+
+    def _plan_short(
+        self, call: hal.AttentionCall, sizes: BatchSizes, step: Step, division: paged.Division, wanted: int, room: int
+    ) -> Widened | None:
+        """Widen more than the `wanted` sequences of a short step, if that is cheaper than the launches it saves.
+
+        With all long sequences widened, the FP8 kernel needs no launch. With the decodes too, split-KV needs none.
+        """
+        affordable = MAX_EXTRA_WIDENED_KEYS // (step.tile_keys * self._layout.kv_heads)  # in sequences
+        takes_all = step.is_queueless and (not step.is_mixed or sizes.sequences <= affordable)
+        max_short = division.max_short if division.has_short and not takes_all else 0
+        most = expected = min(sizes.sequences, sizes.tokens // (max_short + 1))
+        if max_short:  # beside the sequence with the most queries, each other one probably has at least one
+            expected = min(most, 1 + (sizes.tokens - step.most_queries - sizes.sequences + 1) // max_short)
+        if most * step.most_keys > room or expected - wanted > affordable:
+            return None
+        # A sequence with more keys than declared must break a bound here, or it would take another's room.
+        sizes = batch_sizes(call, is_decode=call.op == "decode", most_keys=call.batch.max_kv_len)
+        stage, wide_sizes = self._widening.plan(sizes, max_short + 1, most * step.most_keys)
+        return Widened(stage, [(self._widened if max_short else self._all_widened, wide_sizes)], sizes, max_short)
