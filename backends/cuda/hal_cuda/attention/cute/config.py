@@ -19,7 +19,7 @@ class SchedulerMemory(NamedTuple):
     faults: int  # a word for each of those slots; see `work_tiles.report_fault`
     scratch: int  # six words, through which the producer's warps agree on the next work tile
     all_faulty: int  # a word; see `work_tiles.report_fault_in_all`
-    sequences: int  # a word for each; see `queueless`
+    sequences: int  # a word for each sequence of the batch; see `queueless`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Writing the rows that no work tile covers: zeros in the padding, and NaN for a sequence that breaks a bound.
+"""Writing the rows that no work tile covers: zeros in the padding, and NaN where the batch breaks a bound.
 
 The first warpgroup of every CTA in the grid calls these functions.
 """
@@ -49,11 +49,13 @@ def _own_cta() -> tuple[Int32, Int32]:
 
 
 def zero_padding(p: AttentionParams, wanted: Boolean, config: CuteConfig) -> None:
+    """Zero the rows past the last query, if `wanted`."""
     first = query_start(p.batch, p.batch.size)
     _fill_rows(p, first, where(wanted, p.batch.tokens - first, 0), Float32(0), _own_cta(), config)
 
 
 def mark_all(p: AttentionParams, config: CuteConfig) -> None:
+    """Write NaN to every row, as a `q_starts` that is out of order requires."""
     _fill_rows(p, Int32(0), p.batch.tokens, Float32(math.nan), _own_cta(), config)
 
 

@@ -33,8 +33,8 @@ class SplitKVParams(NamedTuple):
 class QueuelessParams(NamedTuple):
     """What `queueless` needs."""
 
-    is_used: Int32  # if so, the queue has only its first word, the counter of claimed tiles
-    claims: Int32  # whether the CTAs use that counter
+    is_used: Int32  # if so, the queue has no tiles
+    claims: Int32  # whether the CTAs claim tiles from a counter, which is then the queue's only word
     rule: SplitRule
     selection: Selection
 

@@ -1,7 +1,8 @@
 """The scheduler of short steps, which needs no work queue: each CTA computes its work tiles from the lengths.
 
-Building a queue takes as long as several KV blocks, which a short prompt cannot afford. But a sequence's tiles lie at
-consecutive positions, and a later one sees more keys, so a warp can find the batch's n-th longest tile by bisection.
+Building a queue takes as long as several KV blocks, which a short prompt cannot afford. But under a causal mask, a
+tile that lies later in its sequence sees more keys. So give each tile a position, counted in tiles from its sequence's
+first token. A warp then finds the batch's n-th latest tile by bisection over the positions, with no sort.
 
 The CTAs take the tiles in that order, and none is split. If the sequences are alike, every other wave runs from the
 last CTA to the first, which gives all about as many keys. Otherwise a CTA claims its next tile from a counter,
@@ -25,12 +26,12 @@ from hal_cuda.common.cute_block import lane, thread, warp_scan, warp_sum
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 from hal_cuda.common.sequences import UNBOUNDED
 
-MAX_SORTED_KEYS = 1 << 14  # longer contexts sort as equals, so that a position fits its bits
+MAX_SORTED_KEYS = 1 << 14  # longer contexts sort as equals, so that counting their rows does not overflow
 MAX_POSITION = UNBOUNDED >> TILE_COUNT_BITS
 
 
 class Tiles(NamedTuple):
-    """A sequence's tiles of one KV head. A position counts tiles from the sequence's first token."""
+    """A sequence's tiles of one KV head, which lie at consecutive positions."""
 
     first_position: Int32
     number: Int32  # 0 if another launch takes the sequence

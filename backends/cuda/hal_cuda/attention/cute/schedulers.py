@@ -35,8 +35,8 @@ Load = Callable[[WorkTile, Progress], Progress]
 """The producer's function that loads one work tile for the consumers."""
 
 
-def claim(queue: WorkQueue, claims: Int32, config: CuteConfig) -> Int32:
-    """Claim a work tile, and return how many were claimed before it. `claims` counts this CTA's.
+def claim(queue: WorkQueue, waves: Int32, config: CuteConfig) -> Int32:
+    """Claim a work tile, and return how many were claimed before it. `waves` counts this CTA's claims so far.
 
     The producer calls this only once it has loaded the tile before. Claiming sooner would hide the atomic's latency,
     but a CTA with a long tile would then hold the next one back from a CTA that is free.
@@ -46,7 +46,7 @@ def claim(queue: WorkQueue, claims: Int32, config: CuteConfig) -> Int32:
         write_only_types=[Int32],
         read_only_args=[queue.tiles, thread()],
     )
-    broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (claims & 1))  # two words, so one barrier is enough
+    broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (waves & 1))  # two words, so one barrier is enough
     memory.store(broadcast, [before], thread() == 0)
     sync_producer()
     return memory.uniform(memory.load(broadcast)[0])
@@ -58,14 +58,14 @@ def run_persistent(load: Load, queue: WorkQueue, config: CuteConfig) -> Progress
 
     The queue's header holds the number of tiles claimed so far, the total, and the most CTAs that take part.
     """
-    progress, index, claims = Progress(Int32(0), Int32(0)), Int32(cute.arch.block_idx()[0]), Int32(0)
+    progress, index, waves = Progress(Int32(0), Int32(0)), Int32(cute.arch.block_idx()[0]), Int32(0)
     total, ctas = (memory.uniform(memory.load(queue.tiles + offset)[0]) for offset in (4, 8))
     ctas = minimum(ctas, Int32(cute.arch.grid_dim()[0]))
     index = where(index < ctas, index, total)
     while index < total:
         work = work_tiles.load_tile(queue.tiles + memory.mul_wide(index + 1, Int32(WORK_TILE_BYTES)))
         progress = load(work, progress)
-        index, claims = ctas + claim(queue, claims, config), claims + 1
+        index, waves = ctas + claim(queue, waves, config), waves + 1
     return progress
 
 

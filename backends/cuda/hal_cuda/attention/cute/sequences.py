@@ -98,7 +98,7 @@ def inspect(batch: Sequences, b: Int32) -> tuple[Int32, Int32, Int32, Int32, Boo
 
 
 def locate(batch: Sequences, b: Int32) -> tuple[Int32, Int32, Int32, Int32]:
-    """Return what `inspect` does, with no queries for a sequence that breaks a bound. `combine` writes its rows."""
+    """Return what `inspect` does, with no queries for a sequence that breaks a bound. `fill` writes its rows."""
     q_start, q_len, kv_len, table_row, broken = inspect(batch, b)
     return q_start, where(broken, Int32(0), q_len), kv_len, table_row
 

@@ -14,8 +14,8 @@ from hal_cuda.common.sequences import BatchSizes, batch_sizes
 from hal_cuda.compile.binding import Stage
 
 MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
-# In the time of a few launches, and over all KV heads: the keys that can be widened, or that tiles can read as FP8.
-MAX_EXTRA_WIDENED_KEYS, MAX_EXTRA_FP8_READS = 1 << 16, 200_000
+MAX_EXTRA_WIDENED_KEYS = 1 << 16  # over all KV heads. Widening so many takes as long as the launches that it saves
+MAX_EXTRA_FP8_READS = 200_000  # of a key by a tile. So many cost as much more in FP8 as a widening's launches do
 
 
 class Widened(NamedTuple):

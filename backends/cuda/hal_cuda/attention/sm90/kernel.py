@@ -15,6 +15,9 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from hal_cuda.attention.cute import combine, queueless, schedulers, shared_prefixes
+from hal_cuda.attention.cute.params import QueuelessParams, SplitKVParams, WorkQueue
+from hal_cuda.attention.cute.schedulers import Load, Progress
+from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90 import barriers, consumer_dense, consumer_mla, consumer_transposed, producer, prologue
 from hal_cuda.attention.sm90.arguments import Arguments
 from hal_cuda.attention.sm90.configs import Sm90Config
@@ -24,15 +27,28 @@ from hal_cuda.common.cute_block import thread
 
 
 @cute.jit
-def _run_persistent(load: schedulers.Load, arguments: Arguments, config: Sm90Config) -> schedulers.Progress:
-    """Choose the scheduler at run time, so that short steps need no kernel of their own."""
-    queue, progress = arguments.schedule, schedulers.Progress(Int32(0), Int32(0))
-    if const_expr(len(queue.queueless) == 0):
-        progress = schedulers.run_persistent(load, queue, config)
-    elif queue.queueless.is_used != 0:
-        progress = queueless.run(load, arguments.params, queue, queue.queueless, config)
+def _run_either(
+    load: Load, p: AttentionParams, queue: WorkQueue, params: QueuelessParams, config: Sm90Config
+) -> Progress:
+    """Choose the persistent scheduler at run time, so that short steps need no kernel of their own."""
+    progress: Progress = Progress(Int32(0), Int32(0))
+    if params.is_used != 0:
+        progress = queueless.run(load, p, queue, params, config)
     else:
         progress = schedulers.run_persistent(load, queue, config)
+    return progress
+
+
+def _run_scheduler(load: Load, arguments: Arguments, config: Sm90Config) -> Progress:
+    p, schedule = arguments.params, arguments.schedule
+    run_split_kv = shared_prefixes.run_split_kv if config.packs else schedulers.run_split_kv
+    progress: Progress
+    if isinstance(schedule, SplitKVParams):
+        progress = run_split_kv(load, p, schedule, config)
+    elif schedule.queueless:
+        progress = _run_either(load, p, schedule, schedule.queueless, config)
+    else:
+        progress = schedulers.run_persistent(load, schedule, config)
     return progress
 
 
@@ -46,13 +62,7 @@ def _producer(arguments: Arguments, descriptors: tuple[Any, ...], config: Sm90Co
     cute.arch.griddepcontrol_launch_dependents()
     args = producer.ProducerArgs(arguments.params, arguments.load_policy, descriptors)
     load = functools.partial(producer.load, args, config=config)
-    if const_expr(config.persistent):
-        progress = _run_persistent(load, arguments, config)
-    elif const_expr(config.packs):
-        progress = shared_prefixes.run_split_kv(load, arguments.params, arguments.schedule, config)
-    else:
-        progress = schedulers.run_split_kv(load, arguments.params, arguments.schedule, config)
-    producer.finish(progress, config)
+    producer.finish(_run_scheduler(load, arguments, config), config)
 
 
 @cute.jit

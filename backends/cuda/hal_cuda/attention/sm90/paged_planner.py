@@ -1,7 +1,7 @@
 """Which schedules a `chunked_prefill` or a `decode` gets.
 
 Decodes use split-KV, as do chunks with too few tiles to fill the GPU. Other chunks use the persistent kernel, with a
-work queue. In a short step that kernel needs no queue and takes the decodes too, so the step is one launch.
+work queue. In most short steps it needs no queue, and takes the decodes too; `short_steps` says in which.
 """
 
 import functools

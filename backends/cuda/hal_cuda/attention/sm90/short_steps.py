@@ -1,4 +1,4 @@
-"""Which steps are so short that their launches matter, and get `cute.queueless` in place of a work queue.
+"""Which steps are so short that their launches matter, and which of those get `cute.queueless` in place of a queue.
 
 The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were measured
 on an H100.
@@ -15,7 +15,8 @@ from hal_cuda.common.sm90.layout import WGMMA_ROWS
 
 MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # these bound what a wrong guess costs
 MAX_NEW_BYTES = 32 << 20  # of the new keys and values. Without a queue all sequences run at once, so L2 must hold them
-QUEUE_COST, SPLIT_KV_COST = 1400, 512  # of their launches, as the keys that a tile runs through in that time
+QUEUE_COST = 1400  # keys that a tile runs through in the time of a queue's extra launches
+SPLIT_KV_COST = 512  # the same for split-KV's launches
 
 
 class Step(NamedTuple):
@@ -23,7 +24,7 @@ class Step(NamedTuple):
 
     most_keys: int  # of a sequence
     tile_keys: int  # the most that one tile sees
-    most_queries: int  # of a sequence
+    most_queries: int  # of a sequence: `max_q_len`, or else the mean
     is_even: bool  # its sequences are alike
     is_mixed: bool  # it may have decodes
     is_short: bool
