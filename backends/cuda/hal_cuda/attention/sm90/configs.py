@@ -190,9 +190,10 @@ class Sm90Config(CuteConfig):
         row_values = probs + rows * CHUNK_BYTES * chunks(keys)
         small = row_values + 16 * rows
         pipelines, offset, barriers = [], 0, small
-        # Where the consumers' threads load a stage's FP8 keys or its flags, each releases it; see `pipeline`.
-        by_threads = self.stores_fp8 or self.traits.keys == "compressed"
-        for size, count in shapes:
+        # Where the consumers' threads load a stage's Q, FP8 keys or flags, each releases it; see `pipeline`.
+        loads_keys = self.stores_fp8 or self.traits.keys == "compressed"
+        loads = loads_keys or self.q_in_registers, loads_keys, loads_keys
+        for (size, count), by_threads in zip(shapes, loads, strict=True):
             pipelines.append(Pipeline(offset, size, count, barriers, released_by_threads=by_threads))
             offset, barriers = offset + size * count, barriers + 16 * count
         flags = barriers + WORK_TILE_SLOTS * WORK_TILE_BYTES
