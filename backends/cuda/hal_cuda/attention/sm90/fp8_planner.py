@@ -44,8 +44,7 @@ class Fp8Planner:
         """Plan to widen the sequences with many rows, as far as they fit. Return None if there can be none."""
         layout = self._layout
         min_queries = max(division.max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
-        most_queries = sizes.tokens if layout.is_ragged else sizes.q_len
-        if min(most_queries, call.batch.max_q_len or most_queries) < min_queries:
+        if step.max_queries < min_queries:
             return None
         room = self._widening.room(layout.workspace_bytes - widening.beside_widened(layout), sizes)
         wanted = min(sizes.sequences, sizes.tokens // min_queries)
@@ -69,7 +68,7 @@ class Fp8Planner:
         max_short = division.max_short if division.has_short and not takes_all else 0
         most = expected = min(sizes.sequences, sizes.tokens // (max_short + 1))
         if max_short:  # beside the sequence with the most queries, each other one probably has at least one
-            expected = min(most, 1 + (sizes.tokens - step.most_queries - sizes.sequences + 1) // max_short)
+            expected = min(most, 1 + (sizes.tokens - step.likely_queries - sizes.sequences + 1) // max_short)
         if most * step.most_keys > room or expected - wanted > affordable:
             return None
         # A sequence with more keys than declared must break a bound here, or it would take another's room.

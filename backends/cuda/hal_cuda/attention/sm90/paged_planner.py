@@ -38,7 +38,7 @@ class Paged:
         if not division.has_long or sizes.tokens <= division.max_short:
             return Plan(layout.binder, self._split_kv.plan(sizes, sizes.sequences, division.max_short)).run
         step = self._assess(call, sizes, call.batch.most_keys(call.cache))
-        if stage := self._plan_few_tiles(call, sizes, step):
+        if stage := self._plan_few_tiles(sizes, step):
             return Plan(layout.binder, stage).run
         if self._fp8 and (widened := self._fp8.plan(call, sizes, step, division)):
             return self._plan_widened(widened, step, division).run
@@ -68,15 +68,14 @@ class Paged:
         is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8
         return self._persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)
 
-    def _plan_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, step: Step) -> Stage | None:
+    def _plan_few_tiles(self, sizes: BatchSizes, step: Step) -> Stage | None:
         """Plan split-KV for all sequences, if chunks of the most queries would leave half the SMs idle.
 
         Masks rule that out, as split-KV reads a sequence's key ranges in one thread. So does a long context in a ragged
         batch: it may be a decode's, which would use only the first of a split's head tiles.
         """
-        layout, queries = self._layout, sizes.q_len
-        if layout.is_ragged:
-            queries = min(sizes.most_queries, sizes.tokens, call.batch.max_q_len or sizes.tokens)
+        layout = self._layout
+        queries = min(sizes.most_queries, step.max_queries) if layout.is_ragged else sizes.q_len
         rows, kv_heads = queries * layout.group, sizes.sequences * layout.kv_heads
         is_few = 2 * kv_heads * math.ceil(rows / self._persistent.tile_m) <= layout.gpu.multiprocessors
         if not is_few or rows <= WGMMA_ROWS or layout.params.masks:

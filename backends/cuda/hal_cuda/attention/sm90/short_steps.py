@@ -24,7 +24,8 @@ class Step(NamedTuple):
 
     most_keys: int  # of a sequence
     tile_keys: int  # the most that one tile sees
-    most_queries: int  # of a sequence: `max_q_len`, or else the mean
+    max_queries: int  # that a sequence may have
+    likely_queries: int  # a guess at the longest chunk's: `max_q_len`, or else the mean
     is_even: bool  # its sequences are alike
     is_mixed: bool  # it may have decodes
     is_short: bool
@@ -32,23 +33,24 @@ class Step(NamedTuple):
 
 
 def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: int, most_keys: int) -> Step:
+    limit = sizes.tokens if layout.is_ragged else sizes.q_len
+    bound = min(call.batch.max_q_len or limit, limit)
     fewest = most = sizes.q_len
     if layout.is_ragged and sizes.sequences > 1:
-        bound = min(call.batch.max_q_len or sizes.tokens, sizes.tokens)
         fewest, most = sizes.tokens - (sizes.sequences - 1) * bound, bound if call.batch.max_q_len else sizes.q_len
     keys = most_keys
     if call.window is not None:
         keys = min(keys, call.window * (1 if call.causal else 2) + tile_m // layout.group)
     is_even, is_mixed = sizes.sequences == 1 or most_keys <= fewest, fewest * layout.group <= WGMMA_ROWS
     if keys > MAX_TILE_KEYS or not _fits(sizes, layout, tile_m):
-        return Step(most_keys, keys, most, is_even, is_mixed, is_short=False, is_queueless=False)
+        return Step(most_keys, keys, bound, most, is_even, is_mixed, is_short=False, is_queueless=False)
 
     # Splits can at best cut the longest tile down to an SM's share of the keys. That share is at least what one
     # sequence adds: that of the longest tile, or that with the most queries.
     fewest_tiles, most_tiles = math.ceil(fewest * layout.group / tile_m), math.ceil(most * layout.group / tile_m)
     share = max(fewest_tiles * keys, most_tiles * min(most, keys)) * layout.kv_heads / layout.gpu.multiprocessors
     is_queueless = keys - share <= QUEUE_COST + SPLIT_KV_COST * is_mixed
-    return Step(most_keys, keys, most, is_even, is_mixed, is_short=True, is_queueless=is_queueless)
+    return Step(most_keys, keys, bound, most, is_even, is_mixed, is_short=True, is_queueless=is_queueless)
 
 
 def _fits(sizes: BatchSizes, layout: Layout, tile_m: int) -> bool:
