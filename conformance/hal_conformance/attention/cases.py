@@ -228,7 +228,7 @@ MIXED = Recipe([300, 90, 0, 700, 17, 260, 64], [130, 1, 0, 1, 17, 4, 1], heads=(
 CHUNK = Recipe([600, 40, 170], [280, 1, 30], heads=(2, 2))
 # So few query tiles over so many keys that a prefill kernel may use split-KV.
 SHORT = Recipe([1100, 90, 4500, 1300], [40, 1, 35, 90], heads=(2, 1), padding=2)
-# Short steps, which a kernel may schedule without a pass over the lengths. `UNEVEN` has more tiles than a GPU has SMs.
+# Short steps, which a backend may run without a scheduling kernel. `UNEVEN` has more tiles than a GPU has SMs.
 UNEVEN = Recipe([b * 53 % 400 for b in range(70)], [b * 37 % 110 for b in range(70)], tally, heads=(9, 3), size=16)
 EVEN = Recipe([300, 130, 700], [130] * 3, heads=(32, 8), size=128, hints="maxima")
 PREFILLS = {

@@ -10,7 +10,7 @@ from hal_cuda.common.sequences import Absent
 
 MAX_PACKED_QUERIES = 16  # so that a warp has a lane for every sequence that can be in a pack with a given one
 MAX_QUEUELESS_SEQUENCES = 128  # one for each of the producer's threads
-TILE_COUNT_BITS = 16  # in which `queueless` counts a sequence's tiles
+TILE_COUNT_BITS = 16  # the width of a sequence's tile count in `queueless`
 
 
 class Prefixes(NamedTuple):
@@ -33,8 +33,8 @@ class SplitKVParams(NamedTuple):
 class QueuelessParams(NamedTuple):
     """What `queueless` needs."""
 
-    is_used: Int32  # if so, the queue has no tiles
-    claims: Int32  # whether the CTAs claim tiles from a counter, which is then the queue's only word
+    is_used: Int32  # whether this launch runs without a work queue
+    claims: Int32  # whether CTAs take tiles from an atomic counter at `WorkQueue.tiles`, or in a fixed order
     rule: SplitRule
     selection: Selection
 

@@ -66,7 +66,7 @@ def _span(own: list[Tiles]) -> tuple[Int32, Int32]:
 
 
 def _sequence_at(position: Int32, n: Int32, own: list[Tiles]) -> Int32:
-    """Return the sequence of the n-th latest tile, which lies at `position`. There, the sequences go in order."""
+    """Return the sequence of the n-th latest tile, which lies at `position`. Ties go by sequence index."""
     is_there = [Int32((first <= position) & (position < first + number)) for first, number in own]
     upto = warp_sum(_count_from(position + 1, own)) + warp_scan(sum(is_there, Int32(0)))
     passed = Int32(0)
@@ -121,7 +121,7 @@ def run(load: Load, p: AttentionParams, queue: WorkQueue, params: QueuelessParam
     while index < total:
         progress, waves = load(_work_tile(p, index, config), progress), waves + 1
         ctas = Int32(cute.arch.grid_dim()[0])
-        index = 2 * waves * ctas - 1 - index
+        index = 2 * waves * ctas - 1 - index  # each wave runs in the opposite order of the one before
         if params.claims != 0:
             index = ctas + claim(queue, waves, config)
     if in_order:

@@ -36,7 +36,7 @@ Load = Callable[[WorkTile, Progress], Progress]
 
 
 def claim(queue: WorkQueue, waves: Int32, config: CuteConfig) -> Int32:
-    """Claim a work tile, and return how many were claimed before it. `waves` counts this CTA's claims so far.
+    """Claim a work tile, and return how many were claimed before it. `waves` goes up by one with each call.
 
     The producer calls this only once it has loaded the tile before. Claiming sooner would hide the atomic's latency,
     but a CTA with a long tile would then hold the next one back from a CTA that is free.
@@ -46,7 +46,7 @@ def claim(queue: WorkQueue, waves: Int32, config: CuteConfig) -> Int32:
         write_only_types=[Int32],
         read_only_args=[queue.tiles, thread()],
     )
-    broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (waves & 1))  # two words, so one barrier is enough
+    broadcast = memory.shared(config.scheduler_memory.scratch + 4 * (waves & 1))  # double-buffered: one barrier
     memory.store(broadcast, [before], thread() == 0)
     sync_producer()
     return memory.uniform(memory.load(broadcast)[0])

@@ -190,7 +190,7 @@ class Sm90Config(CuteConfig):
         row_values = probs + rows * CHUNK_BYTES * chunks(keys)
         small = row_values + 16 * rows
         pipelines, offset, barriers = [], 0, small
-        # Where the consumers' threads load a stage's Q, FP8 keys or flags, each releases it; see `pipeline`.
+        # A stage that threads read into registers (Q, FP8 keys or flags) is released by each thread; see `pipeline`.
         loads_keys = self.stores_fp8 or self.traits.keys == "compressed"
         loads = loads_keys or self.q_in_registers, loads_keys, loads_keys
         for (size, count), by_threads in zip(shapes, loads, strict=True):

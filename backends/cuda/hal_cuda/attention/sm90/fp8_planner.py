@@ -14,15 +14,16 @@ from hal_cuda.common.sequences import BatchSizes, batch_sizes
 from hal_cuda.compile.binding import Stage
 
 MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
-MAX_EXTRA_WIDENED_KEYS = 1 << 16  # over all KV heads. Widening so many takes as long as the launches that it saves
-MAX_EXTRA_FP8_READS = 200_000  # of a key by a tile. So many cost as much more in FP8 as a widening's launches do
+MAX_EXTRA_WIDENED_KEYS = 1 << 16  # over all KV heads: widening this many costs as much as the launches it saves
+# Each tile converts its FP8 keys again. Beyond this many extra conversions, the launches that widen them once pay off.
+MAX_EXTRA_FP8_READS = 200_000
 
 
 class Widened(NamedTuple):
     """A plan to widen some sequences."""
 
     stage: Stage
-    schedules: list[tuple[Persistent, BatchSizes]]  # that share the long sequences, each with the sizes that it sees
+    schedules: list[tuple[Persistent, BatchSizes]]  # the persistent launches, each with its own sizes
     sizes: BatchSizes  # for split-KV
     max_short: int  # the most queries of a sequence that is left to split-KV
 
@@ -67,7 +68,7 @@ class Fp8Planner:
         takes_all = step.is_queueless and (not step.is_mixed or sizes.sequences <= affordable)
         max_short = division.max_short if division.has_short and not takes_all else 0
         most = expected = min(sizes.sequences, sizes.tokens // (max_short + 1))
-        if max_short:  # beside the sequence with the most queries, each other one probably has at least one
+        if max_short:  # count the long sequences, assuming that no sequence is empty
             expected = min(most, 1 + (sizes.tokens - step.likely_queries - sizes.sequences + 1) // max_short)
         if most * step.most_keys > room or expected - wanted > affordable:
             return None

@@ -13,8 +13,8 @@ from hal_cuda.compile.binding import BoundKernel
 def bind(layout: Layout, tile_m: int, schedule: SplitKVParams | WorkQueue) -> tuple[BoundKernel, Sm90Config]:
     """Return the bound kernel, which needs `l2_policy` too, and its config.
 
-    Split-KV's grid is head tiles by KV splits, and then the CTAs that combine each. The persistent grid is the CTAs,
-    1, and whether to clear the counter of claimed tiles first.
+    Split-KV's grid is (head tiles, KV splits, combine CTAs for each). The persistent grid is (CTAs, 1, z), where a z
+    of 1 first launches the kernel that zeroes the tile counter.
     """
     params = layout.params
     config = Sm90Config(

@@ -67,9 +67,10 @@ def _positions(p: AttentionParams, work: WorkTile, first_row: Int32 | int) -> tu
 
 
 def own_blocks(p: AttentionParams, work: WorkTile, first_row: Int32, config: Sm90Config) -> tuple[Int32, Int32]:
-    """Return the blocks that a consumer must run: at least one, and all but a first or last one that it does not see.
+    """Return a consumer's range of blocks: the tile's, less a first or last one that is fully masked for its rows.
 
-    It skips no more, since a consumer far ahead of the others would wait for a stage that they cannot release.
+    One block always remains. Skipping more could deadlock: a consumer far ahead would wait for a stage that the others
+    cannot release without its turn.
     """
     low, high = visible(p, *_positions(p, work, first_row), work.kv_len)
     second, last = work.block_begin + 1, work.block_end - 1

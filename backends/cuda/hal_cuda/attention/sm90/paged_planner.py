@@ -54,7 +54,7 @@ class Paged:
         return short_steps.assess(call, sizes, self._layout, self._persistent.tile_m, most_keys)
 
     def _keeps_split_kv(self, sizes: BatchSizes, step: Step) -> bool:
-        """Return whether a short step's decodes need split-KV: for its FP8 tiles, or to read a shared prefix once."""
+        """Return whether a short step's decodes stay in split-KV, which is faster on FP8 and on shared prefixes."""
         layout = self._layout
         keys_per_sm = sizes.sequences * layout.kv_heads * step.tile_keys / layout.gpu.multiprocessors
         return layout.traits.fp8 or (self._split_kv.may_pack and keys_per_sm > short_steps.QUEUE_COST)

@@ -1,7 +1,7 @@
 """Which steps are so short that their launches matter, and which of those get `cute.queueless` in place of a queue.
 
-The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were measured
-on an H100.
+The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were chosen
+from timings on an H100.
 """
 
 import math
@@ -15,8 +15,8 @@ from hal_cuda.common.sm90.layout import WGMMA_ROWS
 
 MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # these bound what a wrong guess costs
 MAX_NEW_BYTES = 32 << 20  # of the new keys and values. Without a queue all sequences run at once, so L2 must hold them
-QUEUE_COST = 1400  # keys that a tile runs through in the time of a queue's extra launches
-SPLIT_KV_COST = 512  # the same for split-KV's launches
+QUEUE_COST = 1400  # a work queue's extra launches take as long as one tile needs for this many keys
+SPLIT_KV_COST = 512  # split-KV's launches, in the same unit
 
 
 class Step(NamedTuple):
@@ -45,8 +45,8 @@ def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: i
     if keys > MAX_TILE_KEYS or not _fits(sizes, layout, tile_m):
         return Step(most_keys, keys, bound, most, is_even, is_mixed, is_short=False, is_queueless=False)
 
-    # Splits can at best cut the longest tile down to an SM's share of the keys. That share is at least what one
-    # sequence adds: that of the longest tile, or that with the most queries.
+    # Splitting can at best shorten the longest tile to an SM's share of all the work. One sequence's tiles give a lower
+    # bound on that share: take the sequence with the most keys, or the one with the most queries.
     fewest_tiles, most_tiles = math.ceil(fewest * layout.group / tile_m), math.ceil(most * layout.group / tile_m)
     share = max(fewest_tiles * keys, most_tiles * min(most, keys)) * layout.kv_heads / layout.gpu.multiprocessors
     is_queueless = keys - share <= QUEUE_COST + SPLIT_KV_COST * is_mixed
