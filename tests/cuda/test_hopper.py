@@ -12,7 +12,7 @@ from hal_cuda import platform
 from hal_cuda.attention.cute.params import MAX_QUEUELESS_SEQUENCES
 from hal_cuda.attention.params import Traits
 from hal_cuda.attention.sm90 import operations
-from hal_cuda.attention.sm90.configs import SMALL_BYTES, Sm90Config
+from hal_cuda.attention.sm90.configs import QUAD_ROWS, SMALL_BYTES, Sm90Config
 from hal_cuda.common.arguments import Int32, int32, int64, types_of
 from hal_cuda.compile.binding import BoundKernel
 from hal_cuda.compile.cute_cache import CuteTask
@@ -96,11 +96,17 @@ def test_every_size_that_is_taken_fits_shared_memory():
     heads = [*heads, (64, 0, 64, 192, False)]
     latents = [(size, 64, size, rows, True) for size in range(128, 513, 64) for rows in (16, 32, 64)]
     narrow = itertools.product(range(64, 257, 64), [0], range(64, 257, 64), (16, 32, 64, 128), [False])
-    in_fp8 = [(*shape, True) for shape in (*narrow, *latents) if shape[3] < 128 or shape[2] <= 128]
+    in_fp8 = [(*shape, True) for shape in (*narrow, *latents)]
     for key_size, rope_size, value_size, rows, latent, fp8 in [*((*s, False) for s in (*heads, *latents)), *in_fp8]:
         keys = "expanded" if rope_size and not latent else "cached"
         traits = Traits(
-            keys=keys, key_size=key_size, rope_size=rope_size, value_size=value_size, aligned=True, biased=False
+            keys=keys,
+            key_size=key_size,
+            rope_size=rope_size,
+            value_size=value_size,
+            aligned=True,
+            biased=False,
+            fp8=fp8,
         )
         config = Sm90Config(
             traits=traits,
@@ -109,12 +115,13 @@ def test_every_size_that_is_taken_fits_shared_memory():
             latent=latent,
             persistent=False,
             sharded=False,
-            stores_fp8=fp8,
+            scaled=fp8,
         )
         memory = config.memory
         assert memory.keys.stages >= 2
         assert config.tile_n % 64 == 0 or not config.transposed
-        assert memory.end - SMALL_BYTES < memory.scheduler.sequences <= memory.end - 4 * MAX_QUEUELESS_SEQUENCES
+        assert config.tile_n % QUAD_ROWS == 0 or not config.widens
+        assert memory.staging - SMALL_BYTES < memory.scheduler.sequences <= memory.staging - 4 * MAX_QUEUELESS_SEQUENCES
         assert all(pipe.offset % 1024 == 0 for pipe in memory[:3] if pipe.stages), "a swizzle repeats every 1024 bytes"
         assert config.tile_n == 64 if latent else keys == "cached" or 128 % config.tile_n == 0
 

@@ -30,6 +30,8 @@ CASES = {
         "short-step/window-128",
         "short-step/fp8-and-decodes",
         "short-step/padded-fp8",
+        "short-step/lopsided-fp8",
+        "short-step/many-rows-fp8",
         "broken/pages",
         "chunk/fp8",
         "fp8/size-256",

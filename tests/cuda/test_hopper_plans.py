@@ -25,10 +25,12 @@ def launches(q_lens, keys, *, prefixes=False, **options):
     call = make_call("chunked_prefill", tokens=sum(q_lens), heads=32, **options)._replace(batch=batch)
     with platform.targeting(platform.GPUS["sm90"]), tasks.collecting():
         plan = Paged(call).plan(call).__self__
-    return [kind_of(dict(zip(kernel.sizes, sizes, strict=True))) for kernel, _, sizes in plan._launches]
+    return [kind_of(dict(zip(kernel.sizes, sizes, strict=True)), grid) for kernel, grid, sizes in plan._launches]
 
 
-def kind_of(variables):
+def kind_of(variables, grid):
+    if "rows" in variables and grid[0] * variables["rows"] < 32 * variables["max_short"]:
+        return "slices"  # split-KV with too few head tiles for a sequence's rows
     if variables.get("is_queueless"):
         return "claiming" if variables["claims"] else "queueless"
     kinds = {"wide_capacity": "widen", "queue_size": "build", "slots": "combine", "rows": "split-kv"}
@@ -49,10 +51,16 @@ QUEUE = ["build", "persistent", "combine"]
         ([1] * 60 + [1024], 2000, {"prefixes": True}, ["claiming", "split-kv"]),
         ([1] * 200 + [1024], 2000, {}, [*QUEUE, "split-kv"]),
         ([1] * 30 + [1024], 50_000, {}, [*QUEUE, "split-kv"]),
-        ([64, 32], 4000, {}, ["split-kv"]),
+        ([64, 48], 4000, {}, ["split-kv"]),
         ([63, 1], 50_000, {}, [*QUEUE, "split-kv"]),
-        ([1024], 1024, {"fp8": True}, ["widen", "queueless"]),
-        ([1] * 30 + [1024], 2000, {"fp8": True}, ["widen", "claiming", "split-kv"]),
+        ([1, 127], 4000, {}, ["slices"]),
+        ([32, 512], 4000, {"fp8": True}, ["slices"]),
+        ([1, 127], 4000, {"causal": False}, ["split-kv"]),
+        ([1024], 1024, {"fp8": True}, ["queueless"]),
+        ([128], 50_000, {"fp8": True}, ["split-kv"]),
+        ([4096], 4096, {"fp8": True}, ["widen", "queueless"]),
+        ([1] * 30 + [1024], 2000, {"fp8": True}, ["claiming"]),
+        ([1] * 8 + [4096], 4096, {"fp8": True}, ["widen", "claiming", "split-kv"]),
         ([1024], 50_000, {"fp8": True}, ["widen", *QUEUE, *QUEUE, "split-kv"]),
         ([1] * 8, 2000, {"batch_invariant": True}, ["queueless"]),
     ],

@@ -15,7 +15,7 @@
 - `prefix/`: sequences that share their first pages, with `prefix_lens`.
 - `ranges/`, `tree/`: `key_ranges` and `tree_mask`, in `mask_cases`.
 - `chunk/`, `mixed/` (prefill): chunks of several tiles; chunks, short runs and decodes in one batch.
-- `short-step/` (prefill): short prompts and chunks, even, uneven and padded.
+- `short-step/` (prefill): short prompts and chunks: even, uneven, padded, and beside a long decode.
 - `tokens/` (decode): 2 to 40 tokens per sequence.
 - `broken/`, `stale/`: pages, lengths and query starts out of bounds; host lengths that differ from the device's.
 - `golden/`, `property/`: vLLM's and SGLang's results; small calls drawn by Hypothesis.
@@ -35,7 +35,7 @@ import torch
 
 from hal import Shard
 from hal_conformance.attention import batches, broken_bounds, golden, invariance, known_faults, mask_cases, patterns
-from hal_conformance.attention.paging import Paged, Unpaged
+from hal_conformance.attention.paging import BadPage, Paged, Unpaged
 from hal_conformance.attention.patterns import counting, rising, tally
 from hal_conformance.attention.recipe import Recipe
 from hal_conformance.attention.strategies import recipes
@@ -231,7 +231,17 @@ SHORT = Recipe([1100, 90, 4500, 1300], [40, 1, 35, 90], heads=(2, 1), padding=2)
 # Short steps, which a backend may run without a scheduling kernel. `UNEVEN` has more tiles than a GPU has SMs.
 UNEVEN = Recipe([b * 53 % 400 for b in range(70)], [b * 37 % 110 for b in range(70)], tally, heads=(9, 3), size=16)
 EVEN = Recipe([300, 130, 700], [130] * 3, heads=(32, 8), size=128, hints="maxima")
+LOPSIDED = Recipe([3000, 200, 1, 0, 700, 150], [1, 200, 1, 0, 40, 260], tally, heads=(14, 2), hints="maxima", padding=3)
+# A backend that cannot see the lengths may expect the table to be full, and so widen these FP8 keys first.
+WIDE_TABLE = CHUNK.but(fp8="per-head", size=128, heads=(16, 2), hints="none", paging=Paged(width=4096))
+MANY_ROWS = Recipe([500], [460], heads=(32, 1), size=128, fp8="float", hints="none", paging=Paged(width=256))
 PREFILLS = {
+    "short-step/lopsided": LOPSIDED,
+    "short-step/lopsided-fp8": LOPSIDED.but(fp8="per-head", size=128, pattern=rising, sinks=FP32),
+    "short-step/lopsided-window": LOPSIDED.but(window=1500, paging=Paged(garbage=True)),
+    "short-step/lopsided-shard": LOPSIDED.but(shard=Shard(1, 2, 64)),
+    "short-step/many-rows-fp8": MANY_ROWS,
+    "short-step/many-rows-fp8-and-decodes": MANY_ROWS.but(kv_lens=[500, 90, 300], q_lens=[480, 1, 450], padding=2),
     "short-step/uneven": UNEVEN.but(padding=2),
     "short-step/few-tiles": SHORT.but(kv_lens=[1100, 90, 3000, 1300], hints="maxima", pattern=tally),
     "short-step/even": EVEN,
@@ -265,6 +275,14 @@ PREFILLS = {
     "chunk/fp8-size-64": CHUNK.but(fp8="per-head", heads=(8, 2), sinks=FP32),
     "chunk/fp8-window": CHUNK.but(fp8="float", size=128, heads=(8, 2), window=290, paging=Paged(48, garbage=True)),
     "chunk/fp8-shard": CHUNK.but(fp8="float", size=128, heads=(8, 2), shard=Shard(1, 2, 64), paging=Unpaged(gaps=True)),
+    "chunk/fp8-size-256": CHUNK.but(fp8="per-head", size=256, kv_lens=[500, 40, 170], causal=False),
+    "chunk/fp8-wide-table": WIDE_TABLE,
+    "chunk/fp8-wide-table-size-64": WIDE_TABLE.but(size=64, sinks=FP32),
+    "chunk/fp8-wide-table-shard": WIDE_TABLE.but(shard=Shard(1, 2, 64)),
+    "broken/pages-fp8-wide-table": WIDE_TABLE.but(paging=Paged(width=4096, bad=[BadPage(0, 500, -1)]), unused=0.5),
+    "broken/above-max-kv-len-many-rows-fp8": MANY_ROWS.but(
+        kv_lens=[4096, 500], q_lens=[500, 500], max_kv_len=2000, max_q_len=500, unused=0.5
+    ),
     "chunk/stride-0": CHUNK.but(views={"cache.v": broadcast(2)}),
     "mixed/chunks-and-decodes": MIXED,
     "mixed/no-hints": MIXED.but(hints="none", pattern=tally),

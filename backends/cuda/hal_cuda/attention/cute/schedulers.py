@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, cute
 
 from hal_cuda.attention.cute import combine, compressed_queries, masks, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
@@ -29,6 +29,28 @@ class Progress(NamedTuple):
 
     work_tiles: Int32
     blocks: Int32
+
+
+class Split(NamedTuple):
+    """This CTA's KV split, among the blocks of all sequences laid end to end."""
+
+    splits: Int32  # how many are in use
+    total: Int32
+    begin: Int32
+    end: Int32
+
+
+class Placed(NamedTuple):
+    """A sequence, and its place among those blocks."""
+
+    q_start: Int32
+    q_len: Int32
+    kv_len: Int32
+    table_row: Int32
+    first_block: Int32  # of its own keys
+    blocks: Int32
+    begin: Int32
+    may_split: Boolean  # if not, it goes whole to the KV split in which it begins
 
 
 Load = Callable[[WorkTile, Progress], Progress]
@@ -163,26 +185,41 @@ def _own_split(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) 
 
 
 @cute.jit
+def load_overlap(
+    load: Load,
+    p: AttentionParams,
+    split_kv: SplitKVParams,
+    split: Split,
+    sequence: Placed,
+    progress: Progress,
+    config: CuteConfig,
+) -> Progress:
+    """Load the part of a sequence that lies in this CTA's KV split, and record it if that is not all."""
+    q_start, q_len, kv_len, table_row, block, cost, seq_begin, may_split = sequence
+    (row, head), none = combine.own_head_tile(p, config), Int32(0)
+    low, high = maximum(split.begin - seq_begin, 0), minimum(split.end - seq_begin, cost)
+    high = where(may_split, high, where(low == 0, cost, 0))
+    side, is_split = Int32(seq_begin >= split.begin), may_split & (high - low < cost)
+    partial_row = where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
+    if (low < high) & (row < q_len * p.group.value):
+        fields = block + low, block + high, kv_len, q_len, q_start, row, head, table_row, partial_row
+        progress = load(WorkTile(*fields, none, none, none), progress)
+    if is_split:
+        record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + cost, split.splits, split.total)])
+    return progress
+
+
+@cute.jit
 def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> Progress:
     """Load a work tile for each sequence in this CTA's KV split. The grid is head tiles by KV splits."""
-    progress, none = Progress(Int32(0), Int32(0)), Int32(0)
-    row, head = combine.own_head_tile(p, config)
+    progress = Progress(Int32(0), Int32(0))
     splits, total, begin, end, b, seq_begin = _own_split(p, split_kv, config)
     clear_records(split_kv)
     while (begin < end) & (seq_begin < end):
         q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in _locate(p, b, config))
         block, cost = block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
-        low, high = maximum(begin - seq_begin, 0), minimum(end - seq_begin, cost)
-        # A sequence that may not be split goes whole to the KV split in which it begins.
-        high = where(split_kv.rows == 0, where(low == 0, cost, 0), high)
-        side, is_split = Int32(seq_begin >= begin), (split_kv.rows != 0) & (high - low < cost)
-        blocks = block + low, block + high
-        partial_row = where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
-        if (low < high) & (row < q_len * p.group.value):
-            work = WorkTile(*blocks, kv_len, q_len, q_start, row, head, table_row, partial_row, none, none, none)
-            progress = load(work, progress)
-        if is_split:
-            record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + cost, splits, total)])
+        sequence = Placed(q_start, q_len, kv_len, table_row, block, cost, seq_begin, split_kv.rows != 0)
+        progress = load_overlap(load, p, split_kv, Split(splits, total, begin, end), sequence, progress, config)
         b, seq_begin = b + 1, seq_begin + cost
         if cutlass.const_expr(config.traits.keys == "compressed"):
             b += where(split_kv.rows == 0, Int32(cute.arch.grid_dim()[1]) - 1, 0)

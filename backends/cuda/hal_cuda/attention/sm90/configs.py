@@ -12,13 +12,14 @@ from typing import NamedTuple
 import torch
 
 from hal_cuda import platform
-from hal_cuda.attention.cute.config import WORK_TILE_SLOTS, CuteConfig, SchedulerMemory
+from hal_cuda.attention.cute.config import GROUP, WORK_TILE_SLOTS, CuteConfig, SchedulerMemory
 from hal_cuda.attention.params import FP16_BOOST, keys_per_accumulator
 from hal_cuda.attention.records import WORK_TILE_BYTES
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS, Pipeline, chunks
 
 COMBINE_CTAS_PER_SM = 4
 STAGED_CHUNK_BYTES = 64 * CHUNK  # one chunk of a block of FP8 keys
+QUAD_ROWS = 2 * GROUP  # rows that the producer copies in one step, with four threads for each
 SMALL_BYTES = 1 << 10  # for barriers and the like
 
 
@@ -33,7 +34,7 @@ class Memory(NamedTuple):
     flags: int  # a word per stage and producer warp, with a bit for each sparse key that is valid
     scheduler: SchedulerMemory
     sinks: int  # a float for each row; see `staged_output`. Other kernels keep `scheduler.sequences` there
-    staging: int  # FP8 keys that are yet to be converted; see `fp8_rows`
+    staging: int  # FP8 keys that are yet to be converted; see `fp8_rows` and `fp8_blocks`
     end: int
 
 
@@ -43,7 +44,16 @@ class Sm90Config(CuteConfig):
     persistent: bool  # it uses the persistent scheduler, and not split-KV
     sharded: bool
     packs: bool = False  # split-KV reads shared prefixes once; see `cute.shared_prefixes`
-    stores_fp8: bool = False  # K and V are FP8 in shared memory; see `fp8`
+
+    @property
+    def widens(self) -> bool:
+        """Whether the producer widens an FP8 cache with one scale; see `fp8_blocks`."""
+        return self.traits.fp8 and self.scaled and self.tile_m > WGMMA_ROWS
+
+    @property
+    def stores_fp8(self) -> bool:
+        """Whether K and V of such a cache stay FP8 in shared memory; see `fp8`."""
+        return self.traits.fp8 and self.scaled and not self.widens
 
     @property
     def transposed(self) -> bool:
@@ -52,8 +62,8 @@ class Sm90Config(CuteConfig):
 
     @property
     def dequantizes(self) -> bool:
-        """Whether the producer converts FP8 keys on their way to shared memory; see `dequantize`."""
-        return self.traits.fp8 and not self.stores_fp8
+        """Whether the producer converts FP8 keys that have a scale for each tile of channels; see `dequantize`."""
+        return self.traits.fp8 and not self.scaled
 
     @property
     def consumers(self) -> int:
@@ -131,7 +141,7 @@ class Sm90Config(CuteConfig):
             return 32, 160
         if self.dequantizes:
             return (112, 208, 184) if self.traits.keys == "compressed" else (88, 208)
-        return (56, 224) if self.latent and not self.stores_fp8 else (40, 232)
+        return (56, 224) if self.widens or (self.latent and not self.stores_fp8) else (40, 232)
 
     @functools.cached_property
     def memory(self) -> Memory:
@@ -178,7 +188,8 @@ class Sm90Config(CuteConfig):
             return 128 if self.key_chunks == self.value_chunks == 1 else 64
         if self.key_chunks <= 3 and self.value_chunks <= 2:
             return 128
-        return 64 if self.traits.keys == "expanded" else 80  # an MLA round ends at a multiple of 128
+        # An MLA round ends at a multiple of 128 keys, and `fp8_blocks` copies `QUAD_ROWS` at a time.
+        return 64 if self.traits.keys == "expanded" or self.widens else 80
 
     def _lay_out(self, keys: int, stages: int) -> Memory:
         shapes = [
@@ -200,5 +211,6 @@ class Sm90Config(CuteConfig):
         faults = flags + 16 * stages
         scratch = faults + 4 * WORK_TILE_SLOTS
         scheduler = SchedulerMemory(barriers, faults, scratch, scratch + 24, scratch + 32)
-        end = small + SMALL_BYTES
-        return Memory._make([*pipelines, probs, row_values, flags, scheduler, scratch + 32, end, end])
+        staging = small + SMALL_BYTES
+        end = staging + self.widens * keys * CHUNK * (self.key_chunks + self.value_chunks)
+        return Memory._make([*pipelines, probs, row_values, flags, scheduler, scratch + 32, staging, end])

@@ -7,6 +7,7 @@ from cutlass import AddressSpace, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from hal_cuda.attention.cute.config import GROUP
+from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import Pages
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
@@ -69,6 +70,17 @@ def from_owner(value: Int32 | Int64, group: int) -> Int32 | Int64:
 def own_piece(target: Int32) -> Int32:
     """Return the address of the 16 bytes that this thread writes in a tile's first chunk and group."""
     return target + memory.swizzled(thread() >> 3, thread() & 7)
+
+
+def from_quad_owner(value: Int32 | Int64, part: int) -> Int32 | Int64:
+    """Do what `from_owner` does, if four threads share a row. A block then has parts of `QUAD_ROWS` rows."""
+    return memory.shuffle(value, 8 * part + (lane() >> 2))
+
+
+def quad_pieces(target: Int32) -> list[Int32]:
+    """Return the addresses of the two pieces of 16 bytes that this thread then writes in the first chunk and part."""
+    row = GROUP * (lane() >> 4) + 4 * warp_in_warpgroup() + (lane() >> 2 & 3)  # see `lookups.own_row`
+    return [target + memory.swizzled(row, 2 * memory.lane_in_quad() + i) for i in (0, 1)]
 
 
 def copy_piece(target: Int32, target_offset: int, source: Int64, offset: int, count: Int32, policy: Int64) -> None:

@@ -1,4 +1,4 @@
-"""The GEMMs on an FP8 cache with one scale for each head. K and V stay FP8 in shared memory.
+"""The GEMMs of up to 64 rows on an FP8 cache with one scale for each head. K and V stay FP8 in shared memory.
 
 In the transposed GEMMs they are the A operand, which WGMMA can take from registers. So a consumer loads them with
 `ldmatrix`, widens them, and multiplies. Nothing is rounded on the way:
@@ -91,7 +91,7 @@ def convert_queries(
     return [memory.load(address)[0].bitcast(Float32) for address in addresses]
 
 
-def _widen(word: Int32) -> list[Int32]:
+def to_fp16(word: Int32) -> list[Int32]:
     """Return four FP8 values as two words of fp16."""
     code = "{ .reg .b16 a, b; mov.b32 { a, b }, {$r0}; cvt.rn.f16x2.e4m3x2 {$w0}, a; cvt.rn.f16x2.e4m3x2 {$w1}, b; }"
     return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 2, read_only_args=[word]))
@@ -99,13 +99,13 @@ def _widen(word: Int32) -> list[Int32]:
 
 def _key_fragments(words: list[Int32]) -> list[Int32]:
     """Return 32 channels of this warp's 16 keys as the A fragments of two WGMMAs."""
-    pairs = zip(map(_widen, words[::2]), map(_widen, words[1::2]), strict=True)
+    pairs = zip(map(to_fp16, words[::2]), map(to_fp16, words[1::2]), strict=True)
     return [word for upper, lower in pairs for word in (upper[0], lower[0], upper[1], lower[1])]
 
 
 def _value_fragments(words: list[Int32]) -> list[Int32]:
     """Return this warp's 16 channels of 32 keys, loaded transposed, as the A fragments of two WGMMAs."""
-    return [half for word in words for half in _widen(Int32(cute.arch.prmt(word, word, 0x3120)))]
+    return [half for word in words for half in to_fp16(Int32(cute.arch.prmt(word, word, 0x3120)))]
 
 
 def _key_columns(config: Sm90Config) -> list[tuple[int, int]]:

@@ -8,15 +8,17 @@ from hal_cuda.attention import paged, widening
 from hal_cuda.attention.layout import Layout
 from hal_cuda.attention.params import Selection
 from hal_cuda.attention.sm90.schedules import Persistent
-from hal_cuda.attention.sm90.short_steps import SPLIT_KV_COST, Step
+from hal_cuda.attention.sm90.short_steps import Step
 from hal_cuda.common.arguments import Int32, scratch_vector
 from hal_cuda.common.sequences import BatchSizes, batch_sizes
 from hal_cuda.compile.binding import Stage
 
-MIN_ROWS_TO_WIDEN = 512  # for each KV head. With fewer, a pass over the keys costs more than it saves
+MIN_ROWS_TO_WIDEN = 1024  # for each KV head. With fewer, a pass over the keys costs more than it saves
 MAX_EXTRA_WIDENED_KEYS = 1 << 16  # over all KV heads: widening this many costs as much as the launches it saves
 # Each tile converts its FP8 keys again. Beyond this many extra conversions, the launches that widen them once pay off.
-MAX_EXTRA_FP8_READS = 200_000
+# A short step without decodes needs fewer launches, and so half as many.
+MAX_EXTRA_FP8_READS = 800_000
+CHANNELS_PER_READ = 256  # of a key and its value
 
 
 class Widened(NamedTuple):
@@ -35,17 +37,22 @@ class Fp8Planner:
         self._widened = Persistent(self._widening.wide_layout, selection=Selection(selected, Int32(1)))
         self._not_widened = Persistent(layout, selection=Selection(selected, Int32(0)))
 
-    def beats_split_kv(self, step: Step, rows: int, kv_heads: int) -> bool:
-        """Return whether widening pays for chunks with few tiles. `kv_heads` counts those of all sequences."""
-        extra_tiles = kv_heads * math.ceil((rows - MIN_ROWS_TO_WIDEN) / self._not_widened.tile_m)
-        is_reread = step.tile_keys * extra_tiles > MAX_EXTRA_FP8_READS
-        return rows >= MIN_ROWS_TO_WIDEN and (is_reread or step.tile_keys <= SPLIT_KV_COST)
+    def _pays(self, sizes: BatchSizes, step: Step) -> bool:
+        """Return whether widening may pay for its launches, if the batch consists of chunks with the most queries."""
+        layout, tile_m = self._layout, self._not_widened.tile_m
+        extra_rows = sizes.tokens * (layout.group - MIN_ROWS_TO_WIDEN / step.max_queries) * layout.kv_heads
+        keys = (
+            min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2) + tile_m
+        )  # and a block more
+        channels = layout.traits.key_size + layout.traits.value_size
+        reads = extra_rows / tile_m * keys * math.ceil(channels / CHANNELS_PER_READ)
+        return reads > MAX_EXTRA_FP8_READS / (2 if step.is_short and not step.is_mixed else 1)
 
     def plan(self, call: hal.AttentionCall, sizes: BatchSizes, step: Step, division: paged.Division) -> Widened | None:
-        """Plan to widen the sequences with many rows, as far as they fit. Return None if there can be none."""
+        """Plan to widen the sequences with many rows, as far as they fit. Return None if that does not pay."""
         layout = self._layout
         min_queries = max(division.max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
-        if step.max_queries < min_queries:
+        if step.max_queries < min_queries or not self._pays(sizes, step):
             return None
         room = self._widening.room(layout.workspace_bytes - widening.beside_widened(layout), sizes)
         wanted = min(sizes.sequences, sizes.tokens // min_queries)

@@ -10,13 +10,11 @@ import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from hal_cuda.attention.cute.compressed_rows import Found
-from hal_cuda.attention.cute.config import GROUP
-from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.sm90 import copies
-from hal_cuda.attention.sm90.configs import STAGED_CHUNK_BYTES, Sm90Config
+from hal_cuda.attention.sm90.configs import QUAD_ROWS, STAGED_CHUNK_BYTES, Sm90Config
 from hal_cuda.attention.sm90.dequantize import Block, Row, to_fp32
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import lane, thread
+from hal_cuda.common.cute_block import thread
 from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import where
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, chunks
@@ -27,11 +25,6 @@ def row_of(found: Found) -> Row:
     return Row(found.fp8_latent(), tuple(memory.load_or(0, found.exponents != 0, found.exponents, 2)))
 
 
-def _from_owner(value: Int32 | Int64, half: int) -> Int32 | Int64:
-    """Return a value of this thread's row in one half of the block, from the lane that looked the row up."""
-    return memory.shuffle(value, 8 * half + (lane() >> 2))
-
-
 def _slot(half: int, chunk: int, config: Sm90Config) -> Int32:
     """Return where this thread's 16 bytes of a chunk are staged."""
     return memory.shared(config.memory.staging + (2 * chunk + half) * STAGED_CHUNK_BYTES // 2) + 16 * thread()
@@ -39,7 +32,7 @@ def _slot(half: int, chunk: int, config: Sm90Config) -> Int32:
 
 def _load_half(row: Row, half: int, policy: Int64, config: Sm90Config) -> list[Int32]:
     """Start the loads of half a block, as one `cp.async` group. Return the words that come through registers."""
-    address = _from_owner(row.address, half)
+    address = copies.from_quad_owner(row.address, half)
     wanted, source = address != 0, address + Int64(16 * memory.lane_in_quad())
     for chunk in range(config.staged_chunks):
         copies.copy_piece(_slot(half, chunk, config), 0, source, chunk * CHUNK, where(wanted, Int32(16), 0), policy)
@@ -83,11 +76,10 @@ def start(row: Row, policy: Int64, config: Sm90Config) -> Block:
 
 def store(target: Int32, block: Block, following: Row, policy: Int64, config: Sm90Config) -> Block:
     """Convert a block into shared memory, and start the loads of the one that follows it."""
-    own_row = GROUP * (lane() >> 4) + 4 * warp_in_warpgroup() + (lane() >> 2 & 3)  # see `lookups.own_row`
-    pieces = [target + memory.swizzled(own_row, 2 * memory.lane_in_quad() + i) for i in (0, 1)]
+    pieces = copies.quad_pieces(target)
     held, all_scales, loading = len(block.words) // 2, _scales(block.row), []
     for half in (0, 1):
-        scales = [_from_owner(pair, half) for pair in all_scales]
+        scales = [copies.from_quad_owner(pair, half) for pair in all_scales]
         cute.arch.cp_async_wait_group(1)
         words = [word for chunk in range(config.staged_chunks) for word in memory.load(_slot(half, chunk, config), 4)]
         words += block.words[half * held : (half + 1) * held]
@@ -96,5 +88,5 @@ def store(target: Int32, block: Block, following: Row, policy: Int64, config: Sm
             chunk, piece = divmod(first // 2, 2)
             own = words[first : first + 2]
             pairs = [pair for word in own for pair in _convert(word, scales[chunk // 2], chunk % 2, config)]
-            memory.store(pieces[piece] + (chunk * config.tile_n + half * 2 * GROUP) * CHUNK_BYTES, pairs)
+            memory.store(pieces[piece] + (chunk * config.tile_n + half * QUAD_ROWS) * CHUNK_BYTES, pairs)
     return Block(following, tuple(loading))

@@ -14,7 +14,7 @@ import cutlass
 from cutlass import Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from hal_cuda.attention.cute import combine, queueless, schedulers, shared_prefixes
+from hal_cuda.attention.cute import combine, queueless, ragged_splits, schedulers, shared_prefixes
 from hal_cuda.attention.cute.params import QueuelessParams, SplitKVParams, WorkQueue
 from hal_cuda.attention.cute.schedulers import Load, Progress
 from hal_cuda.attention.params import AttentionParams
@@ -24,6 +24,7 @@ from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import rebuilt
 from hal_cuda.common.cute_block import thread
+from hal_cuda.common.sm90.layout import WGMMA_ROWS
 
 
 @cute.jit
@@ -41,10 +42,10 @@ def _run_either(
 
 def _run_scheduler(load: Load, arguments: Arguments, config: Sm90Config) -> Progress:
     p, schedule = arguments.params, arguments.schedule
-    run_split_kv = shared_prefixes.run_split_kv if config.packs else schedulers.run_split_kv
+    splitter = shared_prefixes if config.packs else ragged_splits if config.tile_m > WGMMA_ROWS else schedulers
     progress: Progress
     if isinstance(schedule, SplitKVParams):
-        progress = run_split_kv(load, p, schedule, config)
+        progress = splitter.run_split_kv(load, p, schedule, config)
     elif schedule.queueless:
         progress = _run_either(load, p, schedule, schedule.queueless, config)
     else:

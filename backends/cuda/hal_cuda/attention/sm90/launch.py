@@ -26,7 +26,6 @@ def bind(layout: Layout, tile_m: int, schedule: SplitKVParams | WorkQueue) -> tu
         sharded=bool((params.sparse_batch or params.batch).shard),
         packs=isinstance(schedule, SplitKVParams) and bool(schedule.prefixes),
         scaled=layout.scaled,
-        stores_fp8=layout.scaled and layout.traits.fp8,
     )
     arguments = Arguments(params, schedule, LoadPolicy(Int32(allows_tma(params, layout.traits)), int64("l2_policy")))
     return layout.binder.bind(cute_cache.load(_compile, Key(config, types_of(arguments))), arguments), config

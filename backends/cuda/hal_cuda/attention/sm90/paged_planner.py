@@ -15,7 +15,7 @@ from hal_cuda.attention import paged, widening
 from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT
 from hal_cuda.attention.sm90 import short_steps
 from hal_cuda.attention.sm90.fp8_planner import Fp8Planner, Widened
-from hal_cuda.attention.sm90.schedules import Persistent, SplitKV, may_pack
+from hal_cuda.attention.sm90.schedules import Persistent, SplitKV, may_pack, tile_heights
 from hal_cuda.attention.sm90.short_steps import Step
 from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.common.sm90.layout import WGMMA_ROWS
@@ -38,10 +38,10 @@ class Paged:
         if not division.has_long or sizes.tokens <= division.max_short:
             return Plan(layout.binder, self._split_kv.plan(sizes, sizes.sequences, division.max_short)).run
         step = self._assess(call, sizes, call.batch.most_keys(call.cache))
-        if stage := self._plan_few_tiles(sizes, step):
-            return Plan(layout.binder, stage).run
         if self._fp8 and (widened := self._fp8.plan(call, sizes, step, division)):
             return self._plan_widened(widened, step, division).run
+        if stage := self._plan_few_tiles(call, sizes, step):
+            return Plan(layout.binder, stage).run
         if step.is_queueless and not (step.is_mixed and self._keeps_split_kv(sizes, step)):
             return Plan(layout.binder, self._persistent.plan_queueless(sizes, 0, step.is_even)).run
         for_any = self._plan_with_long(sizes, step, division).run
@@ -54,10 +54,10 @@ class Paged:
         return short_steps.assess(call, sizes, self._layout, self._persistent.tile_m, most_keys)
 
     def _keeps_split_kv(self, sizes: BatchSizes, step: Step) -> bool:
-        """Return whether a short step's decodes stay in split-KV, which is faster on FP8 and on shared prefixes."""
+        """Return whether a short step's decodes stay in split-KV, which is faster on shared prefixes."""
         layout = self._layout
         keys_per_sm = sizes.sequences * layout.kv_heads * step.tile_keys / layout.gpu.multiprocessors
-        return layout.traits.fp8 or (self._split_kv.may_pack and keys_per_sm > short_steps.QUEUE_COST)
+        return self._split_kv.may_pack and keys_per_sm > short_steps.QUEUE_COST
 
     def _plan_invariant(self, call: hal.AttentionCall, sizes: BatchSizes) -> Stage:
         """Use one kernel and one tile for every token, and split no keys."""
@@ -68,25 +68,26 @@ class Paged:
         is_memory_bound = queries * layout.group <= WGMMA_ROWS and not layout.traits.fp8
         return self._persistent.plan(sizes, 0, 0, 0, is_memory_bound=is_memory_bound)
 
-    def _plan_few_tiles(self, sizes: BatchSizes, step: Step) -> Stage | None:
-        """Plan split-KV for all sequences, if chunks of the most queries would leave half the SMs idle.
+    def _plan_few_tiles(self, call: hal.AttentionCall, sizes: BatchSizes, step: Step) -> Stage | None:
+        """Plan split-KV for all sequences, if whole tiles would leave many SMs idle.
 
         Masks rule that out, as split-KV reads a sequence's key ranges in one thread. So does a long context in a ragged
-        batch: it may be a decode's, which would use only the first of a split's head tiles.
+        batch: without slices a decode would use only the first head tile, and slices need L2 to hold their keys.
         """
         layout = self._layout
         queries = min(sizes.most_queries, step.max_queries) if layout.is_ragged else sizes.q_len
-        rows, kv_heads = queries * layout.group, sizes.sequences * layout.kv_heads
-        is_few = 2 * kv_heads * math.ceil(rows / self._persistent.tile_m) <= layout.gpu.multiprocessors
-        if not is_few or rows <= WGMMA_ROWS or layout.params.masks:
+        rows, sizes = queries * layout.group, sizes._replace(most_queries=queries)
+        if rows <= WGMMA_ROWS or layout.params.masks:
             return None
-        if layout.is_ragged and sizes.sequences > 1 and step.tile_keys > short_steps.MAX_TILE_KEYS:
-            return None
-        if self._fp8 and self._fp8.beats_split_kv(step, rows, kv_heads):
+        if step.is_lopsided and call.causal and layout.group <= tile_heights(layout)[-1]:
+            return self._split_kv.plan(sizes, sizes.sequences, queries, rereads_keys=True, slices=True)
+        tiles = sizes.sequences * layout.kv_heads * math.ceil(rows / self._persistent.tile_m)
+        is_long = layout.is_ragged and sizes.sequences > 1 and step.tile_keys > short_steps.MAX_TILE_KEYS
+        if 2 * tiles > layout.gpu.multiprocessors or is_long:
             return None
         # Few keys do not pay for a combine kernel. Split-KV is planned even then, so that a warmup finds its kernel.
-        stage = self._split_kv.plan(sizes._replace(most_queries=queries), sizes.sequences, queries)
-        return None if step.is_queueless and step.tile_keys <= short_steps.SPLIT_KV_COST and not self._fp8 else stage
+        stage = self._split_kv.plan(sizes, sizes.sequences, queries)
+        return None if step.is_queueless and step.tile_keys <= short_steps.SPLIT_KV_COST else stage
 
     def _plan_widened(self, widened: Widened, step: Step, division: paged.Division) -> Plan:
         (stage, schedules, sizes, max_short), spare = widened, widening.beside_widened(self._layout)

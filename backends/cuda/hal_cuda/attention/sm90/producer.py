@@ -2,14 +2,13 @@
 
 A KV block comes by TMA if all its keys are wanted and lie in contiguous groups of 16. Any other block is gathered row
 by row with `cp.async`, with zeros for the unwanted keys. So a NaN in an unused cache slot never reaches a GEMM, and one
-kernel serves every page size.
+kernel serves every page size. Tall tiles on an FP8 cache are loaded by `fp8_blocks` instead.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, const_expr, cute
 
 from hal_cuda.attention.cute import compressed_queries, compressed_rows, lookups, work_tiles
 from hal_cuda.attention.cute.config import GROUP
@@ -17,16 +16,16 @@ from hal_cuda.attention.cute.lookups import Cursor, Source
 from hal_cuda.attention.cute.schedulers import Progress
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams, Pages
-from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, USES_TMA, WorkTile
-from hal_cuda.attention.sm90 import compressed_loads, copies, dequantize, fp8_rows, masks
+from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, WorkTile
+from hal_cuda.attention.sm90 import compressed_loads, copies, dequantize, fp8_blocks, fp8_rows, masks, queries
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.copies import TmaDescriptor
 from hal_cuda.attention.sm90.load_policy import LoadPolicy
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
+from hal_cuda.common.cute_block import thread
 from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
 from hal_cuda.common.sm90 import pipeline
-from hal_cuda.common.sm90.layout import CHUNK_BYTES, NORMAL, Pipeline
+from hal_cuda.common.sm90.layout import CHUNK_BYTES, Pipeline
 
 
 class ProducerArgs(NamedTuple):
@@ -181,39 +180,6 @@ def _load_block(
         pipeline.producer_commit_cp_async(pipe, iteration)
 
 
-def _for_consumers(work: WorkTile, policy: LoadPolicy, config: Sm90Config) -> WorkTile:
-    """The masks take a tile's last query for the sequence's last token. In a pack, later members' queries follow it."""
-    if config.packs:
-        later = work.q_len - 32 + Int32(cute.arch.clz(work.only_queries))
-        work = work._replace(kv_len=work.kv_len + where(work.only_queries != 0, later, 0))
-    return work._replace(flags=work.flags | policy.use_tma * USES_TMA)
-
-
-def _load_queries(args: ProducerArgs, work: WorkTile, work_index: Int32, config: Sm90Config) -> None:
-    """Publish a work tile to the consumers, and load its Q."""
-    pipe = config.memory.queries
-    # Each thread addresses one row, so a tile of over 128 rows takes two copies. Q is stored chunk by chunk, and the
-    # second copy's rows follow the first's only if there is one chunk.
-    assert config.tile_m <= WARPGROUP_THREADS or config.key_chunks == 1
-    parts = range(0, config.tile_m, WARPGROUP_THREADS)
-    rows = [work_tiles.row_of(args.params, work, first + lookups.own_row()) for first in parts]
-    target = pipeline.producer_acquire(pipe, work_index)
-    work_tiles.publish(_for_consumers(work, args.load_policy, config), work_index, config)
-    for first, row in zip(parts, rows, strict=True):
-        count = min(WARPGROUP_THREADS, config.tile_m - first)
-        _copy_queries(args.params, row, target + first * CHUNK_BYTES, count, config)
-    pipeline.producer_commit_cp_async(pipe, work_index)
-
-
-def _copy_queries(p: AttentionParams, row: work_tiles.Row, target: Int32, count: int, config: Sm90Config) -> None:
-    """Copy `count` rows of Q and of its rope part. This thread supplies the address of `row`."""
-    for queries, size in [(p.q, config.traits.key_size), (p.q_rope, config.traits.rope_size)]:
-        if queries:
-            address = where(row.is_real, work_tiles.address_of(queries, row, config.q_itemsize), 0)
-            copies.copy_cp_async(target, address, count, config.q_itemsize * size, Int64(NORMAL))
-            target += math.ceil(config.q_itemsize * size / CHUNK_BYTES) * count * CHUNK_BYTES
-
-
 def _prefetch(p: AttentionParams, work: WorkTile, cursor: Any, config: Sm90Config) -> None:
     """Prefetch keys with tile scales into L2. They pass through registers, which would wait out the DRAM latency."""
     if p.tile_scales:
@@ -243,7 +209,7 @@ def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config
     cursor = _lookups(p).look_ahead(p, source, first, config)
     ahead = _lookups(p).look_ahead(p, source, cursor, config)
     if const_expr(config.traits.keys == "compressed"):
-        _load_queries(args, work, work_index, config)
+        queries.load(p, args.load_policy, work, work_index, config)
     cursor = _lookups(p).check_page(p, cursor, work_index, config)
     ahead = _lookups(p).check_page(p, ahead, work_index, config)
     _prefetch(p, work, cursor, config)
@@ -260,7 +226,7 @@ def _load_segment(args: ProducerArgs, work: WorkTile, progress: Progress, config
             _load_block(args, work, cursor, _is_in(block, by_tma), iteration, False, config)
         if block == work.block_begin:
             if const_expr(config.traits.keys != "compressed"):
-                _load_queries(args, work, work_index, config)
+                queries.load(p, args.load_policy, work, work_index, config)
         elif const_expr(not config.latent):
             _load_block(args, work, previous, _is_in(block - 1, by_tma), iteration - 1, True, config)
         further = _lookups(p).check_page(p, further, work_index, config)
@@ -287,7 +253,11 @@ def load(args: ProducerArgs, work: WorkTile, progress: Progress, config: Sm90Con
         block = memory.uniform(maximum(start, work.block_begin))
         stop = memory.uniform(minimum(start + length, work.block_end))
         flags |= where(stop < work.block_end, Int32(BEFORE_SEGMENT), work.flags & BEFORE_SEGMENT)
-        progress = _load_segment(args, _segment_of(work, block, stop, flags), progress, config)
+        segment = _segment_of(work, block, stop, flags)
+        if const_expr(config.widens):
+            progress = fp8_blocks.load_segment(args.params, args.load_policy, segment, progress, config)
+        else:
+            progress = _load_segment(args, segment, progress, config)
         flags = Int32(AFTER_SEGMENT)
     return progress
 

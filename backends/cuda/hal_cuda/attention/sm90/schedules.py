@@ -31,10 +31,7 @@ def tile_heights(layout: Layout) -> tuple[int, ...]:
     """Return the rows that a tile of split-KV can have."""
     if not layout.params.v:
         return 16, 32, WGMMA_ROWS
-    if not layout.traits.fp8:
-        return WGMMA_ROWS, 2 * WGMMA_ROWS
-    heights = 16, 32, WGMMA_ROWS, 2 * WGMMA_ROWS
-    return heights if layout.traits.value_size <= 2 * CHUNK else heights[:-1]  # a transposed O needs the registers
+    return (16, 32, WGMMA_ROWS, 2 * WGMMA_ROWS) if layout.traits.fp8 else (WGMMA_ROWS, 2 * WGMMA_ROWS)
 
 
 def persistent_tile_height(layout: Layout) -> int:
@@ -68,6 +65,7 @@ class SplitKV:
         *,
         min_keys: int = 0,
         rereads_keys: bool = False,
+        slices: bool = False,
         spare_bytes: int | None = None,
         combines: bool = True,
         variables: Mapping[str, int] | None = None,
@@ -76,7 +74,8 @@ class SplitKV:
 
         L2 keeps the keys only if `rereads_keys`. `spare_bytes` is by default the whole workspace. Without
         `combines`, which only compressed keys allow, the CTAs take whole sequences round-robin and no combine kernel
-        follows. `variables` stands in for `sizes` if the layout has more variables.
+        follows. `variables` stands in for `sizes` if the layout has more variables. With `slices`, which needs a tall
+        tile and a causal call, the splits also divide the queries; see `cute.ragged_splits`.
         """
         layout, all_rows = self._layout, max_short * self._layout.group
         # Tiles of different heights round differently, so with `batch_invariant` only the heads choose the height.
@@ -87,7 +86,8 @@ class SplitKV:
         packs = self.may_pack and sequences > 1 and tile_m <= pack_m and 2 * layout.group <= pack_m
         tile_m = pack_m if packs else tile_m
         kernel = self._kernels.get((tile_m, packs)) or self._bind(tile_m, packs)
-        head_tiles, rows = layout.kv_heads * math.ceil(all_rows / tile_m), min(all_rows, tile_m)
+        rows = min(all_rows, tile_m)
+        head_tiles = layout.kv_heads * (1 if slices else math.ceil(all_rows / tile_m))
         floats = (tile_m // 2 if packs else rows) * layout.traits.value_size
         rows = tile_m if packs else 0 if self._batch_invariant or not combines else rows
         split_bytes = 2 * head_tiles * rows * layout.partial_bytes  # a partial result for each end of a split
@@ -95,7 +95,9 @@ class SplitKV:
         most = min(layout.gpu.multiprocessors // head_tiles, spare_bytes // (split_bytes + 32))
         # Sparse queries are equally long, and idle SMs then cost less than their large partial results would.
         is_whole = layout.traits.keys == "sparse" and MIN_BUSY_UNSPLIT * most <= sequences <= most
-        splits = min(sequences, max(most, 1)) if is_whole or not combines else count_splits(most, sequences)
+        splits = (
+            min(sequences, max(most, 1)) if is_whole or not combines else count_splits(most, 1 if slices else sequences)
+        )
         combining = min(math.ceil(floats / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM) if combines else 0
         values = dict(variables or sizes._asdict())
         values.update(

@@ -17,6 +17,7 @@ MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # these bound what a wrong guess costs
 MAX_NEW_BYTES = 32 << 20  # of the new keys and values. Without a queue all sequences run at once, so L2 must hold them
 QUEUE_COST = 1400  # a work queue's extra launches take as long as one tile needs for this many keys
 SPLIT_KV_COST = 512  # split-KV's launches, in the same unit
+SPLIT_KV_SLOWDOWN = 2  # on prompts, for its partial results and its masked blocks
 
 
 class Step(NamedTuple):
@@ -28,8 +29,9 @@ class Step(NamedTuple):
     likely_queries: int  # a guess at the longest chunk's: `max_q_len`, or else the mean
     is_even: bool  # its sequences are alike
     is_mixed: bool  # it may have decodes
-    is_short: bool
-    is_queueless: bool  # it is short, and splitting its tiles would not pay for a queue
+    is_short: bool = False
+    is_queueless: bool = False  # it is short, and splitting its tiles would not pay for a queue
+    is_lopsided: bool = False  # it is short, its queries are uneven, and one tile may far outlast an SM's share
 
 
 def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: int, most_keys: int) -> Step:
@@ -43,14 +45,19 @@ def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: i
         keys = min(keys, call.window * (1 if call.causal else 2) + tile_m // layout.group)
     is_even, is_mixed = sizes.sequences == 1 or most_keys <= fewest, fewest * layout.group <= WGMMA_ROWS
     if keys > MAX_TILE_KEYS or not _fits(sizes, layout, tile_m):
-        return Step(most_keys, keys, bound, most, is_even, is_mixed, is_short=False, is_queueless=False)
+        return Step(most_keys, keys, bound, most, is_even, is_mixed)
 
     # Splitting can at best shorten the longest tile to an SM's share of all the work. One sequence's tiles give a lower
     # bound on that share: take the sequence with the most keys, or the one with the most queries.
     fewest_tiles, most_tiles = math.ceil(fewest * layout.group / tile_m), math.ceil(most * layout.group / tile_m)
     share = max(fewest_tiles * keys, most_tiles * min(most, keys)) * layout.kv_heads / layout.gpu.multiprocessors
     is_queueless = keys - share <= QUEUE_COST + SPLIT_KV_COST * is_mixed
-    return Step(most_keys, keys, bound, most, is_even, is_mixed, is_short=True, is_queueless=is_queueless)
+
+    # For split-KV, take the other extreme: one prompt, and a tile with the most keys for each other sequence.
+    work = (sizes.sequences - 1) * keys + math.ceil(sizes.tokens * layout.group / tile_m) * min(bound, keys)
+    share = work * layout.kv_heads / layout.gpu.multiprocessors
+    is_lopsided = 2 * fewest <= bound and keys > SPLIT_KV_COST + SPLIT_KV_SLOWDOWN * share
+    return Step(most_keys, keys, bound, most, is_even, is_mixed, True, is_queueless, is_lopsided)
 
 
 def _fits(sizes: BatchSizes, layout: Layout, tile_m: int) -> bool:

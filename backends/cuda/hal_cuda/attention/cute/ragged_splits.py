@@ -1,0 +1,60 @@
+"""Split-KV for tall tiles, which also suits sequences with very different numbers of queries.
+
+In `schedulers.run_split_kv` each tile of rows has its own column of the grid, so a decode beside a prompt would leave
+most columns idle. Here the grid may have just one column for each KV head. A sequence is cut into *slices* of as many
+queries as the grid has rows for, and each slice is split and combined like a sequence of its own. Under a causal mask,
+that is a sequence which ends at the slice's last query.
+"""
+
+from cutlass import Int32, cute
+
+from hal_cuda.attention.cute import schedulers
+from hal_cuda.attention.cute.config import CuteConfig
+from hal_cuda.attention.cute.params import SplitKVParams
+from hal_cuda.attention.cute.schedulers import Load, Placed, Progress, Split
+from hal_cuda.attention.cute.sequences import divide, locate
+from hal_cuda.attention.params import AttentionParams
+from hal_cuda.common import cute_memory as memory
+from hal_cuda.common.ptx import maximum, minimum, quotient, where
+
+MAX_WHOLE_BLOCKS = 2  # a slice this short is not split, as its partial results would cost more than a block
+
+
+def _slice_queries(p: AttentionParams, config: CuteConfig) -> Int32:
+    return divide(quotient(Int32(cute.arch.grid_dim()[0]), p.kv_heads) * config.tile_m, p.group)
+
+
+def _slice_cost(blocks: Int32) -> Int32:
+    """Count one more block for a whole slice's Q and epilogue, or a few CTAs would get all of a short prompt."""
+    return blocks + Int32((blocks > 0) & (blocks <= MAX_WHOLE_BLOCKS))
+
+
+def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteConfig) -> Int32:
+    """Return the KV blocks that sequence `b` adds to the work. Each slice gets the blocks of the whole sequence."""
+    q_start, q_len, kv_len, _ = locate(p.batch, b)
+    _, blocks = schedulers.block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
+    each = _slice_queries(p, config)
+    return _slice_cost(blocks) * quotient(q_len + each - 1, each)
+
+
+@cute.jit
+def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> Progress:
+    """Do what `schedulers.run_split_kv` does, slice by slice. If a sequence has several, the call must be causal."""
+    progress, each, passed = Progress(Int32(0), Int32(0)), _slice_queries(p, config), Int32(0)
+    splits, total, begin, end, b, slice_begin = schedulers.find_split(_cost, p, split_kv, config)
+    schedulers.clear_records(split_kv)
+    while (begin < end) & (slice_begin < end):
+        q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in locate(p.batch, b))
+        block, blocks = schedulers.block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
+        cost, may_split = _slice_cost(blocks), (split_kv.rows != 0) & (blocks > MAX_WHOLE_BLOCKS)
+        skipped = memory.uniform(quotient(maximum(begin - slice_begin, 0), maximum(cost, 1)))  # in earlier splits
+        passed, slice_begin = passed + skipped * each, slice_begin + skipped * cost
+        queries = minimum(q_len - passed, each)
+        later = q_len - passed - queries
+        own = Placed(
+            q_start + passed, queries, maximum(kv_len - later, 0), table_row, block, blocks, slice_begin, may_split
+        )
+        progress = schedulers.load_overlap(load, p, split_kv, Split(splits, total, begin, end), own, progress, config)
+        is_last = (later == 0) | (cost == 0)
+        b, passed, slice_begin = b + Int32(is_last), where(is_last, Int32(0), passed + each), slice_begin + cost
+    return progress
