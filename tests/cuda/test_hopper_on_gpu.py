@@ -34,6 +34,7 @@ CASES = {
         "short-step/many-rows-fp8",
         "broken/pages",
         "chunk/fp8",
+        "chunk/fp8-wide-table",
         "fp8/size-256",
         "ranges/images-in-a-window",
         "tree/in-a-prompt",

@@ -12,6 +12,8 @@ from tests.cuda.test_hopper import make_call
 pytest.importorskip("triton")
 pytest.importorskip("cutlass")
 
+HEADS = 32
+
 
 def launches(q_lens, keys, *, prefixes=False, **options):
     """Return the kind of each launch, for 32 heads on 8 and a batch that declares its maxima."""
@@ -22,14 +24,14 @@ def launches(q_lens, keys, *, prefixes=False, **options):
     count = len(q_lens)
     hints = {"max_q_len": max(q_lens), "max_kv_len": keys, "prefix_lens": indices(count) if prefixes else None}
     batch = hal.Batch(indices(count, 1024), indices(count), indices(count + 1), **hints)
-    call = make_call("chunked_prefill", tokens=sum(q_lens), heads=32, **options)._replace(batch=batch)
+    call = make_call("chunked_prefill", tokens=sum(q_lens), heads=HEADS, **options)._replace(batch=batch)
     with platform.targeting(platform.GPUS["sm90"]), tasks.collecting():
         plan = Paged(call).plan(call).__self__
     return [kind_of(dict(zip(kernel.sizes, sizes, strict=True)), grid) for kernel, grid, sizes in plan._launches]
 
 
 def kind_of(variables, grid):
-    if "rows" in variables and grid[0] * variables["rows"] < 32 * variables["max_short"]:
+    if "rows" in variables and grid[0] * variables["rows"] < HEADS * variables["max_short"]:
         return "slices"  # split-KV with too few head tiles for a sequence's rows
     if variables.get("is_queueless"):
         return "claiming" if variables["claims"] else "queueless"
@@ -54,6 +56,7 @@ QUEUE = ["build", "persistent", "combine"]
         ([64, 48], 4000, {}, ["split-kv"]),
         ([63, 1], 50_000, {}, [*QUEUE, "split-kv"]),
         ([1, 127], 4000, {}, ["slices"]),
+        ([32, 512], 4000, {"workspace_bytes": 1 << 20}, ["build", "persistent", "split-kv"]),
         ([32, 512], 4000, {"fp8": True}, ["slices"]),
         ([1, 127], 4000, {"causal": False}, ["split-kv"]),
         ([1024], 1024, {"fp8": True}, ["queueless"]),

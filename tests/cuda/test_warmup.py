@@ -92,6 +92,14 @@ def test_nor_where_all_steps_are_short(cache_dtype, limits):
     check("llama-3-8b", "sm90", cache_dtype=cache_dtype, **limits)
 
 
+def test_widening_is_found_where_few_steps_use_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[required_kernels.__module__], "_build_missing", lambda *_: iter(()))
+    limits = {"max_batch": 8, "max_tokens": 2048, "max_context": 4096}
+    spec = hal.ModelSpec.from_config("gpt-oss-20b", cache_dtype="fp8", tp=8, **limits)
+    report = hal.Registry().precompile(spec, arch="sm90", cache_dir=tmp_path, progress=False)
+    assert "widen_keys" in {kernel.name for kernel in report.loaded}
+
+
 def test_nor_on_another_gpu_with_keys_that_take_two_choices_at_once():
     check("glm-5", "sm80", tp=16, dcp=4, page_size=1)
 

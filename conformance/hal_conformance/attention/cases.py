@@ -243,7 +243,9 @@ PREFILLS = {
     "short-step/many-rows-fp8": MANY_ROWS,
     "short-step/many-rows-fp8-and-decodes": MANY_ROWS.but(kv_lens=[500, 90, 300], q_lens=[480, 1, 450], padding=2),
     "short-step/uneven": UNEVEN.but(padding=2),
-    "short-step/few-tiles": SHORT.but(kv_lens=[1100, 90, 3000, 1300], hints="maxima", pattern=tally),
+    "short-step/few-tiles": SHORT.but(
+        kv_lens=[1100, 90, 3000, 1300], q_lens=[80, 90, 85, 90], hints="maxima", pattern=tally
+    ),
     "short-step/even": EVEN,
     "short-step/even-fp8": EVEN.but(fp8="per-head"),
     "short-step/fp8-and-decodes": EVEN.but(fp8="float", kv_lens=[1400, 130, 1200, 9], q_lens=[1, 130, 300, 2]),
@@ -278,6 +280,9 @@ PREFILLS = {
     "chunk/fp8-size-256": CHUNK.but(fp8="per-head", size=256, kv_lens=[500, 40, 170], causal=False),
     "chunk/fp8-wide-table": WIDE_TABLE,
     "chunk/fp8-wide-table-size-64": WIDE_TABLE.but(size=64, sinks=FP32),
+    "chunk/fp8-wide-table-window": WIDE_TABLE.but(
+        kv_lens=[3300, 40, 170], q_lens=[20, 1, 30], padding=280, window=3000, heads=(128, 2), pattern=tally
+    ),
     "chunk/fp8-wide-table-shard": WIDE_TABLE.but(shard=Shard(1, 2, 64)),
     "broken/pages-fp8-wide-table": WIDE_TABLE.but(paging=Paged(width=4096, bad=[BadPage(0, 500, -1)]), unused=0.5),
     "broken/above-max-kv-len-many-rows-fp8": MANY_ROWS.but(
@@ -331,7 +336,7 @@ SAMPLES = {
 }
 FAR_ABOVE_WORKSPACE = Recipe([36_000, 100], [32, 1], heads=(4, 2), paging=Paged(64))
 MANY_PARTS = Recipe([600] * 16, [2] * 16, heads=(32, 2), size=128)
-TOO_LONG_TO_WIDEN = FP8.but(kv_lens=[200, 36_000, 100], q_lens=[64, 64, 1], heads=(8, 1), paging=Paged(64))
+TOO_LONG_TO_WIDEN = FP8.but(kv_lens=[200, 36_000, 100], q_lens=[160, 40, 1], heads=(32, 1), paging=Paged(64))
 PROMPTS = {
     "cuts": Recipe([1500], [1500], heads=(8, 2), size=128),
     "cuts-small": Recipe([200], [40], heads=(2, 1)),

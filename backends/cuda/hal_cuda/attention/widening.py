@@ -83,6 +83,10 @@ class Widening:
         constants = {"N": self._block_keys, "TRAITS": layout.traits, "OVERLAP": layout.gpu.overlaps_launches}
         return launch.bind(layout.binder, widen_keys, (layout.params, self._cache, int32("min_queries")), constants)
 
+    def compile(self) -> None:
+        """Compile the kernel now, and not in the first `plan`."""
+        _ = self._kernel
+
     def room(self, spare_bytes: int, sizes: BatchSizes) -> int:
         """Return how many tokens fit into that much scratch memory."""
         return min(max(0, spare_bytes - 12 * sizes.sequences - 4096) // sum(self._token_bytes), UNBOUNDED)

@@ -1,9 +1,9 @@
-"""Split-KV for tall tiles, which also suits sequences with very different numbers of queries.
+"""Split-KV for tiles of more than 64 rows, which also suits sequences with very different numbers of queries.
 
 In `schedulers.run_split_kv` each tile of rows has its own column of the grid, so a decode beside a prompt would leave
 most columns idle. Here the grid may have just one column for each KV head. A sequence is cut into *slices* of as many
 queries as the grid has rows for, and each slice is split and combined like a sequence of its own. Under a causal mask,
-that is a sequence which ends at the slice's last query.
+that is a sequence which ends at the slice's last query. In a grid with all its columns, every sequence is one slice.
 """
 
 from cutlass import Int32, cute
@@ -20,7 +20,7 @@ from hal_cuda.common.ptx import maximum, minimum, quotient, where
 MAX_WHOLE_BLOCKS = 2  # a slice this short is not split, as its partial results would cost more than a block
 
 
-def _slice_queries(p: AttentionParams, config: CuteConfig) -> Int32:
+def _slice_length(p: AttentionParams, config: CuteConfig) -> Int32:
     return divide(quotient(Int32(cute.arch.grid_dim()[0]), p.kv_heads) * config.tile_m, p.group)
 
 
@@ -33,14 +33,14 @@ def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteCon
     """Return the KV blocks that sequence `b` adds to the work. Each slice gets the blocks of the whole sequence."""
     q_start, q_len, kv_len, _ = locate(p.batch, b)
     _, blocks = schedulers.block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
-    each = _slice_queries(p, config)
-    return _slice_cost(blocks) * quotient(q_len + each - 1, each)
+    length = _slice_length(p, config)
+    return _slice_cost(blocks) * quotient(q_len + length - 1, length)
 
 
 @cute.jit
 def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> Progress:
     """Do what `schedulers.run_split_kv` does, slice by slice. If a sequence has several, the call must be causal."""
-    progress, each, passed = Progress(Int32(0), Int32(0)), _slice_queries(p, config), Int32(0)
+    progress, length, offset = Progress(Int32(0), Int32(0)), _slice_length(p, config), Int32(0)
     splits, total, begin, end, b, slice_begin = schedulers.find_split(_cost, p, split_kv, config)
     schedulers.clear_records(split_kv)
     while (begin < end) & (slice_begin < end):
@@ -48,13 +48,12 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
         block, blocks = schedulers.block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
         cost, may_split = _slice_cost(blocks), (split_kv.rows != 0) & (blocks > MAX_WHOLE_BLOCKS)
         skipped = memory.uniform(quotient(maximum(begin - slice_begin, 0), maximum(cost, 1)))  # in earlier splits
-        passed, slice_begin = passed + skipped * each, slice_begin + skipped * cost
-        queries = minimum(q_len - passed, each)
-        later = q_len - passed - queries
-        own = Placed(
-            q_start + passed, queries, maximum(kv_len - later, 0), table_row, block, blocks, slice_begin, may_split
-        )
+        offset, slice_begin = offset + skipped * length, slice_begin + skipped * cost
+        queries = minimum(q_len - offset, length)  # `offset` is the slice's first query in its sequence
+        left = q_len - offset - queries
+        keys = maximum(kv_len - left, 0)
+        own = Placed(q_start + offset, queries, keys, table_row, block, blocks, slice_begin, may_split)
         progress = schedulers.load_overlap(load, p, split_kv, Split(splits, total, begin, end), own, progress, config)
-        is_last = (later == 0) | (cost == 0)
-        b, passed, slice_begin = b + Int32(is_last), where(is_last, Int32(0), passed + each), slice_begin + cost
+        is_last = (left == 0) | (cost == 0)
+        b, offset, slice_begin = b + Int32(is_last), where(is_last, Int32(0), offset + length), slice_begin + cost
     return progress

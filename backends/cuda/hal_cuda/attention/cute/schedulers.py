@@ -2,7 +2,8 @@
 
 Long queries use the persistent scheduler: a CTA takes the next unclaimed tile from a work queue that is sorted longest
 first. A short step has no queue; see `queueless`. Short queries use split-KV: all KV blocks are divided into equal KV
-splits, as in `attention.triton.split_kv`, and the combine kernel merges the partial results.
+splits, as in `attention.triton.split_kv`, and the combine kernel merges the partial results. `shared_prefixes` and
+`ragged_splits` are variants of it.
 """
 
 from collections.abc import Callable
@@ -35,13 +36,13 @@ class Split(NamedTuple):
     """This CTA's KV split, among the blocks of all sequences laid end to end."""
 
     splits: Int32  # how many are in use
-    total: Int32
-    begin: Int32
+    total: Int32  # the blocks of all splits
+    begin: Int32  # this split's first block
     end: Int32
 
 
 class Placed(NamedTuple):
-    """A sequence, and its place among those blocks."""
+    """A sequence, and its place among the blocks of all sequences."""
 
     q_start: Int32
     q_len: Int32
@@ -195,17 +196,17 @@ def load_overlap(
     config: CuteConfig,
 ) -> Progress:
     """Load the part of a sequence that lies in this CTA's KV split, and record it if that is not all."""
-    q_start, q_len, kv_len, table_row, block, cost, seq_begin, may_split = sequence
+    q_start, q_len, kv_len, table_row, block, blocks, seq_begin, may_split = sequence
     (row, head), none = combine.own_head_tile(p, config), Int32(0)
-    low, high = maximum(split.begin - seq_begin, 0), minimum(split.end - seq_begin, cost)
-    high = where(may_split, high, where(low == 0, cost, 0))
-    side, is_split = Int32(seq_begin >= split.begin), may_split & (high - low < cost)
+    low, high = maximum(split.begin - seq_begin, 0), minimum(split.end - seq_begin, blocks)
+    high = where(may_split, high, where(low == 0, blocks, 0))
+    side, is_split = Int32(seq_begin >= split.begin), may_split & (high - low < blocks)
     partial_row = where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
     if (low < high) & (row < q_len * p.group.value):
         fields = block + low, block + high, kv_len, q_len, q_start, row, head, table_row, partial_row
         progress = load(WorkTile(*fields, none, none, none), progress)
     if is_split:
-        record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + cost, split.splits, split.total)])
+        record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + blocks, split.splits, split.total)])
     return progress
 
 

@@ -46,13 +46,18 @@ class Sm90Config(CuteConfig):
     packs: bool = False  # split-KV reads shared prefixes once; see `cute.shared_prefixes`
 
     @property
+    def is_tall(self) -> bool:
+        """Whether a tile has more rows than one WGMMA."""
+        return self.tile_m > WGMMA_ROWS
+
+    @property
     def widens(self) -> bool:
         """Whether the producer widens an FP8 cache with one scale; see `fp8_blocks`."""
-        return self.traits.fp8 and self.scaled and self.tile_m > WGMMA_ROWS
+        return self.traits.fp8 and self.scaled and self.is_tall
 
     @property
     def stores_fp8(self) -> bool:
-        """Whether K and V of such a cache stay FP8 in shared memory; see `fp8`."""
+        """Whether K and V of a cache with one scale stay FP8 in shared memory; see `fp8`."""
         return self.traits.fp8 and self.scaled and not self.widens
 
     @property
@@ -145,7 +150,7 @@ class Sm90Config(CuteConfig):
 
     @functools.cached_property
     def memory(self) -> Memory:
-        """The layout with the largest KV block that fits, and then with the most stages. Staging gets the rest."""
+        """The layout with the largest KV block that fits, and then with the most stages. `fp8_rows` gets the rest."""
         choices = itertools.starmap(self._lay_out, itertools.product((self._most_keys(), 64, 32), (4, 3, 2)))
         most = platform.GPUS["sm90"].shared_bytes
         memory = next(memory for memory in choices if memory.end <= most)

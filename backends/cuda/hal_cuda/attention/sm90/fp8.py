@@ -16,7 +16,6 @@ If the caller's queries are FP8, S comes from `mma.gemm_qk_fp8` on the stored by
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-import cutlass
 from cutlass import Float32, Int32, cute
 
 from hal_cuda.attention.cute import output
@@ -71,7 +70,8 @@ def _convert_row(queries: Int32, row: Int32, scale: Float32, config: Sm90Config)
 
 @cute.jit
 def _convert_rows(queries: Int32, scale: Float32, consumer: Int32, config: Sm90Config) -> None:
-    for first in cutlass.range(8 * warp_in_warpgroup(), config.consumer_rows, 32, unroll=1):
+    first = 8 * warp_in_warpgroup()  # a consumer has at most 32 rows, one for each quad
+    if first < config.consumer_rows:
         _convert_row(queries, consumer * config.consumer_rows + first + (lane() >> 2), scale, config)
 
 

@@ -1,6 +1,6 @@
-"""The producer of a tall tile on an FP8 cache with one scale. It widens K and V, so the consumers see a 16-bit cache.
+"""The producer of a 128-row tile on an FP8 cache with one scale. It widens K and V for the 16-bit consumers.
 
-A tall tile's consumers are bound by their GEMMs and their softmax, while its producer is mostly idle. So `cp.async`
+Such a tile's consumers are bound by their GEMMs and their softmax, while its producer is mostly idle. So `cp.async`
 brings the FP8 bytes of one block of K and one of V into a staging buffer, and the producer converts them into the
 pipelines. As in `fp8_rows`, four threads share a row, and a thread reads back only what it has copied itself.
 
@@ -79,7 +79,7 @@ def _convert(is_value: bool, signs: Int32 | int, iteration: Int32, config: Sm90C
         pairs = [pair for word in loaded.pop(0) for pair in _widen(word ^ signs, config)]
         for piece, words in zip(pieces, (pairs[:4], pairs[4:]), strict=True):
             memory.store(piece + (chunk * config.tile_n + part * QUAD_ROWS) * CHUNK_BYTES, words)
-    pipeline.producer_commit_tma(pipe, iteration)
+    pipeline.producer_commit_tma(pipe, iteration)  # no `cp.async` targets the stage. The consumers run the proxy fence
 
 
 @cute.jit
@@ -91,7 +91,7 @@ def load_segment(
     source, first = lookups.start(p, work, work_index, config)
     cursor = lookups.look_ahead(p, source, first, config)
     ahead = lookups.look_ahead(p, source, cursor, config)
-    queries.load(p, policy, work, work_index, config)
+    queries.load(p, policy, work, work_index, config)  # before the staging copies, which its barrier would wait for
     cursor = lookups.check_page(p, cursor, work_index, config)
     _stage(p, head, cursor, False, policy.policy, config)
     _stage(p, head, cursor, True, policy.policy, config)
@@ -101,7 +101,7 @@ def load_segment(
         further = lookups.look_ahead(p, source, ahead, config)
         cute.arch.cp_async_wait_group(1)
         _convert(False, signs, iteration, config)
-        _stage(p, head, ahead, False, policy.policy, config)
+        _stage(p, head, ahead, False, policy.policy, config)  # past the last block, this reads nothing
         further = lookups.check_page(p, further, work_index, config)
         if block == work.block_begin:
             cute.arch.cp_async_commit_group()  # an empty one, as the first block of V was staged early

@@ -16,8 +16,9 @@ from hal_cuda.compile.binding import Stage
 MIN_ROWS_TO_WIDEN = 1024  # for each KV head. With fewer, a pass over the keys costs more than it saves
 MAX_EXTRA_WIDENED_KEYS = 1 << 16  # over all KV heads: widening this many costs as much as the launches it saves
 # Each tile converts its FP8 keys again. Beyond this many extra conversions, the launches that widen them once pay off.
-# A short step without decodes needs fewer launches, and so half as many.
+# A short step without decodes needs fewer launches, so its limit is half of this.
 MAX_EXTRA_FP8_READS = 800_000
+TILE_COST = 128  # in keys: a tile starts its loads anew, and rounds its keys up to whole blocks
 CHANNELS_PER_READ = 256  # of a key and its value
 
 
@@ -41,25 +42,27 @@ class Fp8Planner:
         """Return whether widening may pay for its launches, if the batch consists of chunks with the most queries."""
         layout, tile_m = self._layout, self._not_widened.tile_m
         extra_rows = sizes.tokens * (layout.group - MIN_ROWS_TO_WIDEN / step.max_queries) * layout.kv_heads
-        keys = (
-            min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2) + tile_m
-        )  # and a block more
+        mean_keys = min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2)  # if it is causal
         channels = layout.traits.key_size + layout.traits.value_size
-        reads = extra_rows / tile_m * keys * math.ceil(channels / CHANNELS_PER_READ)
+        reads = extra_rows / tile_m * (mean_keys + TILE_COST) * math.ceil(channels / CHANNELS_PER_READ)
         return reads > MAX_EXTRA_FP8_READS / (2 if step.is_short and not step.is_mixed else 1)
 
     def plan(self, call: hal.AttentionCall, sizes: BatchSizes, step: Step, division: paged.Division) -> Widened | None:
         """Plan to widen the sequences with many rows, as far as they fit. Return None if that does not pay."""
         layout = self._layout
         min_queries = max(division.max_short + 1, math.ceil(MIN_ROWS_TO_WIDEN / layout.group))
-        if step.max_queries < min_queries or not self._pays(sizes, step):
+        if step.max_queries < min_queries:
+            return None
+        # A warmup must find these kernels even if it tries no step that uses them.
+        for part in (self._widening, self._widened, self._not_widened):
+            part.compile()
+        if not self._pays(sizes, step):
             return None
         room = self._widening.room(layout.workspace_bytes - widening.beside_widened(layout), sizes)
         wanted = min(sizes.sequences, sizes.tokens // min_queries)
         if not (capacity := min(wanted * step.most_keys, room)):
             return None
         if step.is_short and (widened := self._plan_short(call, sizes, step, division, wanted, room)):
-            self._not_widened.compile()  # so that a warmup finds it, even if it tries only short steps
             return widened
         stage, wide_sizes = self._widening.plan(sizes, min_queries, capacity)
         return Widened(stage, [(self._widened, wide_sizes), (self._not_widened, sizes)], sizes, division.max_short)

@@ -8,6 +8,7 @@ split-KV launch, `hal_combine` merges the partial results.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -24,7 +25,6 @@ from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import rebuilt
 from hal_cuda.common.cute_block import thread
-from hal_cuda.common.sm90.layout import WGMMA_ROWS
 
 
 @cute.jit
@@ -40,12 +40,16 @@ def _run_either(
     return progress
 
 
+def _split_kv_of(config: Sm90Config) -> Callable[..., Progress]:
+    run: Callable[..., Progress] = ragged_splits.run_split_kv if config.is_tall else schedulers.run_split_kv
+    return shared_prefixes.run_split_kv if config.packs else run
+
+
 def _run_scheduler(load: Load, arguments: Arguments, config: Sm90Config) -> Progress:
     p, schedule = arguments.params, arguments.schedule
-    splitter = shared_prefixes if config.packs else ragged_splits if config.tile_m > WGMMA_ROWS else schedulers
     progress: Progress
     if isinstance(schedule, SplitKVParams):
-        progress = splitter.run_split_kv(load, p, schedule, config)
+        progress = _split_kv_of(config)(load, p, schedule, config)
     elif schedule.queueless:
         progress = _run_either(load, p, schedule, schedule.queueless, config)
     else:

@@ -1,7 +1,7 @@
 """Which schedules a `chunked_prefill` or a `decode` gets.
 
-Decodes use split-KV, as do chunks with too few tiles to fill the GPU. Other chunks use the persistent kernel, with a
-work queue. In most short steps it needs no queue, and takes the decodes too; `short_steps` says in which.
+Decodes use split-KV, as do steps whose tiles are too few or too uneven to fill the GPU. Other chunks use the persistent
+kernel, with a work queue. In most short steps it needs no queue, and takes the decodes too; see `short_steps`.
 """
 
 import functools
@@ -15,7 +15,7 @@ from hal_cuda.attention import paged, widening
 from hal_cuda.attention.params import MIN_KEYS_TO_SPLIT
 from hal_cuda.attention.sm90 import short_steps
 from hal_cuda.attention.sm90.fp8_planner import Fp8Planner, Widened
-from hal_cuda.attention.sm90.schedules import Persistent, SplitKV, may_pack, tile_heights
+from hal_cuda.attention.sm90.schedules import Persistent, SplitKV, may_pack
 from hal_cuda.attention.sm90.short_steps import Step
 from hal_cuda.common.sequences import BatchSizes
 from hal_cuda.common.sm90.layout import WGMMA_ROWS
@@ -72,14 +72,14 @@ class Paged:
         """Plan split-KV for all sequences, if whole tiles would leave many SMs idle.
 
         Masks rule that out, as split-KV reads a sequence's key ranges in one thread. So does a long context in a ragged
-        batch: without slices a decode would use only the first head tile, and slices need L2 to hold their keys.
+        batch. It may be a decode's, which would use only the first head tile, or be too long for L2 to serve slices.
         """
         layout = self._layout
         queries = min(sizes.most_queries, step.max_queries) if layout.is_ragged else sizes.q_len
         rows, sizes = queries * layout.group, sizes._replace(most_queries=queries)
         if rows <= WGMMA_ROWS or layout.params.masks:
             return None
-        if step.is_lopsided and call.causal and layout.group <= tile_heights(layout)[-1]:
+        if step.is_lopsided and call.causal and self._split_kv.can_slice():
             return self._split_kv.plan(sizes, sizes.sequences, queries, rereads_keys=True, slices=True)
         tiles = sizes.sequences * layout.kv_heads * math.ceil(rows / self._persistent.tile_m)
         is_long = layout.is_ragged and sizes.sequences > 1 and step.tile_keys > short_steps.MAX_TILE_KEYS

@@ -2,7 +2,7 @@
 
 A KV block comes by TMA if all its keys are wanted and lie in contiguous groups of 16. Any other block is gathered row
 by row with `cp.async`, with zeros for the unwanted keys. So a NaN in an unused cache slot never reaches a GEMM, and one
-kernel serves every page size. Tall tiles on an FP8 cache are loaded by `fp8_blocks` instead.
+kernel serves every page size. Tiles of 128 rows on an FP8 cache are loaded by `fp8_blocks` instead.
 """
 
 from typing import Any, NamedTuple

@@ -57,6 +57,12 @@ class SplitKV:
         self._tiles = (tile_m,) if tile_m else tile_heights(layout)
         self._kernels: dict[tuple[int, bool], BoundKernel] = {}
 
+    def can_slice(self) -> bool:
+        """Return whether a tile holds a whole query, and the workspace holds two partial results for each SM."""
+        layout, tile_m = self._layout, self._tiles[-1]
+        needed = 2 * layout.gpu.multiprocessors * tile_m * layout.partial_bytes
+        return layout.group <= tile_m and needed <= layout.workspace_bytes
+
     def plan(
         self,
         sizes: BatchSizes,
@@ -95,9 +101,9 @@ class SplitKV:
         most = min(layout.gpu.multiprocessors // head_tiles, spare_bytes // (split_bytes + 32))
         # Sparse queries are equally long, and idle SMs then cost less than their large partial results would.
         is_whole = layout.traits.keys == "sparse" and MIN_BUSY_UNSPLIT * most <= sequences <= most
-        splits = (
-            min(sequences, max(most, 1)) if is_whole or not combines else count_splits(most, 1 if slices else sequences)
-        )
+        splits = count_splits(most, 1 if slices else sequences)
+        if is_whole or not combines:
+            splits = min(sequences, max(most, 1))
         combining = min(math.ceil(floats / FLOATS_PER_COMBINE_CTA), COMBINE_CTAS_PER_SM) if combines else 0
         values = dict(variables or sizes._asdict())
         values.update(

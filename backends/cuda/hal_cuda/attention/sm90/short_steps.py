@@ -1,4 +1,4 @@
-"""Which steps are so short that their launches matter, and which of those get `cute.queueless` in place of a queue.
+"""Which steps are so short that their launches matter, and which of those get `cute.queueless` or slices.
 
 The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were chosen
 from timings on an H100.
@@ -44,8 +44,9 @@ def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: i
     if call.window is not None:
         keys = min(keys, call.window * (1 if call.causal else 2) + tile_m // layout.group)
     is_even, is_mixed = sizes.sequences == 1 or most_keys <= fewest, fewest * layout.group <= WGMMA_ROWS
+    step = Step(most_keys, keys, bound, most, is_even, is_mixed)
     if keys > MAX_TILE_KEYS or not _fits(sizes, layout, tile_m):
-        return Step(most_keys, keys, bound, most, is_even, is_mixed)
+        return step
 
     # Splitting can at best shorten the longest tile to an SM's share of all the work. One sequence's tiles give a lower
     # bound on that share: take the sequence with the most keys, or the one with the most queries.
@@ -53,11 +54,11 @@ def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: i
     share = max(fewest_tiles * keys, most_tiles * min(most, keys)) * layout.kv_heads / layout.gpu.multiprocessors
     is_queueless = keys - share <= QUEUE_COST + SPLIT_KV_COST * is_mixed
 
-    # For split-KV, take the other extreme: one prompt, and a tile with the most keys for each other sequence.
-    work = (sizes.sequences - 1) * keys + math.ceil(sizes.tokens * layout.group / tile_m) * min(bound, keys)
-    share = work * layout.kv_heads / layout.gpu.multiprocessors
-    is_lopsided = 2 * fewest <= bound and keys > SPLIT_KV_COST + SPLIT_KV_SLOWDOWN * share
-    return Step(most_keys, keys, bound, most, is_even, is_mixed, True, is_queueless, is_lopsided)
+    # For split-KV's slices, take the other extreme: one prompt, and a tile with the most keys for each other sequence.
+    prompt_work = math.ceil(sizes.tokens * layout.group / tile_m) * min(bound, most_keys)
+    split_share = (prompt_work + (sizes.sequences - 1) * keys) * layout.kv_heads / layout.gpu.multiprocessors
+    is_lopsided = 2 * fewest <= bound and keys > SPLIT_KV_COST + SPLIT_KV_SLOWDOWN * split_share
+    return step._replace(is_short=True, is_queueless=is_queueless, is_lopsided=is_lopsided)
 
 
 def _fits(sizes: BatchSizes, layout: Layout, tile_m: int) -> bool:
