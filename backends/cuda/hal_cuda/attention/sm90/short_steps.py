@@ -1,7 +1,7 @@
 """Which steps are so short that their launches matter, and which of those get `cute.queueless` or slices.
 
 The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were chosen
-from timings on an H100.
+from timings on an H100 and an H200.
 """
 
 import math
