@@ -34,7 +34,7 @@ NEG_INF_BITS = -1 << 23
 
 
 class SplitRecord(NamedTuple):
-    """The sequence of which one side of a KV split holds a partial result. In `ragged_splits` it is a slice of one."""
+    """The sequence, or slice in `ragged_splits`, for which one side of a KV split holds a partial result."""
 
     q_start: Int32
     q_len: Int32

@@ -1,9 +1,9 @@
-"""Split-KV for tiles of more than 64 rows, which also suits sequences with very different numbers of queries.
+"""Split-KV for tiles of more than 64 rows. It can divide a sequence's queries among the CTAs, as well as its keys.
 
-In `schedulers.run_split_kv` each tile of rows has its own column of the grid, so a decode beside a prompt would leave
-most columns idle. Here the grid may have just one column for each KV head. A sequence is cut into *slices* of as many
-queries as the grid has rows for, and each slice is split and combined like a sequence of its own. Under a causal mask,
-that is a sequence which ends at the slice's last query. In a grid with all its columns, every sequence is one slice.
+In `schedulers.run_split_kv`, the grid's x axis covers all row tiles of the longest chunk. A decode beside that chunk
+has one tile, and so gets few of the CTAs. Here x may cover just one tile for each KV head. A sequence with more queries
+is cut into slices: runs of as many queries as x covers. Under a causal mask, a slice is like a sequence that ends at
+its last query, so it is split and combined like one. If x covers every tile, each sequence is a single slice.
 """
 
 from cutlass import Int32, cute
@@ -17,7 +17,7 @@ from hal_cuda.attention.params import AttentionParams
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.ptx import maximum, minimum, quotient, where
 
-MAX_WHOLE_BLOCKS = 2  # a slice this short is not split, as its partial results would cost more than a block
+MAX_WHOLE_BLOCKS = 2  # a slice with this few KV blocks is not split: its partial results would cost more than a block
 
 
 def _slice_length(p: AttentionParams, config: CuteConfig) -> Int32:
@@ -25,7 +25,7 @@ def _slice_length(p: AttentionParams, config: CuteConfig) -> Int32:
 
 
 def _slice_cost(blocks: Int32) -> Int32:
-    """Count one more block for a whole slice's Q and epilogue, or a few CTAs would get all of a short prompt."""
+    """Return a slice's weight in blocks. An unsplit one pays for its Q and epilogue, so that short ones spread out."""
     return blocks + Int32((blocks > 0) & (blocks <= MAX_WHOLE_BLOCKS))
 
 

@@ -48,9 +48,9 @@ class Placed(NamedTuple):
     q_len: Int32
     kv_len: Int32
     table_row: Int32
-    first_block: Int32  # of its own keys
+    first_block: Int32  # the first that it sees, counted within the sequence
     blocks: Int32
-    begin: Int32
+    begin: Int32  # where that block lies among those of all sequences
     may_split: Boolean  # if not, it goes whole to the KV split in which it begins
 
 
@@ -195,7 +195,7 @@ def load_overlap(
     progress: Progress,
     config: CuteConfig,
 ) -> Progress:
-    """Load the part of a sequence that lies in this CTA's KV split, and record it if that is not all."""
+    """Load the part of a sequence that lies in this CTA's KV split, and write a `SplitRecord` if it is split."""
     q_start, q_len, kv_len, table_row, block, blocks, seq_begin, may_split = sequence
     (row, head), none = combine.own_head_tile(p, config), Int32(0)
     low, high = maximum(split.begin - seq_begin, 0), minimum(split.end - seq_begin, blocks)

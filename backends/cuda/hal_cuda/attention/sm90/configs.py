@@ -19,7 +19,7 @@ from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS, Pipeline
 
 COMBINE_CTAS_PER_SM = 4
 STAGED_CHUNK_BYTES = 64 * CHUNK  # one chunk of a block of FP8 keys
-QUAD_ROWS = 2 * GROUP  # rows that the producer copies in one step, with four threads for each
+QUAD_ROWS = 2 * GROUP  # rows that the producer copies in one step when four threads (a quad) share a row
 SMALL_BYTES = 1 << 10  # for barriers and the like
 
 
@@ -150,7 +150,7 @@ class Sm90Config(CuteConfig):
 
     @functools.cached_property
     def memory(self) -> Memory:
-        """The layout with the largest KV block that fits, and then with the most stages. `fp8_rows` gets the rest."""
+        """The layout with the largest KV block that fits, then the most stages. `fp8_rows` stages keys in the rest."""
         choices = itertools.starmap(self._lay_out, itertools.product((self._most_keys(), 64, 32), (4, 3, 2)))
         most = platform.GPUS["sm90"].shared_bytes
         memory = next(memory for memory in choices if memory.end <= most)

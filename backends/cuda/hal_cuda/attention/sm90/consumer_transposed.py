@@ -1,7 +1,8 @@
 """The consumer main loop with transposed GEMMs: M is a block's keys for S and the channels for O, and N is the rows.
 
-MLA uses it for 16 or 32 rows, which would leave most of a WGMMA's 64 rows empty. An FP8 cache with one scale does up to
-64, for the reasons in `fp8`. With two consumers, each has half of the tile's rows, and neither waits for the other.
+MLA uses it for 16 or 32 rows, which would leave most of a WGMMA's 64 rows empty. On an FP8 cache with one scale, all
+tiles of up to 64 rows use it, for the reasons in `fp8`. With two consumers, each has half of the tile's rows, and
+neither waits for the other.
 """
 
 import cutlass

@@ -73,12 +73,12 @@ def own_piece(target: Int32) -> Int32:
 
 
 def from_quad_owner(value: Int32 | Int64, part: int) -> Int32 | Int64:
-    """Do what `from_owner` does, if four threads share a row. A block then has parts of `QUAD_ROWS` rows."""
+    """Like `from_owner`, when four threads share a row. `part` counts the block's runs of `QUAD_ROWS` rows."""
     return memory.shuffle(value, 8 * part + (lane() >> 2))
 
 
 def quad_pieces(target: Int32) -> list[Int32]:
-    """Return the addresses of the two pieces of 16 bytes that this thread then writes in the first chunk and part."""
+    """Like `own_piece`, when four threads share a row. Each writes two pieces of 16 bytes."""
     row = GROUP * (lane() >> 4) + 4 * warp_in_warpgroup() + (lane() >> 2 & 3)  # see `lookups.own_row`
     return [target + memory.swizzled(row, 2 * memory.lane_in_quad() + i) for i in (0, 1)]
 

@@ -29,7 +29,7 @@ from hal_cuda.common.sm90 import pipeline
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, chunks
 
 SIGN_BITS = 0x80808080 - (1 << 32)  # of a word's four FP8 values
-LOADS_AHEAD = 2  # from the staging buffer, to hide their latency
+LOADS_AHEAD = 2  # loads from the staging buffer that are issued early, to hide their latency
 
 
 def _size(is_value: bool, config: Sm90Config) -> int:
@@ -79,7 +79,8 @@ def _convert(is_value: bool, signs: Int32 | int, iteration: Int32, config: Sm90C
         pairs = [pair for word in loaded.pop(0) for pair in _widen(word ^ signs, config)]
         for piece, words in zip(pieces, (pairs[:4], pairs[4:]), strict=True):
             memory.store(piece + (chunk * config.tile_n + part * QUAD_ROWS) * CHUNK_BYTES, words)
-    pipeline.producer_commit_tma(pipe, iteration)  # no `cp.async` targets the stage. The consumers run the proxy fence
+    # Plain stores filled the stage, so it takes the commit without `cp.async`. The consumers run the proxy fence.
+    pipeline.producer_commit_tma(pipe, iteration)
 
 
 @cute.jit
@@ -91,7 +92,8 @@ def load_segment(
     source, first = lookups.start(p, work, work_index, config)
     cursor = lookups.look_ahead(p, source, first, config)
     ahead = lookups.look_ahead(p, source, cursor, config)
-    queries.load(p, policy, work, work_index, config)  # before the staging copies, which its barrier would wait for
+    # Q goes first: its mbarrier waits for every earlier `cp.async` of the thread, so it would wait for K and V too.
+    queries.load(p, policy, work, work_index, config)
     cursor = lookups.check_page(p, cursor, work_index, config)
     _stage(p, head, cursor, False, policy.policy, config)
     _stage(p, head, cursor, True, policy.policy, config)
@@ -104,7 +106,7 @@ def load_segment(
         _stage(p, head, ahead, False, policy.policy, config)  # past the last block, this reads nothing
         further = lookups.check_page(p, further, work_index, config)
         if block == work.block_begin:
-            cute.arch.cp_async_commit_group()  # an empty one, as the first block of V was staged early
+            cute.arch.cp_async_commit_group()  # an empty group keeps the count: V's first block is already staged
         else:
             cute.arch.cp_async_wait_group(1)
             _convert(True, 0, iteration - 1, config)

@@ -18,8 +18,8 @@ MAX_EXTRA_WIDENED_KEYS = 1 << 16  # over all KV heads: widening this many costs 
 # Each tile converts its FP8 keys again. Beyond this many extra conversions, the launches that widen them once pay off.
 # A short step without decodes needs fewer launches, so its limit is half of this.
 MAX_EXTRA_FP8_READS = 800_000
-TILE_COST = 128  # in keys: a tile starts its loads anew, and rounds its keys up to whole blocks
-CHANNELS_PER_READ = 256  # of a key and its value
+TILE_COST = 128  # a tile's fixed cost in keys, for filling its pipeline and for its partly used blocks
+CHANNELS_PER_READ = 256  # a key and value with more channels than this count as two conversions
 
 
 class Widened(NamedTuple):
@@ -39,10 +39,10 @@ class Fp8Planner:
         self._not_widened = Persistent(layout, selection=Selection(selected, Int32(0)))
 
     def _pays(self, sizes: BatchSizes, step: Step) -> bool:
-        """Return whether widening may pay for its launches, if the batch consists of chunks with the most queries."""
+        """Return whether widening saves more than its launches cost, assuming that each chunk has `max_queries`."""
         layout, tile_m = self._layout, self._not_widened.tile_m
         extra_rows = sizes.tokens * (layout.group - MIN_ROWS_TO_WIDEN / step.max_queries) * layout.kv_heads
-        mean_keys = min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2)  # if it is causal
+        mean_keys = min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2)  # a causal mean
         channels = layout.traits.key_size + layout.traits.value_size
         reads = extra_rows / tile_m * (mean_keys + TILE_COST) * math.ceil(channels / CHANNELS_PER_READ)
         return reads > MAX_EXTRA_FP8_READS / (2 if step.is_short and not step.is_mixed else 1)

@@ -72,7 +72,7 @@ class Paged:
         """Plan split-KV for all sequences, if whole tiles would leave many SMs idle.
 
         Masks rule that out, as split-KV reads a sequence's key ranges in one thread. So does a long context in a ragged
-        batch. It may be a decode's, which would use only the first head tile, or be too long for L2 to serve slices.
+        batch: a long decode would use only the first head tile, and slices would reread more keys than L2 holds.
         """
         layout = self._layout
         queries = min(sizes.most_queries, step.max_queries) if layout.is_ragged else sizes.q_len

@@ -80,8 +80,8 @@ class SplitKV:
 
         L2 keeps the keys only if `rereads_keys`. `spare_bytes` is by default the whole workspace. Without
         `combines`, which only compressed keys allow, the CTAs take whole sequences round-robin and no combine kernel
-        follows. `variables` stands in for `sizes` if the layout has more variables. With `slices`, which needs a tall
-        tile and a causal call, the splits also divide the queries; see `cute.ragged_splits`.
+        follows. `variables` stands in for `sizes` if the layout has more variables. With `slices`, the splits also
+        divide the queries; see `cute.ragged_splits`. That needs a causal call, and tiles of more than 64 rows.
         """
         layout, all_rows = self._layout, max_short * self._layout.group
         # Tiles of different heights round differently, so with `batch_invariant` only the heads choose the height.

@@ -1,4 +1,4 @@
-"""Which steps are so short that their launches matter, and which of those get `cute.queueless` or slices.
+"""Which steps are so short that their launches matter, and which then get `cute.queueless` or `cute.ragged_splits`.
 
 The host knows only bounds on the lengths, so this guesses, and a wrong guess costs only time. The limits were chosen
 from timings on an H100 and an H200.
@@ -17,7 +17,7 @@ MAX_TOKENS, MAX_TILE_KEYS = 8192, 4096  # these bound what a wrong guess costs
 MAX_NEW_BYTES = 32 << 20  # of the new keys and values. Without a queue all sequences run at once, so L2 must hold them
 QUEUE_COST = 1400  # a work queue's extra launches take as long as one tile needs for this many keys
 SPLIT_KV_COST = 512  # split-KV's launches, in the same unit
-SPLIT_KV_SLOWDOWN = 2  # on prompts, for its partial results and its masked blocks
+SPLIT_KV_SLOWDOWN = 2  # how much longer split-KV takes for a prompt, with its partial results and masked blocks
 
 
 class Step(NamedTuple):
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     is_mixed: bool  # it may have decodes
     is_short: bool = False
     is_queueless: bool = False  # it is short, and splitting its tiles would not pay for a queue
-    is_lopsided: bool = False  # it is short, its queries are uneven, and one tile may far outlast an SM's share
+    is_lopsided: bool = False  # it is short with uneven queries, and one tile may run far longer than the mean SM
 
 
 def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: int, most_keys: int) -> Step:
@@ -54,7 +54,7 @@ def assess(call: hal.AttentionCall, sizes: BatchSizes, layout: Layout, tile_m: i
     share = max(fewest_tiles * keys, most_tiles * min(most, keys)) * layout.kv_heads / layout.gpu.multiprocessors
     is_queueless = keys - share <= QUEUE_COST + SPLIT_KV_COST * is_mixed
 
-    # For split-KV's slices, take the other extreme: one prompt, and a tile with the most keys for each other sequence.
+    # Slices must pay even with much work. So assume one prompt, beside decodes that all have the most keys.
     prompt_work = math.ceil(sizes.tokens * layout.group / tile_m) * min(bound, most_keys)
     split_share = (prompt_work + (sizes.sequences - 1) * keys) * layout.kv_heads / layout.gpu.multiprocessors
     is_lopsided = 2 * fewest <= bound and keys > SPLIT_KV_COST + SPLIT_KV_SLOWDOWN * split_share

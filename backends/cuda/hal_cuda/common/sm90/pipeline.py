@@ -88,7 +88,8 @@ def consumer_wait(pipe: Pipeline, iteration: Int32) -> Int32:
 def consumer_wait_operand(pipe: Pipeline, iteration: Int32, gathered: Boolean | None = None) -> Int32:
     """Wait for a stage that a WGMMA will read, and return the address of its buffer.
 
-    WGMMA needs a proxy fence for all that TMA did not write. The fence is slow, so a false `gathered` skips it.
+    WGMMA needs a proxy fence to see what `cp.async` or plain stores wrote. The fence is slow, so it is skipped if
+    `gathered` is false, which means that TMA filled the stage.
     """
     address = consumer_wait(pipe, iteration)
     run_if(gathered, "fence.proxy.async.shared::cta;")
