@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,15 @@ def test_no_value_is_read_on_the_host(dtype, batch_invariant):
         backend.write_kv(cache, k, k, torch.arange(5))
     out, lse = backend.chunked_prefill(q, cache, batch, window=3, batch_invariant=batch_invariant, return_lse=True)
     assert backend.merge_attention([out, out], [lse, lse])[0].shape == q.shape
+
+
+def test_queries_that_fill_the_workspace_leave_the_blocks_of_keys_long():
+    """Only 16 of these queries fit. The rest of the workspace has room for blocks of 128 keys."""
+    q, (k, v) = torch.zeros(64, 32, 128), torch.zeros(2, 1024, 1, 128)
+    backend = hal.get_backend("reference", workspace_bytes=4 << 20)
+    with mock.patch("torch.bmm", wraps=torch.bmm) as bmm:
+        backend.chunked_prefill(q, hal.KVCache(k, v), hal.Batch.from_lengths(None, [1024], [64]))
+    assert bmm.call_args_list[0].kwargs["out"].shape == (1, 32 * 16, 128)  # the first block's scores
 
 
 def test_autocast_does_not_lower_the_precision():

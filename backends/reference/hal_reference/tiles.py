@@ -99,8 +99,11 @@ def plan(call: Attention) -> Step:
     budget = call.workspace_bytes // 2  # the rest is for the allocator's rounding and the libraries' own buffers
     if on_cpu:
         budget = min(budget, CPU_BYTES)
-    while _tile_bytes(call, queries, keys) > budget and queries * keys > 1:
-        queries, keys = (queries, keys // 2) if keys > queries else (queries // 2, keys)
+    # The queries shrink until a square tile fits, and the keys then take all the room that is left.
+    while queries > 1 and _tile_bytes(call, queries, min(queries, keys)) > budget:
+        queries //= 2
+    while keys > 1 and _tile_bytes(call, queries, keys) > budget:
+        keys //= 2
     return Step(max(1, min(tiles, budget // _tile_bytes(call, queries, keys))), queries, keys)
 
 
