@@ -11,6 +11,7 @@ import torch
 
 import hal
 from ascend_simulator import graphs, runtime
+from hal_npu import mask
 
 TP, PAGE = 8, 128
 
@@ -36,6 +37,7 @@ class Cost(NamedTuple):
 
 def cost_of(call):
     """Return the cost of a call in any layer but a step's first, which also uploads what all layers share."""
+    mask.triangle(empty(0).device)  # the plugin keeps it for later calls, so it must be computed
     with graphs.computing_nothing():
         call()
         torch.npu.reset_peak_memory_stats()
