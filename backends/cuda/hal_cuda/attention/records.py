@@ -1,9 +1,8 @@
 """The records that one attention kernel writes for another. This module imports neither Triton nor the CuTe DSL."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Word: TypeAlias = Any
-"""A 32-bit integer in device code: an `Int32` of the CuTe DSL, or a Triton tensor."""
+from hal_cuda.common.arguments import Word
 
 AFTER_SEGMENT, BEFORE_SEGMENT = 1, 2  # the work tile comes after, or before, another segment of the same rows
 USES_TMA = 4  # as in `LoadPolicy`

@@ -7,7 +7,7 @@ that a kernel asks for by name. A `Variable` stands for a value that each launch
 import dataclasses
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -15,6 +15,9 @@ VECTOR_BYTES = 16
 ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 ELEMENTS |= {torch.uint8: "u8", torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
 KINDS = {torch.int32: 1, torch.int64: 2, torch.float32: 3, torch.bfloat16: 4, torch.float16: 5}
+
+Word: TypeAlias = Any
+"""A 32-bit integer in device code: an `Int32` of the CuTe DSL, or a Triton tensor."""
 
 
 class Int32(int):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from hal_cuda.common.cute_block import lane
+from hal_cuda.common.cute_block import lane, thread
 
 
 def shared(offset: Int32 | int) -> Int32:
@@ -114,6 +114,11 @@ def shuffle(value: Int32 | Int64, source: Int32 | int) -> Int32 | Int64:
 def uniform(value: Int32) -> Int32:
     """Return lane 0's value. What is computed from it can stay in uniform registers, as WGMMA and TMA want."""
     return cute.arch.make_warp_uniform(value)
+
+
+def uniform_warp() -> Int32:
+    """Return this warp's index in its CTA, in a uniform register."""
+    return uniform(thread()) >> 5
 
 
 def lane_in_quad() -> Int32:

@@ -1,11 +1,14 @@
 """Single instructions that the DSL lacks, or spells at length. Memory is seen as 32-bit words."""
 
+import math
 from collections.abc import Sequence
 
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, vector
 from cutlass.cutlass_dsl import select_
+
+LOG2_E = math.log2(math.e)  # turns a natural exponent into one for `exp2`
 
 
 def size(tensor: cute.Tensor, axis: int) -> Int32:
@@ -40,6 +43,16 @@ def quotient(a: Int32, b: Int32 | int) -> Int32:
 def ceil_div(a: Int32, b: int) -> Int32:
     """Return `a / b` rounded up. It is unsigned, which makes it a shift if `b` is a power of two."""
     return quotient(a + (b - 1), b)
+
+
+def mul_div(a: Int32, b: Int32, divisor: Int32) -> Int32:
+    """Return `a * b // divisor` in 32 bits, where `a * b` may overflow. The result and `a * divisor` must fit."""
+    each = quotient(b, divisor)
+    return a * each + quotient(a * (b - each * divisor), divisor)
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
 
 
 def quantize(x: Float32, scale: Float32, offset: Float32, most: int) -> Int32:

@@ -7,10 +7,9 @@ of the scan goes through. A long prompt has several pieces, so that more SMs can
 The other kernels read only these records, so only the schedule deals with `cu_seqlens` and broken bounds.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Word: TypeAlias = Any
-"""A 32-bit integer in device code: an `Int32` of the CuTe DSL, or a Triton tensor."""
+from hal_cuda.common.arguments import Word
 
 RECORD_WORDS = 4
 

@@ -17,15 +17,15 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import fill, output, work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
-from hal_cuda.attention.cute.numerics import NEG_INF, exp2, finite
+from hal_cuda.attention.cute.numerics import NEG_INF, finite
 from hal_cuda.attention.cute.params import SplitKVParams
 from hal_cuda.attention.cute.sequences import clamp, starts_ascend
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import WorkTile
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import lane, thread
+from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import ceil_div, minimum, quotient
+from hal_cuda.common.ptx import ceil_div, exp2, minimum, quotient
 from hal_cuda.common.sequences import Sequences
 
 SMALL_BATCH, LARGE_BATCH = 4, 10  # partial results that a thread loads at once
@@ -154,7 +154,7 @@ def _combine(
         for batches in cutlass.range_constexpr(3):
             halvings += Int32(record.splits > LARGE_BATCH << batches)
     lanes_per_vector, width = Int32(1) << halvings, Int32(32) >> halvings
-    own_split, warp = lane() >> 5 - halvings, 4 * cute.arch.block_idx()[2] + (memory.uniform(thread()) >> 5)
+    own_split, warp = lane() >> 5 - halvings, 4 * cute.arch.block_idx()[2] + memory.uniform_warp()
     for start in cutlass.range(begin + warp * width, end, 4 * cute.arch.grid_dim()[2] * width, unroll=1):
         own = start + (lane() & width - 1)
         index = quotient(minimum(own, end - 1), columns)

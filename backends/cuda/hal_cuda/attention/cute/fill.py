@@ -14,7 +14,7 @@ from hal_cuda.attention.cute.numerics import NEG_INF
 from hal_cuda.attention.cute.sequences import inspect, is_selected, query_start
 from hal_cuda.attention.params import AttentionParams, Selection
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import lane, thread
+from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import pack
 from hal_cuda.common.ptx import quotient, where
 from hal_cuda.common.sequences import Absent
@@ -37,7 +37,7 @@ def _fill_rows(
 ) -> None:
     """Fill the rows of `q_len` queries. `portion` is (i, n) for the i-th of n CTAs that divide the work."""
     heads = p.kv_heads * p.group.value
-    for row in cutlass.range(4 * portion[0] + (memory.uniform(thread()) >> 5), q_len * heads, 4 * portion[1], unroll=1):
+    for row in cutlass.range(4 * portion[0] + memory.uniform_warp(), q_len * heads, 4 * portion[1], unroll=1):
         token = quotient(row, heads)
         _fill_row(p, q_start + token, row - token * heads, value, config)
 

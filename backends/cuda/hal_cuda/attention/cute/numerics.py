@@ -6,12 +6,7 @@ from cutlass import Float32, cute
 
 from hal_cuda.common.ptx import where
 
-LOG2_E = math.log2(math.e)
 NEG_INF = -math.inf
-
-
-def exp2(x: Float32) -> Float32:
-    return cute.math.exp2(x, fastmath=True)
 
 
 def finite(row_max: Float32) -> Float32:

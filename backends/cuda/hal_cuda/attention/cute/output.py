@@ -5,12 +5,12 @@ from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, cute
 
 from hal_cuda.attention.cute import work_tiles
 from hal_cuda.attention.cute.config import CuteConfig
-from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, exp2, finite
+from hal_cuda.attention.cute.numerics import NEG_INF, finite
 from hal_cuda.attention.cute.sequences import query_start
 from hal_cuda.attention.params import AttentionParams, Scale
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import Vector
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import LOG2_E, exp2, where
 
 
 def partial_address(scratch: Int64, index: Int32, config: CuteConfig) -> Int64:

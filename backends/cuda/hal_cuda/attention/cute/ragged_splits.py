@@ -11,7 +11,7 @@ from cutlass import Int32, cute
 from hal_cuda.attention.cute import schedulers
 from hal_cuda.attention.cute.config import CuteConfig
 from hal_cuda.attention.cute.params import SplitKVParams
-from hal_cuda.attention.cute.schedulers import Load, Placed, Progress, Split
+from hal_cuda.attention.cute.schedulers import Load, Placed, Progress
 from hal_cuda.attention.cute.sequences import divide, locate
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.common import cute_memory as memory
@@ -41,19 +41,20 @@ def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteCon
 def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> Progress:
     """Do what `schedulers.run_split_kv` does, slice by slice. If a sequence has several, the call must be causal."""
     progress, length, offset = Progress(Int32(0), Int32(0)), _slice_length(p, config), Int32(0)
-    splits, total, begin, end, b, slice_begin = schedulers.find_split(_cost, p, split_kv, config)
+    split, b, slice_begin = schedulers.find_split(_cost, p, split_kv, config)
     schedulers.clear_records(split_kv)
-    while (begin < end) & (slice_begin < end):
+    while (split.begin < split.end) & (slice_begin < split.end):
         q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in locate(p.batch, b))
         block, blocks = schedulers.block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
         cost, may_split = _slice_cost(blocks), (split_kv.rows != 0) & (blocks > MAX_WHOLE_BLOCKS)
-        skipped = memory.uniform(quotient(maximum(begin - slice_begin, 0), maximum(cost, 1)))  # in earlier splits
+        # Skip the slices that lie in earlier splits.
+        skipped = memory.uniform(quotient(maximum(split.begin - slice_begin, 0), maximum(cost, 1)))
         offset, slice_begin = offset + skipped * length, slice_begin + skipped * cost
         queries = minimum(q_len - offset, length)  # `offset` is the slice's first query in its sequence
         left = q_len - offset - queries
         keys = maximum(kv_len - left, 0)
         own = Placed(q_start + offset, queries, keys, table_row, block, blocks, slice_begin, may_split)
-        progress = schedulers.load_overlap(load, p, split_kv, Split(splits, total, begin, end), own, progress, config)
+        progress = schedulers.load_overlap(load, p, split_kv, split, own, progress, config)
         is_last = (left == 0) | (cost == 0)
         b, offset, slice_begin = b + Int32(is_last), where(is_last, Int32(0), offset + length), slice_begin + cost
     return progress

@@ -21,7 +21,7 @@ from hal_cuda.attention.params import AttentionParams, SplitRule
 from hal_cuda.attention.records import WORK_TILE_BYTES, WorkTile
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread, warp_scan, warp_sum
-from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
+from hal_cuda.common.ptx import ceil_div, maximum, minimum, mul_div, quotient, where
 from hal_cuda.common.sequences import UNBOUNDED
 
 
@@ -39,6 +39,14 @@ class Split(NamedTuple):
     total: Int32  # the blocks of all splits
     begin: Int32  # this split's first block
     end: Int32
+
+    def overlap(self, begin: Int32, blocks: Int32) -> tuple[Int32, Int32]:
+        """Return which of the `blocks` blocks from `begin` on lie in this split, as a range counted from `begin`."""
+        return maximum(self.begin - begin, 0), minimum(self.end - begin, blocks)
+
+    def side(self, begin: Int32) -> Int32:
+        """Return 0 for a sequence that begins before this split, and otherwise 1."""
+        return Int32(begin >= self.begin)
 
 
 class Placed(NamedTuple):
@@ -118,19 +126,17 @@ def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteCon
 
 
 def _boundary(split: Int32, splits: Int32, total: Int32) -> Int32:
-    """Return the first block of a KV split: `total * split // splits`, computed in 32 bits."""
-    split, each = minimum(split, splits), quotient(total, splits)
-    return split * each + quotient(split * (total - each * splits), splits)
+    """Return the first block of a KV split. One that is not in use begins at `total`."""
+    return mul_div(minimum(split, splits), total, splits)
 
 
 @cute.jit
 def find_split(
     cost_of: Callable[..., Int32], p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig
-) -> tuple[Int32, ...]:
+) -> tuple[Split, Int32, Int32]:
     """Find this CTA's KV split among the blocks of all sequences, laid end to end. `cost_of` counts a sequence's.
 
-    Returns the number of splits in use, the total of blocks, this split's begin and end, its first sequence, and the
-    block where that sequence begins.
+    Returns the split, its first sequence, and the block where that sequence begins.
     """
     each, scratch = ceil_div(p.batch.size, WARPGROUP_THREADS), memory.shared(config.scheduler_memory.scratch)
     b, own = thread() * each, Int32(0)
@@ -150,11 +156,11 @@ def find_split(
         seq_begin += cost
     sync_producer()
     b, seq_begin = memory.load(scratch + 16, 2)
-    return splits, total, begin, end, memory.uniform(b), memory.uniform(seq_begin)
+    return Split(splits, total, begin, end), memory.uniform(b), memory.uniform(seq_begin)
 
 
 @cute.jit
-def splits_of(start: Int32, stop: Int32, splits: Int32, total: Int32) -> tuple[Int32, Int32]:
+def _splits_of(start: Int32, stop: Int32, splits: Int32, total: Int32) -> tuple[Int32, Int32]:
     """Return the first KV split that overlaps the blocks `[start, stop)`, and how many splits do."""
     upto, inside = Int32(0), Int32(0)
     for split in cutlass.range(0, splits, 32, unroll=1):
@@ -163,7 +169,7 @@ def splits_of(start: Int32, stop: Int32, splits: Int32, total: Int32) -> tuple[I
     return warp_sum(upto) - 1, warp_sum(inside) + 1
 
 
-def record(split_kv: SplitKVParams, side: Int32 | int, fields: list[Int32]) -> None:
+def _store_record(split_kv: SplitKVParams, side: Int32 | int, fields: list[Int32]) -> None:
     """Store the `SplitRecord` for one side of this CTA's KV split."""
     head_tile, split, _ = cute.arch.block_idx()
     memory.store(combine.record_address(split_kv, split, side), fields, (thread() == 0) & (head_tile == 0))
@@ -171,13 +177,25 @@ def record(split_kv: SplitKVParams, side: Int32 | int, fields: list[Int32]) -> N
 
 def clear_records(split_kv: SplitKVParams) -> None:
     for side in (0, 1):
-        record(split_kv, side, [Int32(0)] * 4)
+        _store_record(split_kv, side, [Int32(0)] * 4)
+
+
+def record(split_kv: SplitKVParams, split: Split, q_start: Int32, q_len: Int32, begin: Int32, blocks: Int32) -> None:
+    """Tell the combine kernel which KV splits share a sequence, which has `blocks` blocks from `begin` on."""
+    overlapping = _splits_of(begin, begin + blocks, split.splits, split.total)
+    _store_record(split_kv, split.side(begin), [q_start, q_len, *overlapping])
+
+
+def partial_row_of(split_kv: SplitKVParams, split: Split, begin: Int32, is_split: Boolean) -> Int32:
+    """Return the first row of this CTA's partial results for the sequence at `begin`, or -1 if it is not split."""
+    side = split.side(begin)
+    return where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
 
 
 @cute.jit
-def _own_split(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> tuple[Int32, ...]:
+def _own_split(p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> tuple[Split, Int32, Int32]:
     """Do what `find_split` does. Queries of compressed keys that may not be split go round-robin, with no search."""
-    found = Int32(1), Int32(1), Int32(0), Int32(UNBOUNDED), Int32(cute.arch.block_idx()[1]), Int32(0)
+    found = Split(Int32(1), Int32(1), Int32(0), Int32(UNBOUNDED)), Int32(cute.arch.block_idx()[1]), Int32(0)
     if cutlass.const_expr(config.traits.keys != "compressed"):  # noqa: SIM114 - this one is decided while compiling
         found = find_split(_cost, p, split_kv, config)
     elif split_kv.rows != 0:
@@ -198,15 +216,15 @@ def load_overlap(
     """Load the part of a sequence that lies in this CTA's KV split, and write a `SplitRecord` if it is split."""
     q_start, q_len, kv_len, table_row, block, blocks, seq_begin, may_split = sequence
     (row, head), none = combine.own_head_tile(p, config), Int32(0)
-    low, high = maximum(split.begin - seq_begin, 0), minimum(split.end - seq_begin, blocks)
+    low, high = split.overlap(seq_begin, blocks)
     high = where(may_split, high, where(low == 0, blocks, 0))
-    side, is_split = Int32(seq_begin >= split.begin), may_split & (high - low < blocks)
-    partial_row = where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
+    is_split = may_split & (high - low < blocks)
+    partial_row = partial_row_of(split_kv, split, seq_begin, is_split)
     if (low < high) & (row < q_len * p.group.value):
         fields = block + low, block + high, kv_len, q_len, q_start, row, head, table_row, partial_row
         progress = load(WorkTile(*fields, none, none, none), progress)
     if is_split:
-        record(split_kv, side, [q_start, q_len, *splits_of(seq_begin, seq_begin + blocks, split.splits, split.total)])
+        record(split_kv, split, q_start, q_len, seq_begin, blocks)
     return progress
 
 
@@ -214,15 +232,15 @@ def load_overlap(
 def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config: CuteConfig) -> Progress:
     """Load a work tile for each sequence in this CTA's KV split. The grid is head tiles by KV splits."""
     progress = Progress(Int32(0), Int32(0))
-    splits, total, begin, end, b, seq_begin = _own_split(p, split_kv, config)
+    split, b, seq_begin = _own_split(p, split_kv, config)
     clear_records(split_kv)
-    while (begin < end) & (seq_begin < end):
+    while (split.begin < split.end) & (seq_begin < split.end):
         q_start, q_len, kv_len, table_row = (memory.uniform(value) for value in _locate(p, b, config))
         block, cost = block_range(p, split_kv.rule, q_start, q_len, kv_len, config)
         sequence = Placed(q_start, q_len, kv_len, table_row, block, cost, seq_begin, split_kv.rows != 0)
-        progress = load_overlap(load, p, split_kv, Split(splits, total, begin, end), sequence, progress, config)
+        progress = load_overlap(load, p, split_kv, split, sequence, progress, config)
         b, seq_begin = b + 1, seq_begin + cost
         if cutlass.const_expr(config.traits.keys == "compressed"):
             b += where(split_kv.rows == 0, Int32(cute.arch.grid_dim()[1]) - 1, 0)
-            end = where(b < p.batch.size, end, 0)
+            split = split._replace(end=where(b < p.batch.size, split.end, 0))
     return progress

@@ -165,21 +165,20 @@ def run_split_kv(load: Load, p: AttentionParams, split_kv: SplitKVParams, config
     """Do what `schedulers.run_split_kv` does, with packs for sequences. The call must be causal, without a window."""
     progress, none = Progress(Int32(0), Int32(0)), Int32(0)
     row, head = combine.own_head_tile(p, config)
-    splits, total, begin, end, b, seq_begin = schedulers.find_split(_cost, p, split_kv, config)
+    split, b, seq_begin = schedulers.find_split(_cost, p, split_kv, config)
     schedulers.clear_records(split_kv)
-    while (begin < end) & (seq_begin < end):
+    while (split.begin < split.end) & (seq_begin < split.end):
         pack = _find_pack(p, split_kv, b, config)
         seq_begin, cost = memory.uniform(seq_begin - pack.before), memory.uniform(memory.shuffle(pack.ends, 31))
         q_start = memory.shuffle(pack.members.q_start, pack.first)
         q_len = memory.shuffle(pack.members.q_start + pack.members.q_len, pack.stop - 1) - q_start
-        low, high = maximum(begin - seq_begin, 0), minimum(end - seq_begin, cost)
-        side, is_split = Int32(seq_begin >= begin), high - low < cost
-        partial_row = where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
+        low, high = split.overlap(seq_begin, cost)
+        is_split = high - low < cost
+        partial_row = schedulers.partial_row_of(split_kv, split, seq_begin, is_split)
         if memory.uniform(row) < memory.uniform(q_len * p.group.value):
             tile = WorkTile(low, high, none, q_len, q_start, row, head, none, partial_row, none, none, none)
             progress = _load_pack(load, p, pack, tile, progress, config)
         if is_split:
-            overlapping = schedulers.splits_of(seq_begin, seq_begin + cost, splits, total)
-            schedulers.record(split_kv, side, [q_start, q_len, *overlapping])
+            schedulers.record(split_kv, split, q_start, q_len, seq_begin, cost)
         b, seq_begin = b + pack.stop - OWN_LANE, seq_begin + cost
     return progress

@@ -2,8 +2,8 @@
 
 from cutlass import Boolean, Int32, cute
 
-from hal_cuda.common.cute_block import WARPGROUP_THREADS, thread
-from hal_cuda.common.cute_memory import run_if, uniform
+from hal_cuda.common.cute_block import WARPGROUP_THREADS
+from hal_cuda.common.cute_memory import run_if, uniform_warp
 from hal_cuda.common.ptx import where
 
 PRODUCER_BARRIER, BOTH_CONSUMERS_BARRIER = 1, 2
@@ -11,7 +11,7 @@ TURN_BARRIERS, CONSUMER_BARRIERS = 3, 6  # the first of three IDs each: consumer
 
 
 def warp_in_warpgroup() -> Int32:
-    return (uniform(thread()) >> 5) & 3
+    return uniform_warp() & 3
 
 
 def sync_producer() -> None:

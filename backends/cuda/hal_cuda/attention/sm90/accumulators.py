@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import work_tiles
-from hal_cuda.attention.cute.numerics import NEG_INF, exp2, finite
+from hal_cuda.attention.cute.numerics import NEG_INF, finite
 from hal_cuda.attention.cute.sequences import divide
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import AFTER_SEGMENT, BEFORE_SEGMENT, WorkTile
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import Accumulator
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import exp2, where
 from hal_cuda.common.sm90.layout import CHUNK
 
 Layout = Sequence[Sequence[int]]

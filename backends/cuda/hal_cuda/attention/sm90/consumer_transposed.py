@@ -10,7 +10,7 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from hal_cuda.attention.cute import output, work_tiles
 from hal_cuda.attention.cute.masks import is_hidden_by_tree
-from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, magnitude
+from hal_cuda.attention.cute.numerics import NEG_INF, magnitude
 from hal_cuda.attention.cute.warpgroups import warp_in_warpgroup
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.records import BEFORE_SEGMENT, WorkTile
@@ -21,7 +21,7 @@ from hal_cuda.attention.sm90.softmax_transposed import Factors, elements, own_ro
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import LOG2_E, where
 from hal_cuda.common.sm90 import pipeline
 from hal_cuda.common.sm90.layout import CHUNK, CHUNK_BYTES, WGMMA_ROWS
 

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, cute
 
-from hal_cuda.attention.cute.numerics import LOG2_E, NEG_INF, exp2, finite
+from hal_cuda.attention.cute.numerics import NEG_INF, finite
 from hal_cuda.attention.params import AttentionParams
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import LOG2_E, exp2, where
 
 HEADROOM = 15  # 2^15 is the largest power of two in fp16
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from hal_cuda.attention.cute.numerics import exp2, finite
+from hal_cuda.attention.cute.numerics import finite
 from hal_cuda.attention.cute.warpgroups import any_in_warpgroup, sync_consumer, warp_in_warpgroup
 from hal_cuda.attention.sm90.configs import Sm90Config
 from hal_cuda.attention.sm90.softmax import HEADROOM, Accumulator
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import exp2, where
 from hal_cuda.common.sm90.layout import CHUNK_BYTES
 
 Factors = Sequence[Float32]

@@ -6,14 +6,14 @@ from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arguments import KINDS
 from hal_cuda.common.cute_block import lane, thread
 from hal_cuda.common.cute_dtypes import read_float
-from hal_cuda.common.ptx import quotient, where
+from hal_cuda.common.ptx import exp2, quotient, where
 from hal_cuda.common.sm90 import wgmma
 from hal_cuda.delta.params import Gate, Preparation
 from hal_cuda.delta.sm90 import prepare_inputs as inputs
 from hal_cuda.delta.sm90 import prepare_triangles as triangles
 from hal_cuda.delta.sm90 import tiles
 from hal_cuda.delta.sm90.config import TOKENS, Config
-from hal_cuda.delta.sm90.prepare_inputs import Work, exp2
+from hal_cuda.delta.sm90.prepare_inputs import Work
 from hal_cuda.delta.sm90.prepare_triangles import BETAS, FLOATS, KEYS, LEFT_Q
 
 SUMS, K_SCALES, Q_SCALES = (FLOATS + 4 * TOKENS * index for index in range(3))  # a float for each token

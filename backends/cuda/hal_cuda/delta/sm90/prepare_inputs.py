@@ -4,7 +4,6 @@ A thread holds 8 channels of 8 consecutive tokens, a run. So it sums the gates a
 of a run together read a token's whole row.
 """
 
-import math
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -13,14 +12,13 @@ from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arrays import Array, Matrix
 from hal_cuda.common.cute_block import thread
 from hal_cuda.common.cute_dtypes import read_float, unpack
-from hal_cuda.common.ptx import where
+from hal_cuda.common.ptx import LOG2_E, exp2, where
 from hal_cuda.delta.params import LINEAR_SOFTPLUS, LOWEST_GATE, NORM_EPS, Gate
 from hal_cuda.delta.records import Part
 from hal_cuda.delta.sm90.config import NARROW, Config
 from hal_cuda.delta.sm90.tiles import row_address
 
 RUN = 8  # tokens, and also a thread's channels
-LOG2_E = math.log2(math.e)
 
 Rows = list[list[Int32]]
 """For each token of a thread's run, its channels in four packed words."""
@@ -45,10 +43,6 @@ def first_channel() -> Int32:
 
 def is_token(work: Work, row: int) -> Boolean:
     return first_token() + row < work.part.count
-
-
-def exp2(x: Float32) -> Float32:
-    return cute.math.exp2(x, fastmath=True)
 
 
 def _approximate(instruction: str, x: Float32) -> Float32:

@@ -14,14 +14,14 @@ from cutlass import Float32, Int32, Int64, cute
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import lane, thread
 from hal_cuda.common.cute_dtypes import pack
-from hal_cuda.common.ptx import maximum, minimum, quotient, where
+from hal_cuda.common.ptx import exp2, maximum, minimum, quotient, where
 from hal_cuda.common.sm90 import wgmma
 from hal_cuda.delta.params import Gate, Preparation
 from hal_cuda.delta.sm90 import prepare_inputs as inputs
 from hal_cuda.delta.sm90 import prepare_triangles as triangles
 from hal_cuda.delta.sm90 import tiles
 from hal_cuda.delta.sm90.config import TOKENS, WIDTH, Config
-from hal_cuda.delta.sm90.prepare_inputs import RUN, Rows, Work, exp2
+from hal_cuda.delta.sm90.prepare_inputs import RUN, Rows, Work
 from hal_cuda.delta.sm90.prepare_triangles import BETAS, FLOATS, KEYS, LEFT_K, LEFT_Q, TOP_LEVEL
 
 RUNS, RUN_LEVEL = TOKENS // RUN, 3

@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, cute
 
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread, warp_scan, warp_sum
-from hal_cuda.common.ptx import ceil_div, maximum, minimum, quotient, where
+from hal_cuda.common.ptx import ceil_div, maximum, minimum, mul_div, quotient, where
 from hal_cuda.common.sequences import Sequences
 from hal_cuda.common.sm90 import pipeline
 from hal_cuda.common.sm90.layout import EVICT_FIRST, NORMAL
@@ -38,10 +38,8 @@ def _column_at(tile: QueryTile, cost: Int32, config: Config) -> Int32:
 
 
 def _boundary(cta: Int32, total: Int32) -> Int32:
-    """Return `total * cta // ctas`, computed in 32 bits."""
-    ctas = cute.arch.grid_dim()[0]
-    each = quotient(total, ctas)
-    return cta * each + quotient(cta * (total - each * ctas), ctas)
+    """Return the cost at which a CTA's share begins."""
+    return mul_div(cta, total, cute.arch.grid_dim()[0])
 
 
 @cute.jit
