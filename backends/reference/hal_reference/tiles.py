@@ -99,7 +99,7 @@ def plan(call: Attention) -> Step:
     budget = call.workspace_bytes // 2  # the rest is for the allocator's rounding and the libraries' own buffers
     if on_cpu:
         budget = min(budget, CPU_BYTES)
-    # The queries shrink until a square tile fits, and the keys then take all the room that is left.
+    # Halve the queries until a square tile fits. Then take the longest block of keys that fits beside them.
     while queries > 1 and _tile_bytes(call, queries, min(queries, keys)) > budget:
         queries //= 2
     while keys > 1 and _tile_bytes(call, queries, keys) > budget:

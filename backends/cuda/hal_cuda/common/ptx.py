@@ -46,7 +46,7 @@ def ceil_div(a: Int32, b: int) -> Int32:
 
 
 def mul_div(a: Int32, b: Int32, divisor: Int32) -> Int32:
-    """Return `a * b // divisor` in 32 bits, where `a * b` may overflow. The result and `a * divisor` must fit."""
+    """Return `a * b // divisor` without forming `a * b`. Only the result and `a * divisor` must fit 32 bits."""
     each = quotient(b, divisor)
     return a * each + quotient(a * (b - each * divisor), divisor)
 

@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 
 def cost_of(call):
     """Return the cost of a call in any layer but a step's first, which also uploads what all layers share."""
-    mask.triangle(empty(0).device)  # the plugin keeps it for later calls, so it must be computed
+    mask.triangle(empty(0).device)  # the plugin caches this mask, and below it would cache an unwritten one
     with graphs.computing_nothing():
         call()
         torch.npu.reset_peak_memory_stats()

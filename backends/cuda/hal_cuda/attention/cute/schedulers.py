@@ -40,13 +40,13 @@ class Split(NamedTuple):
     begin: Int32  # this split's first block
     end: Int32
 
-    def overlap(self, begin: Int32, blocks: Int32) -> tuple[Int32, Int32]:
-        """Return which of the `blocks` blocks from `begin` on lie in this split, as a range counted from `begin`."""
-        return maximum(self.begin - begin, 0), minimum(self.end - begin, blocks)
+    def overlap(self, seq_begin: Int32, blocks: Int32) -> tuple[Int32, Int32]:
+        """Return the range of a sequence's blocks that lie in this split, counted from its first block."""
+        return maximum(self.begin - seq_begin, 0), minimum(self.end - seq_begin, blocks)
 
-    def side(self, begin: Int32) -> Int32:
-        """Return 0 for a sequence that begins before this split, and otherwise 1."""
-        return Int32(begin >= self.begin)
+    def side(self, seq_begin: Int32) -> Int32:
+        """Return which of this split's two partial results a sequence uses: 0 if it began in an earlier split."""
+        return Int32(seq_begin >= self.begin)
 
 
 class Placed(NamedTuple):
@@ -126,7 +126,7 @@ def _cost(p: AttentionParams, split_kv: SplitKVParams, b: Int32, config: CuteCon
 
 
 def _boundary(split: Int32, splits: Int32, total: Int32) -> Int32:
-    """Return the first block of a KV split. One that is not in use begins at `total`."""
+    """Return the first block of a KV split. The splits from `splits` on are empty, and begin at `total`."""
     return mul_div(minimum(split, splits), total, splits)
 
 
@@ -180,15 +180,17 @@ def clear_records(split_kv: SplitKVParams) -> None:
         _store_record(split_kv, side, [Int32(0)] * 4)
 
 
-def record(split_kv: SplitKVParams, split: Split, q_start: Int32, q_len: Int32, begin: Int32, blocks: Int32) -> None:
-    """Tell the combine kernel which KV splits share a sequence, which has `blocks` blocks from `begin` on."""
-    overlapping = _splits_of(begin, begin + blocks, split.splits, split.total)
-    _store_record(split_kv, split.side(begin), [q_start, q_len, *overlapping])
+def record(
+    split_kv: SplitKVParams, split: Split, q_start: Int32, q_len: Int32, seq_begin: Int32, blocks: Int32
+) -> None:
+    """Tell the combine kernel which KV splits hold a partial result of this sequence."""
+    overlapping = _splits_of(seq_begin, seq_begin + blocks, split.splits, split.total)
+    _store_record(split_kv, split.side(seq_begin), [q_start, q_len, *overlapping])
 
 
-def partial_row_of(split_kv: SplitKVParams, split: Split, begin: Int32, is_split: Boolean) -> Int32:
-    """Return the first row of this CTA's partial results for the sequence at `begin`, or -1 if it is not split."""
-    side = split.side(begin)
+def partial_row_of(split_kv: SplitKVParams, split: Split, seq_begin: Int32, is_split: Boolean) -> Int32:
+    """Return the first scratch row of this CTA's partial result for a sequence, or -1 if the sequence is not split."""
+    side = split.side(seq_begin)
     return where(is_split, combine.first_partial_row(split_kv, cute.arch.block_idx()[1], side), -1)
 
 

@@ -42,7 +42,7 @@ class Fp8Planner:
         """Return whether widening saves more than its launches cost, assuming that each chunk has `max_queries`."""
         layout, tile_m = self._layout, self._not_widened.tile_m
         extra_rows = sizes.tokens * (layout.group - MIN_ROWS_TO_WIDEN / step.max_queries) * layout.kv_heads
-        mean_keys = min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2)  # a causal mean
+        mean_keys = min(step.tile_keys, step.most_keys - min(step.max_queries, step.most_keys) // 2)  # causal mask
         channels = layout.traits.key_size + layout.traits.value_size
         reads = extra_rows / tile_m * (mean_keys + TILE_COST) * math.ceil(channels / CHANNELS_PER_READ)
         return reads > MAX_EXTRA_FP8_READS / (2 if step.is_short and not step.is_mixed else 1)

@@ -4,6 +4,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack.sm90_utils import make_tiled_mma
 
+from hal_cuda.common import cute_block
 from hal_cuda.common import cute_memory as memory
 from hal_cuda.common.arrays import Array
 from hal_cuda.common.cute_block import lane, thread
@@ -20,7 +21,7 @@ ROWS_AT_ONCE = 16  # that a warpgroup moves, with 16 bytes for each thread
 
 def warp() -> Int32:
     """Return this warp's index in its warpgroup."""
-    return (thread() >> 5) & 3
+    return cute_block.warp() & 3
 
 
 def own_row() -> Int32:

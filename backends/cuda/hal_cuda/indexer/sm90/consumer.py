@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import warpgroup
 from quack.sm90_utils import make_tiled_mma
 
 from hal_cuda.common import cute_memory as memory
-from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread
+from hal_cuda.common.cute_block import WARPGROUP_THREADS, lane, thread, warp
 from hal_cuda.common.ptx import ceil_div, minimum, quotient, where
 from hal_cuda.common.sm90 import pipeline, wgmma
 from hal_cuda.common.sm90.layout import WGMMA_ROWS
@@ -122,7 +122,7 @@ def _own_scores(halves: list[list[Float32]]) -> list[tuple[int, int, Float32]]:
 
 def _own_cell(config: Config) -> tuple[Int32, Int32]:
     """Return the query and the key of this thread's first score. Two threads that share a query take a key each."""
-    key = 16 * ((thread() >> 5) & 3) + (lane() >> 2)
+    key = 16 * (warp() & 3) + (lane() >> 2)
     query = quotient(OWN_TERMS * memory.lane_in_quad(), config.tile_heads)
     return query, key + 8 * (lane() & 1) if config.tile_heads > OWN_TERMS else key
 
