@@ -18,6 +18,7 @@ class Model:
     triton_backend: str | None  # vLLM's own, if it has one for this kind of attention
     cache_gib: float  # in bf16: enough for the largest workload
     fp8_share: float = 0.52  # of that, for an FP8 cache
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # of `vllm.LLM`, besides SETTINGS
 
 
 _COMMON = {
@@ -134,11 +135,13 @@ _QWEN = _COMMON | {  # the attention and Gated DeltaNet of Qwen3.5-35B-A3B
     "mamba_ssm_dtype": "float32",
 }
 
+_NO_JIT_WARMUP = {"kernel_config": {"enable_jit_warmup": False}}  # vLLM's takes many minutes for V4
+
 MODELS = {
     "llama": Model("Llama-3-8B", _LLAMA, "HAL", "TRITON_ATTN", 16.6),
     "lite": Model("DeepSeek-V2-Lite, 14 layers", _LITE, "HAL_MLA", "TRITON_MLA", 4.4),
     "v32": Model("DeepSeek-V3.2, one rank of 8, 20 layers, no experts", _V32, "HAL_MLA_SPARSE", None, 7, 0.66),
-    "v4": Model("DeepSeek-V4-Flash, 8 layers, narrow experts", _V4, "HAL_MLA_SPARSE", None, 8, 1),
+    "v4": Model("DeepSeek-V4-Flash, 8 layers, narrow experts", _V4, "HAL_MLA_SPARSE", None, 8, 1, _NO_JIT_WARMUP),
     "qwen": Model("Qwen3.5-35B-A3B, 8 layers, no experts", _QWEN, "HAL", "TRITON_ATTN", 8, 1),
 }
 
@@ -165,7 +168,7 @@ def start(model: Model, cache: str, backend: str | None, folder: Path) -> Any:
         attention_backend=backend,
         kv_cache_dtype=cache,
         kv_cache_memory_bytes=int(model.cache_gib * 2**30 * (model.fp8_share if "fp8" in cache else 1)),
-        **SETTINGS,
+        **SETTINGS | model.settings,
     )
 
 
